@@ -1,0 +1,1 @@
+"""Parameter types, signatures, C prototypes and the packer."""

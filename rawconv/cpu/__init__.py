@@ -1,0 +1,1 @@
+"""A back end that executes PTX on the host."""

@@ -1,0 +1,1 @@
+"""The GPU drivers over ctypes, behind one interface."""

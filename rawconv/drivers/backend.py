@@ -1,0 +1,180 @@
+"""The one interface that every back end implements. Handles and addresses are ints; stream 0 is the default."""
+
+import ctypes
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from rawconv.abi.signature import Dim3, Signature
+from rawconv.objects.image import Image
+
+Kind = Literal["cuda", "hip", "cpu"]
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """What a device is and what it allows."""
+
+    kind: Kind
+    index: int
+    name: str
+    target: str  # "sm_90", "gfx942:sramecc+:xnack-"; the CPU device says "sm_80"
+    driver: str  # its version, "13.0"
+    memory: int
+    multiprocessors: int
+    warp_size: int
+    max_threads: int
+    max_block: Dim3
+    max_grid: Dim3
+    max_shared: int  # bytes a block, static and dynamic together, after opting in
+    l2_size: int
+    pci_bus_id: str = ""
+
+    @property
+    def emulated(self) -> bool:
+        return self.kind == "cpu"
+
+
+@dataclass(frozen=True)
+class FunctionInfo:
+    """What the driver knows of a loaded kernel."""
+
+    max_threads: int
+    static_shared: int
+    registers: int
+    layout: tuple[tuple[int, int], ...] | None = None  # each parameter's offset and size, where the driver tells
+
+
+@dataclass(frozen=True)
+class LaunchConfig:
+    grid: Dim3
+    block: Dim3
+    shared: int = 0
+    cluster: Dim3 | None = None
+    cooperative: bool = False
+    overlap: bool = False  # programmatic dependent launch: the kernel itself waits for earlier work (griddepcontrol)
+
+
+class PreparedLaunch(ABC):
+    """A launch built once and patched for each call. It belongs to one thread.
+
+    The caller packs `buffer`, then runs `status = fire()`, and `recover(status)` if that is not zero.
+    """
+
+    buffer: ctypes.Array[ctypes.c_char]
+    fire: Callable[[], int]
+
+    @abstractmethod
+    def set_grid(self, x: int, y: int, z: int) -> None: ...
+
+    @abstractmethod
+    def set_stream(self, stream: int) -> None: ...
+
+    @abstractmethod
+    def recover(self, status: int) -> None:
+        """Launch again if the only fault was that another context was current; else raise, naming the kernel."""
+
+
+class Backend(ABC):
+    """One device. Its methods work from any thread and leave the caller's current context or device alone.
+
+    Each back end's module also has `device_count()`, which raises NoDeviceError where there is no driver or no
+    device and DeviceError where the driver fails, and `open_device(index)`.
+    """
+
+    info: DeviceInfo
+
+    @abstractmethod
+    def free_memory(self) -> int: ...
+
+    @abstractmethod
+    def allocate(self, size: int) -> int: ...
+
+    @abstractmethod
+    def free(self, address: int) -> None: ...
+
+    @abstractmethod
+    def allocate_pinned(self, size: int) -> int: ...
+
+    @abstractmethod
+    def free_pinned(self, address: int) -> None: ...
+
+    @abstractmethod
+    def upload(self, to: int, host: int, size: int, stream: int) -> None:
+        """In stream order, as are `download`, `copy` and `fill`."""
+
+    @abstractmethod
+    def download(self, host: int, source: int, size: int, stream: int) -> None: ...
+
+    @abstractmethod
+    def copy(self, to: int, source: int, size: int, stream: int) -> None: ...
+
+    @abstractmethod
+    def fill(self, to: int, byte: int, size: int, stream: int) -> None: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def create_stream(self) -> int: ...
+
+    @abstractmethod
+    def destroy_stream(self, stream: int) -> None: ...
+
+    @abstractmethod
+    def synchronize_stream(self, stream: int) -> None: ...
+
+    @abstractmethod
+    def wait_event(self, stream: int, event: int) -> None: ...
+
+    @abstractmethod
+    def create_event(self) -> int: ...
+
+    @abstractmethod
+    def destroy_event(self, event: int) -> None: ...
+
+    @abstractmethod
+    def record_event(self, event: int, stream: int) -> None: ...
+
+    @abstractmethod
+    def synchronize_event(self, event: int) -> None: ...
+
+    @abstractmethod
+    def event_done(self, event: int) -> bool: ...
+
+    @abstractmethod
+    def elapsed_ms(self, start: int, stop: int) -> float: ...
+
+    @abstractmethod
+    def begin_capture(self, stream: int) -> None: ...
+
+    @abstractmethod
+    def end_capture(self, stream: int) -> int:
+        """An executable graph of what was put on the stream."""
+
+    @abstractmethod
+    def launch_graph(self, graph: int, stream: int) -> None: ...
+
+    @abstractmethod
+    def destroy_graph(self, graph: int) -> None: ...
+
+    @abstractmethod
+    def load(self, image: Image) -> int: ...
+
+    @abstractmethod
+    def unload(self, module: int) -> None: ...
+
+    @abstractmethod
+    def variable(self, module: int, name: str) -> tuple[int, int]:
+        """The address and size of a `__device__` or `__constant__` variable. LoadError if there is none."""
+
+    @abstractmethod
+    def function(self, module: int, name: str) -> tuple[int, FunctionInfo]: ...
+
+    @abstractmethod
+    def prepare(self, function: int, signature: Signature, config: LaunchConfig, size: int) -> PreparedLaunch:
+        """A launch with a buffer of `size` bytes, on the default stream. Opts in to large shared memory.
+
+        `signature` has every offset, and the best names known, for messages.
+        """

@@ -1,0 +1,1 @@
+"""Bytes to images to signatures. Needs no driver."""

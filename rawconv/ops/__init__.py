@@ -1,0 +1,1 @@
+"""Convolution, shift convolution and GEMM."""

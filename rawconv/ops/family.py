@@ -1,0 +1,84 @@
+"""What a kernel family tells the planner."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+from rawconv.drivers.backend import DeviceInfo
+from rawconv.runtime.device import Device
+from rawconv.runtime.launcher import Launcher
+
+Algorithm = Literal["implicit_gemm", "direct", "tables"]
+Config = Mapping[str, int | str]
+ProblemType = TypeVar("ProblemType")
+
+
+@dataclass(frozen=True)
+class Source:
+    """One kernel, built as one module. It is prebuilt if a family lists it, and compiled on demand if not."""
+
+    name: str  # the object's file name without its suffix; it differs wherever `defines` or `prelude` do
+    file: str  # under ptx/src for an sm target, under hsaco/src for a gfx one
+    target: str  # "sm_80", "sm_90a", "gfx942"
+    defines: tuple[tuple[str, int | str], ...] = ()
+    prelude: str = ""  # generated code that goes before the file
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to run a problem."""
+
+    config: Config  # JSON-ready, and all that `build` needs
+    estimate_us: float  # from the family's cost model; the planner compares it across families
+    sources: tuple[Source, ...]
+    alignment: int = 1  # in bytes, what x, w and y need beyond their elements' own
+
+
+class Buffers(NamedTuple):
+    """The device addresses of one call's dense tensors; 0 for an absent one. Bias and scale are fp32, one a channel."""
+
+    x: int
+    w: int
+    y: int
+    bias: int = 0
+    scale: int = 0
+    workspace: int = 0  # aligned to 256 bytes, and zeroed once, when the plan was made
+
+
+class Step(NamedTuple):
+    launcher: Launcher
+    args: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    """A problem's launches, in order. `bind` neither allocates nor waits, and the plan remembers what it returns."""
+
+    kernel: str  # as reports show it
+    bind: Callable[[Buffers], Sequence[Step]] = field(repr=False)
+    workspace_size: int = 0
+
+
+class Family(ABC, Generic[ProblemType]):
+    """Kernels built from one design."""
+
+    name: str
+    algorithm: Algorithm
+    problem_type: type[ProblemType]
+
+    @abstractmethod
+    def refusal(self, problem: ProblemType, info: DeviceInfo) -> str | None:
+        """Why it cannot run the problem on the device, or None if it can."""
+
+    @abstractmethod
+    def candidates(self, problem: ProblemType, info: DeviceInfo) -> Sequence[Candidate]:
+        """Its configurations for a problem that it does not refuse, best guess first."""
+
+    @abstractmethod
+    def build(self, problem: ProblemType, device: Device, config: Config) -> Program:
+        """Load the kernels, and work out their grids and arguments."""
+
+    @abstractmethod
+    def prebuilt(self) -> Sequence[Source]:
+        """The objects that ship."""

@@ -1,0 +1,1 @@
+"""Host references and their error bounds."""

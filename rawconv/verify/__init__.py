@@ -1,0 +1,1 @@
+"""Comparisons, guarded launches, captures and isolated workers."""
