@@ -1,0 +1,112 @@
+"""From a kernel's `Source` to a loaded kernel: the prebuilt object if one ships, else a compiled one."""
+
+import functools
+import os
+import re
+from pathlib import Path
+
+from rawconv.drivers.backend import DeviceInfo
+from rawconv.errors import CompileError, Error, LoadError
+from rawconv.objects.image import CodeObject
+from rawconv.objects.reader import read
+from rawconv.ops.family import Source
+from rawconv.runtime import compiler
+from rawconv.runtime.device import Device
+from rawconv.runtime.kernel import Kernel
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+ROOT = _PACKAGE if (_PACKAGE / "ptx").is_dir() else _PACKAGE.parent  # a wheel, or a checkout
+
+PTX_VERSION = "8.4"  # what CUDA 12.4, the oldest driver supported, can load
+_NVRTC_MAJOR = 13
+_NEWEST_CUBIN = 121  # the last SM that the pinned NVRTC knows
+
+
+def is_amd(source: Source) -> bool:
+    return source.target.startswith("gfx")
+
+
+def object_path(source: Source) -> Path:
+    if is_amd(source):
+        return ROOT / "hsaco" / source.target / f"{source.name}.hsaco"
+    return ROOT / "ptx" / f"{source.name}.ptx"
+
+
+def include_dirs(source: Source) -> tuple[Path, ...]:
+    """AMD kernels share their indexing with NVIDIA's, so they see both folders."""
+    shared = ROOT / "ptx" / "src"
+    return (ROOT / "hsaco" / "src", shared) if is_amd(source) else (shared,)
+
+
+def text(source: Source) -> str:
+    """The translation unit: the defines, the prelude, then the file."""
+    defines = "".join(f"#define {name} {value}\n" for name, value in source.defines)
+    return f"{defines}{source.prelude}\n{(include_dirs(source)[0] / source.file).read_text(encoding='utf-8')}"
+
+
+@functools.cache
+def declarations(*headers: str) -> str:
+    """The structs of plain C headers under ptx/src, ready to go before a prototype."""
+    code = "".join((ROOT / "ptx" / "src" / header).read_text(encoding="utf-8") for header in headers)
+    return " ".join(re.sub(r"//.*|#.*", "", code).split()) + " "
+
+
+def sm_number(info: DeviceInfo) -> int:
+    """80 for sm_80; 0 for an AMD device."""
+    found = re.match(r"sm_(\d+)", info.target)
+    return int(found[1]) if found else 0
+
+
+def is_prebuilt(source: Source) -> bool:
+    return not source.prelude and object_path(source).is_file()
+
+
+def can_compile(info: DeviceInfo) -> bool:
+    """Whether kernels that do not ship can be built for the device. RAWCONV_NO_COMPILE=1 says no."""
+    return os.environ.get("RAWCONV_NO_COMPILE", "") in ("", "0") and _compiler_works(info.target.partition(":")[0])
+
+
+@functools.cache
+def _compiler_works(target: str) -> bool:
+    try:
+        probe = 'extern "C" __attribute__((global)) void probe() {}'
+        compiler.compile(probe, target=target if target.startswith("gfx") else "sm_80")
+    except Error:
+        return False
+    return True
+
+
+def compile_ptx(source: Source) -> bytes:
+    """PTX that CUDA 12.4 and later accept. NVRTC stamps its own version whatever instructions it used."""
+    compiled = compiler.compile(text(source), target=source.target, output="ptx", include_dirs=include_dirs(source))
+    return re.sub(rb"(?m)^\.version .*$", f".version {PTX_VERSION}".encode(), compiled.images[0].data, count=1)
+
+
+def prepare(source: Source, info: DeviceInfo) -> CodeObject:
+    """Read or compile the kernel without touching the device. Safe to call from many threads."""
+    if is_prebuilt(source):
+        return read(object_path(source))
+    if not can_compile(info):
+        needed = "hiprtc, from ROCm" if is_amd(source) else "NVRTC (pip install 'rawconv[cuda]')"
+        raise CompileError(f"{source.name} is not prebuilt: it needs {needed}, and RAWCONV_NO_COMPILE unset")
+    if is_amd(source):
+        return compiler.compile(text(source), target=info.target, include_dirs=include_dirs(source))
+    if _takes_cubins(info):
+        target = source.target if source.target.endswith("a") else info.target
+        return compiler.compile(text(source), target=target, output="cubin", include_dirs=include_dirs(source))
+    return read(compile_ptx(source))
+
+
+def _takes_cubins(info: DeviceInfo) -> bool:
+    """A cubin saves the driver's own compilation, but loads only in a driver as new as NVRTC."""
+    return info.kind == "cuda" and int(info.driver.partition(".")[0]) >= _NVRTC_MAJOR and sm_number(info) <= _NEWEST_CUBIN
+
+
+@functools.cache
+def load(device: Device, source: Source, prototype: str | None = None) -> Kernel:
+    """The source's only kernel, loaded once for each device."""
+    module = device.load(prepare(source, device.info))
+    try:
+        return module.kernel(None, prototype)
+    except LoadError as error:
+        raise LoadError(f"{source.name}: {error}") from None
