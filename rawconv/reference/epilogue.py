@@ -1,0 +1,117 @@
+"""What happens to a sum on its way out, with its error carried along."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rawconv.reference.rounding import FORMATS, Floats, round_to, spacing
+from rawconv.reference.sums import Estimate
+
+_FP32_ULP = 2.0**-23
+_FUNCTION_ERROR = 2.0**-20  # of a device's exp or erf and the arithmetic around it, relative to the argument
+_STEEPEST_SLOPE = 1.13  # GELU's; SiLU's is 1.10
+
+_erfc = np.frompyfunc(math.erfc, 1, 1)
+
+
+def silu(values: Floats) -> Floats:
+    return values / (1 + np.exp(-values))
+
+
+def gelu(values: Floats) -> Floats:
+    return values * np.asarray(_erfc(-values / math.sqrt(2)), np.float64) / 2
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """round(output_op(activation(sum * scale + bias)))."""
+
+    out_dtype: str
+    rounding: str = "even"
+    scale: Floats | None = None
+    bias: Floats | None = None
+    activation: str | None = None
+    output_op: Callable[[Any], Any] | None = None
+
+    def apply(self, sums: Estimate, channels: slice) -> tuple[NDArray[Any], Estimate]:
+        """The rounded values and their estimate, from sums of shape (positions, channels)."""
+        result = self._activate(self._scale_and_bias(sums, channels))
+        if self.output_op is not None:
+            result = _through(self.output_op, result)
+        return self._round_float(result) if self.out_dtype in FORMATS else self._round_integer(result)
+
+    def _scale_and_bias(self, sums: Estimate, channels: slice) -> Estimate:
+        stays_integer = self.out_dtype == "int32" and self.activation in (None, "relu") and self.output_op is None
+        if self.scale is None and self.bias is None:
+            return sums if stays_integer or self.out_dtype != "fp32" else _in_fp32(sums)
+        if self.scale is None and self.bias is not None and stays_integer:
+            return sums._replace(value=sums.value + np.rint(self.bias[channels]))
+        result = _in_fp32(sums)
+        if self.scale is not None:
+            scale = self.scale[channels]
+            result = _in_fp32(Estimate(result.value * scale, result.bound * abs(scale), result.rms * abs(scale)))
+        if self.bias is not None:
+            result = _in_fp32(result._replace(value=result.value + self.bias[channels]))
+        return result
+
+    def _activate(self, before: Estimate) -> Estimate:
+        value, bound, rms = before
+        if self.activation is None:
+            return before
+        if self.activation == "relu":
+            clipped = (value + bound < 0) | (value == -np.inf)
+            return Estimate(np.maximum(value, 0), np.where(clipped, 0, bound), np.where(clipped, 0, rms))
+        own_error = _FUNCTION_ERROR * np.abs(value)
+        after = silu(value) if self.activation == "silu" else gelu(value)
+        return Estimate(after, _STEEPEST_SLOPE * bound + own_error, _STEEPEST_SLOPE * rms + own_error / 2)
+
+    def _round_float(self, result: Estimate) -> tuple[NDArray[Any], Estimate]:
+        value, bound, rms = result
+        rounded = round_to(value, self.out_dtype)
+        step = spacing(np.abs(value) + bound, self.out_dtype)
+        certain = bound == 0
+        bound, rms = bound + step / 2, np.sqrt(rms * rms + step * step / 12)
+        if certain.any():
+            bound[certain] = 0
+            rms[certain] = np.abs(rounded[certain].astype(np.float64) - value[certain])
+        bound[~np.isfinite(value) | np.isnan(bound)] = np.inf
+        rms[~np.isfinite(rms)] = 0
+        return rounded, Estimate(value, bound, rms)
+
+    def _round_integer(self, result: Estimate) -> tuple[NDArray[Any], Estimate]:
+        value, bound, rms = result
+        bound = np.where(np.isfinite(value), bound, 0)
+        lowest, rounded, highest = (
+            round_to(edge, self.out_dtype, self.rounding) for edge in (value - bound, value, value + bound)
+        )
+        limits = np.iinfo(self.out_dtype)
+        value = np.clip(np.nan_to_num(value), limits.min, limits.max)
+        certain = lowest == highest
+        rms = np.where(certain, np.abs(rounded - value), rms + 0.5)
+        return rounded, Estimate(value, np.where(certain, 0, bound + 0.5), rms)
+
+
+def _in_fp32(result: Estimate) -> Estimate:
+    """Allow for one rounding to fp32, except of a value that is certain and fits."""
+    value, bound, rms = result
+    fits = (bound == 0) & (value.astype(np.float32) == value)
+    error = np.where(fits, 0, _FP32_ULP * np.abs(value))
+    return Estimate(value, bound + error, rms + error / 4)
+
+
+def _through(function: Callable[[Any], Any], before: Estimate) -> Estimate:
+    """Carry an error through a user's function, by trying both ends of its range."""
+    value = np.asarray(function(before.value), np.float64)
+    own_error = _FUNCTION_ERROR * (np.abs(value) + np.abs(before.value))
+
+    def spread(error: Floats) -> Floats:
+        error = error + _FP32_ULP * np.abs(before.value)
+        below, above = (np.abs(function(before.value + sign * error) - value) for sign in (-1, 1))
+        result: Floats = np.nan_to_num(np.fmax(below, above)) + own_error
+        return result
+
+    return Estimate(value, spread(before.bound), spread(before.rms))

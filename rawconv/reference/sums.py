@@ -1,0 +1,103 @@
+"""Sums of products through BLAS, and how far a kernel's arithmetic can take it from them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rawconv.reference.rounding import FORMATS, Floats
+
+# Tensor cores align the products to the largest and truncate, which costs up to four unit roundoffs a product.
+_ROUNDOFFS_PER_PRODUCT = 4
+# fp32 may be formed from three tf32 products, which costs as much as a few more additions.
+_EXTRA_PRODUCTS = 4
+_TF32_BOUND, _TF32_RMS = 2.0**-9, 2.0**-10  # of one product, when both operands are truncated
+_TF32_INTEGERS = 2.0**11
+
+
+class Estimate(NamedTuple):
+    """Values, with the bound on their error and its typical size."""
+
+    value: Floats
+    bound: Floats
+    rms: Floats
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How a kernel multiplies and adds."""
+
+    math: str
+    accumulate: str = "fp32"
+    operand_error: float = 0.0  # relative, where operands come out of a user's expression
+
+
+class Weights:
+    """A block of weights, (groups, channels, taps, inputs), with what every block of rows needs of it."""
+
+    def __init__(self, block: NDArray[Any]) -> None:
+        wide = block.astype(np.float64, order="C")
+        groups, channels = wide.shape[:2]
+        self.values = wide.reshape(groups, channels, -1).transpose(0, 2, 1)
+        self.magnitudes = np.abs(self.values)
+        self.squares = np.square(self.values)
+        self.largest = float(self.magnitudes.max())
+        self.integral = _integral(wide)
+        # The largest running sum, whether a kernel walks taps or inputs in its outer loop.
+        running = [np.abs(wide.sum(axis).cumsum(-1)).max(-1) for axis in (2, 3)]
+        self.swing = np.maximum(*running)[:, np.newaxis, :]
+
+
+def _integral(values: Floats) -> bool:
+    glimpse = values.reshape(-1)[:1024] if values.flags.c_contiguous else values[0, 0]
+    return all(np.array_equal(part, np.rint(part), equal_nan=True) for part in (glimpse, values))
+
+
+def sum_products(rows: Floats, weights: Weights, arithmetic: Arithmetic) -> Estimate:
+    """rows (groups, positions, depth) times weights, as (groups, positions, channels). Overwrites `rows`."""
+    total = rows @ weights.values
+    if arithmetic.math == "int8":
+        return Estimate(total, np.zeros_like(total), np.zeros_like(total))
+
+    depth = rows.shape[-1]
+    integral = weights.integral and _integral(rows)
+    mean = np.abs(rows.mean(-1, keepdims=True))
+    np.abs(rows, out=rows)
+    exact_below = _exact_below(float(np.fmax.reduce(rows, None)), weights.largest, arithmetic) if integral else 0.0
+    if arithmetic.operand_error:
+        rows += rows.mean(-1, keepdims=True)  # cancellation inside an expression leaves an absolute error
+    magnitude = rows @ weights.magnitudes
+    norm = np.sqrt(np.square(rows, out=rows) @ weights.squares)
+
+    form = FORMATS[arithmetic.accumulate]
+    roundoff = 2.0**-form.bits
+    tf32 = arithmetic.math == "tf32"
+    relative = (depth + _EXTRA_PRODUCTS) * _ROUNDOFFS_PER_PRODUCT * roundoff
+    # fp32 sums may flush subnormals to zero; narrower ones underflow gradually.
+    underflow = depth * 2.0 ** (form.min_exponent - (form.bits if arithmetic.accumulate == "fp16" else 0))
+    bound = magnitude * (relative + arithmetic.operand_error + tf32 * _TF32_BOUND) + underflow
+
+    # Running sums wander about `norm`, and on one-signed data they drift beyond it. Rounding to nearest adds errors
+    # as a random walk; truncation adds them all in one direction, so in proportion to the depth.
+    drift = np.maximum(np.maximum(np.abs(total), mean * weights.swing) - 2 * norm, 0)
+    walk = math.sqrt(depth) + 2 * _EXTRA_PRODUCTS
+    rms = roundoff * (norm * (walk + depth / 6) + drift * (walk + depth / 4)) + underflow
+    rms += (arithmetic.operand_error + tf32 * _TF32_RMS) * (norm + drift)
+
+    exact = magnitude <= exact_below
+    bound[exact] = 0
+    return Estimate(total, bound, np.minimum(rms, bound))
+
+
+def _exact_below(largest_x: float, largest_w: float, arithmetic: Arithmetic) -> float:
+    """The sum of magnitudes up to which integer operands give the same bits in any order."""
+    limit = 2.0 ** FORMATS[arithmetic.accumulate].bits
+    if arithmetic.operand_error and arithmetic.math in ("fp32", "float64"):
+        return 0.0  # the device's functions may miss an integer by an ulp
+    if arithmetic.math == "tf32" and max(largest_x, largest_w) > _TF32_INTEGERS:
+        return min(limit, _TF32_INTEGERS)
+    if arithmetic.math == "fp32" and (min(largest_x, largest_w) > _TF32_INTEGERS or max(largest_x, largest_w) > 2**22):
+        return min(limit, _TF32_INTEGERS**2)
+    return limit
