@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from rawconv.abi.mangled import demangled_name
 from rawconv.abi.types import Type
 
 Dim3 = tuple[int, int, int]
 TypeSource = Literal["prototype", "mangled name", "object", "size only"]
+
+TRITON_SCRATCH = "triton_scratch"
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,22 @@ class Param:
     name: str | None = None  # a name that a person gave; PTX's generated `kernel_param_0` is none
     align: int | None = None
     hidden: bool = False  # the runtime fills it
+    kind: str | None = None  # HSACO's value kind ("global_buffer", "hidden_block_count_x"), or TRITON_SCRATCH
+    declared: str | None = None  # the type as the source spelled it, where the object or the mangled name says
+
+    @property
+    def is_pad(self) -> bool:
+        return self.name == "pad"
+
+    @property
+    def is_scratch(self) -> bool:
+        """Whether this is one of the pointers that Triton appends."""
+        return self.kind == TRITON_SCRATCH
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether the slot is in the buffer but left out of calls and prototypes."""
+        return self.is_pad or self.is_scratch
 
 
 @dataclass(frozen=True)
@@ -31,8 +50,20 @@ class Resources:
     accumulator_registers: int | None = None
     shared: int | None = None  # static shared memory or LDS, in bytes
     stack: int | None = None  # bytes of local or scratch memory a thread
-    spills: int | None = None
+    spills: int | None = None  # NVIDIA: spill and refill instructions. AMD: spilled registers
     warp_size: int | None = None
+
+
+@dataclass(frozen=True)
+class TritonLaunch:
+    """How to launch a Triton kernel, from the JSON that Triton saves beside it."""
+
+    block: Dim3
+    shared: int = 0  # dynamic shared memory, in bytes
+    scratch: tuple[int, ...] = ()  # for each trailing pointer, the bytes that one block needs; 0 takes a null pointer
+    num_ctas: int = 1  # the blocks of one Triton program: they form a cluster, and multiply the grid's x
+    cooperative: bool = False
+    overlap: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +77,17 @@ class Signature:
     required_block: Dim3 | None = None
     cluster: Dim3 | None = None
     resources: Resources = Resources()
+    triton: TritonLaunch | None = None
+
+    @property
+    def demangled(self) -> str:
+        """`void ns::scale<float>(float*, int)`, or the name itself if it is not mangled."""
+        return demangled_name(self.name).text
+
+    @property
+    def short_name(self) -> str:
+        """`ns::scale<float>`: the demangled name with no return type and no parameters."""
+        return demangled_name(self.name).qualified
 
     @property
     def explicit(self) -> tuple[Param, ...]:

@@ -1,23 +1,70 @@
 """What reading a file gives: images, each of one format and target."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from rawconv.abi.mangled_types import with_mangled_types
 from rawconv.abi.signature import Signature
 
 Format = Literal["ptx", "cubin", "hsaco"]
 
 
-@dataclass(frozen=True)
+class _BytesOnDemand:
+    """A field that also takes a function for its bytes, so that a library's images need not all be unpacked at once."""
+
+    def __get__(self, image: object, owner: type | None = None) -> bytes:
+        if image is None:
+            raise AttributeError("data")  # tells dataclasses that the field has no default
+        stored = vars(image)["data"]
+        return stored() if callable(stored) else stored  # type: ignore[no-any-return]
+
+    def __set__(self, image: object, data: bytes | Callable[[], bytes]) -> None:
+        vars(image)["data"] = data
+
+
+@dataclass(frozen=True, repr=False)
 class Image:
     """One loadable unit: PTX, a cubin or an HSACO."""
 
     format: Format
     target: str  # "sm_90a", "gfx942:xnack-"
-    kernels: Mapping[str, Signature] = field(repr=False)
-    data: bytes = field(repr=False)  # unpacked and ready for a driver; PTX is clean UTF-8 with no NUL
+    kernels: Mapping[str, Signature] = field(hash=False)
+    # Unpacked and ready for a driver; PTX is clean UTF-8 with no NUL. A container's image is unpacked at each use.
+    data: _BytesOnDemand = _BytesOnDemand()
     version: str = ""  # the PTX ISA ("8.4"), the cubin's ELF ABI ("8") or the code object's version ("5")
+    unit: int = 0  # images with the same number are builds of one translation unit, for several targets
+
+    def __repr__(self) -> str:
+        return f"<Image {self.format} {self.target}: {len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Image, (self.format, self.target, self.kernels, self.data, self.version, self.unit)
+
+
+class Kernels(Mapping[str, Signature]):
+    """An image's signatures by symbol. Each gets the types in its mangled name when it is first asked for."""
+
+    def __init__(self, stated: Mapping[str, Signature]) -> None:
+        self.stated = stated  # as the object states them; much cheaper where the types do not matter
+        self._typed: dict[str, Signature] = {}
+
+    def __getitem__(self, symbol: str) -> Signature:
+        if symbol not in self._typed:
+            self._typed[symbol] = with_mangled_types(self.stated[symbol])
+        return self._typed[symbol]
+
+    def __contains__(self, symbol: object) -> bool:
+        return symbol in self.stated
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.stated)
+
+    def __len__(self) -> int:
+        return len(self.stated)
+
+    def __repr__(self) -> str:
+        return f"Kernels({list(self)})"
 
 
 @dataclass(frozen=True)
@@ -27,4 +74,4 @@ class CodeObject:
     images: tuple[Image, ...]
     origin: str = "<bytes>"  # how messages name it
     unreadable: tuple[str, ...] = ()  # why each image that is not listed could not be read
-    aliases: Mapping[str, str] = field(default_factory=dict)  # a template's name as written -> its symbol
+    aliases: Mapping[str, str] = field(default_factory=dict, hash=False)  # a template's name as written -> its symbol

@@ -1,0 +1,79 @@
+"""C++ symbols: their demangled text, split into a name and a parameter list."""
+
+import functools
+import re
+from typing import NamedTuple
+
+MAX_DEMANGLED_LENGTH = 1 << 18  # CUTLASS reaches tens of thousands; a crafted symbol can double with every few bytes
+
+_PUNCTUATION = re.compile(r"[<>()\[\]{},]|->| ")
+_OPENERS = frozenset("<([{")
+_CLOSERS = frozenset(">)]}")
+
+
+class Demangled(NamedTuple):
+    text: str  # "void ns::scale<float>(float*, int)"
+    qualified: str  # "ns::scale<float>"
+    parameters: tuple[str, ...] | None  # ("float*", "int"); None if the symbol has no parameter list
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def demangled_name(symbol: str) -> Demangled:
+    """Demangle an Itanium symbol. Any other name comes back as it is."""
+    if not symbol.startswith("_Z"):
+        return Demangled(symbol, symbol, None)
+    import demangle
+
+    # Clang ends the symbols of internal kernels with `.intern.<hash>` or, for PTX, `__intern__<hash>`.
+    stem = re.split(r"\.|__intern__", symbol, maxsplit=1)[0]
+    text = demangle.demangle(stem, language="itanium", limits=demangle.Limits(max_output=MAX_DEMANGLED_LENGTH))
+    if text == stem:
+        return Demangled(symbol, symbol, None)
+    start = _parameter_list_start(text)
+    if start is None:
+        return Demangled(text, text, None)
+    inside = text[start + 1 : -1]
+    parameters = tuple(part.strip() for part in split_outside_brackets(inside, ",")) if inside else ()
+    return Demangled(text, text[:start].removeprefix("void "), parameters)
+
+
+def split_outside_brackets(text: str, separator: str) -> list[str]:
+    """Split at each comma or space that no bracket of any kind encloses."""
+    parts = []
+    start = 0
+    brackets: list[str] = []
+    for match in _PUNCTUATION.finditer(text):
+        mark = match.group()
+        # Inside parentheses `<` and `>` may be comparisons, and the parentheses alone are enough to keep count.
+        if mark in "<>" and brackets and brackets[-1] == "(":
+            continue
+        if mark in _OPENERS:
+            brackets.append(mark)
+        elif mark in _CLOSERS:
+            del brackets[-1:]
+        elif mark == separator and not brackets:
+            parts.append(text[start : match.start()])
+            start = match.end()
+    return [*parts, text[start:]]
+
+
+def without_template_arguments(name: str) -> str:
+    """`ns::scale<float>` becomes `ns::scale`."""
+    start = _opening_of_last(name, "<", ">")
+    return name if start is None else name[:start]
+
+
+def _parameter_list_start(text: str) -> int | None:
+    return _opening_of_last(text, "(", ")")
+
+
+def _opening_of_last(text: str, opener: str, closer: str) -> int | None:
+    """Where the bracket that ends `text` was opened."""
+    if not text.endswith(closer):
+        return None
+    depth = 0
+    for match in reversed(list(re.finditer(f"[{opener}{closer}]", text))):
+        depth += 1 if match.group() == closer else -1
+        if depth == 0:
+            return match.start()
+    return None

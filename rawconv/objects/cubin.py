@@ -1,0 +1,183 @@
+"""Cubins: NVIDIA's ELF files, in ELF ABI 7 (to CUDA 12) and 8."""
+
+import functools
+import re
+import struct
+from collections.abc import Iterator
+
+from rawconv.abi.signature import Dim3, Param, Resources, Signature
+from rawconv.abi.types import Opaque
+from rawconv.errors import FormatError
+from rawconv.objects.elf import ET_REL, STT_FUNC, Elf, Section, Symbol
+from rawconv.objects.image import Image, Kernels
+from rawconv.objects.layout import check_layout
+from rawconv.objects.text import shortened
+
+# Attributes in .nv.info.<kernel>
+_MAX_THREADS = 0x05
+_REQUIRED_BLOCK = 0x10
+_PARAM = 0x17
+_PARAM_BYTES = 0x19
+_CLUSTER = 0x3D
+_LARGE_PARAM = 0x45
+_ANNOTATIONS = 0x55
+_KERNEL_ATTRIBUTES = frozenset(
+    {_MAX_THREADS, _REQUIRED_BLOCK, _PARAM, _PARAM_BYTES, _CLUSTER, _LARGE_PARAM, _ANNOTATIONS}
+)
+# Attributes in .nv.info: each holds a symbol's number and a value
+_FRAME_SIZE = 0x11
+_MIN_STACK_SIZE = 0x12
+_REGISTERS = 0x2F
+_SYMBOL_ATTRIBUTES = frozenset({_FRAME_SIZE, _MIN_STACK_SIZE, _REGISTERS})
+# Attribute in .nv.compat
+_ARCH_SPECIFIC = 9
+
+_ARCH_SPECIFIC_FLAG = {7: 0x800, 8: 0x8}  # in e_flags, by ELF ABI
+_STO_CUDA_ENTRY = 0x10
+_SIZED_FORMAT = 4
+_SPILL_ANNOTATION = 1
+_UNKNOWN_STACK = 0xFFFFFFFF
+_RESERVED_SHARED = 1024
+_FIRST_SM_THAT_RESERVES = 90
+_WARP_SIZE = 32
+# Unlinked cubins give .nv.global, .nv.local and .nv.shared types of their own, which store no bytes.
+SIZE_ONLY_SECTIONS = frozenset({0x70000007, 0x70000009, 0x7000000A, 0x70000015})
+
+_RECORD = struct.Struct("<BBH")
+_PARAM_RECORD = struct.Struct("<4xHHI")
+_PAIR = struct.Struct("<II")
+_TRIPLE = struct.Struct("<III")
+
+
+def read_cubin(data: bytes) -> Image:
+    elf = Elf(memoryview(data), "cubin")
+    if elf.abi_version not in _ARCH_SPECIFIC_FLAG:
+        raise FormatError(f"cubin: the header at offset 0x8 says ELF ABI {elf.abi_version}; 7 and 8 are known")
+    elf.check_extent(SIZE_ONLY_SECTIONS)
+    sections = {section.name: section for section in elf.sections}
+    if ".symtab" not in sections:
+        raise FormatError("cubin: the section table has no .symtab")
+    sm = (elf.flags >> 8 if elf.abi_version == 8 else elf.flags) & 0xFF
+    usage = _usage_by_symbol(elf, sections.get(".nv.info"))
+    kernels = {}
+    unread = len(data)
+    for symbol in elf.symbols(STT_FUNC):
+        if symbol.other & _STO_CUDA_ENTRY:
+            info = sections.get(f".nv.info.{symbol.name}")
+            if info is None:
+                raise FormatError(f"cubin: kernel {shortened(symbol.name)} has no .nv.info section")
+            unread -= info.size
+            if unread < 0:
+                raise FormatError(f"cubin: section {shortened(info.name)} at offset {info.offset:#x} overlaps others")
+            kernels[symbol.name] = _read_kernel(elf, symbol, info, sections, usage, sm)
+    return Image("cubin", f"sm_{sm}{_suffix(elf, sections, sm)}", Kernels(kernels), data, str(elf.abi_version))
+
+
+def _records(elf: Elf, section: Section, wanted: frozenset[int]) -> Iterator[tuple[int, bytes]]:
+    """The attribute and payload of each wanted record."""
+    data = bytes(elf.contents(section))
+    position, end = 0, len(data)
+    while position < end:
+        start = position
+        position += _RECORD.size
+        record_format, attribute, length = _RECORD.unpack_from(data, start) if position <= end else (0, 0, 0)
+        if record_format == _SIZED_FORMAT:
+            position += length
+        if position > end or not 1 <= record_format <= _SIZED_FORMAT:
+            raise FormatError(
+                f"cubin: section {shortened(section.name)} has a damaged record at offset {section.offset + start:#x}"
+            )
+        if attribute in wanted:
+            yield attribute, data[start + (_RECORD.size if record_format == _SIZED_FORMAT else 2) : position]
+
+
+def _usage_by_symbol(elf: Elf, section: Section | None) -> dict[tuple[int, int], int]:
+    usage = {}
+    for attribute, payload in _records(elf, section, _SYMBOL_ATTRIBUTES) if section else ():
+        if len(payload) == _PAIR.size:
+            number, value = _PAIR.unpack(payload)
+            usage[attribute, number] = value
+    return usage
+
+
+def _suffix(elf: Elf, sections: dict[str, Section], sm: int) -> str:
+    if elf.flags & _ARCH_SPECIFIC_FLAG[elf.abi_version]:
+        return "a"
+    compat = sections.get(".nv.compat")
+    if compat and any(any(payload[:1]) for _, payload in _records(elf, compat, frozenset({_ARCH_SPECIFIC}))):
+        return "a"
+    # Only the assembler's command line, kept in a note, tells a family build from a plain one.
+    toolkit = sections.get(".note.nv.tkinfo")
+    return "f" if toolkit and re.search(rb"-arch[ =]sm_%df\b" % sm, elf.contents(toolkit)) else ""
+
+
+def _read_kernel(
+    elf: Elf, symbol: Symbol, info: Section, sections: dict[str, Section], usage: dict[tuple[int, int], int], sm: int
+) -> Signature:
+    param_records = []
+    others = {}
+    for attribute, payload in _records(elf, info, _KERNEL_ATTRIBUTES):
+        if attribute in (_PARAM, _LARGE_PARAM):
+            param_records.append((attribute, payload))
+        else:
+            others[attribute] = payload
+    try:
+        params, size = _params(tuple(param_records), others.get(_PARAM_BYTES))
+        bounds = _dim3(others.get(_MAX_THREADS))
+        required_block, cluster = _dim3(others.get(_REQUIRED_BLOCK)), _dim3(others.get(_CLUSTER))
+    except FormatError as error:
+        raise FormatError(f"cubin: section {shortened(info.name)} at offset {info.offset:#x}: {error}") from None
+
+    shared = section.size if (section := sections.get(f".nv.shared.{symbol.name}")) else 0
+    if sm >= _FIRST_SM_THAT_RESERVES and shared >= _RESERVED_SHARED and elf.type != ET_REL:
+        shared -= _RESERVED_SHARED
+    registers = usage.get((_REGISTERS, symbol.number))
+    if registers is None and (text := sections.get(f".text.{symbol.name}")):
+        registers = text.info >> 24 or None
+    stack = usage.get((_MIN_STACK_SIZE, symbol.number), usage.get((_FRAME_SIZE, symbol.number)))
+    stack = None if stack == _UNKNOWN_STACK else stack
+    spills = _spills(others.get(_ANNOTATIONS), stack)
+    return Signature(
+        symbol.name,
+        params,
+        segment_size=size,
+        max_threads=bounds and bounds[0] * bounds[1] * bounds[2],
+        required_block=required_block,
+        cluster=cluster,
+        resources=Resources(registers=registers, shared=shared, stack=stack, spills=spills, warp_size=_WARP_SIZE),
+    )
+
+
+@functools.lru_cache(maxsize=1024)  # a library repeats each layout for every target
+def _params(records: tuple[tuple[int, bytes], ...], stated_size: bytes | None) -> tuple[tuple[Param, ...], int]:
+    by_ordinal = {}
+    for attribute, payload in records:
+        if len(payload) != _PARAM_RECORD.size:
+            raise FormatError(f"a parameter record has {len(payload)} bytes")
+        ordinal, offset, word = _PARAM_RECORD.unpack(payload)
+        size = word >> 18 if attribute == _PARAM else word & 0xFFFF
+        by_ordinal[ordinal] = Param(offset, size, Opaque(size))
+    if sorted(by_ordinal) != list(range(len(records))):
+        raise FormatError("a parameter is missing or listed twice")
+    params = tuple(by_ordinal[ordinal] for ordinal in range(len(records)))
+    check_layout(params, "the kernel")
+    end = max(((param.offset or 0) + param.size for param in params), default=0)
+    total = end if stated_size is None else int.from_bytes(stated_size[:4], "little")
+    if total != end:
+        raise FormatError(f"the parameters end at {end}, but their total is given as {total} bytes")
+    return params, end
+
+
+def _dim3(payload: bytes | None) -> Dim3 | None:
+    if payload is None:
+        return None
+    if len(payload) != _TRIPLE.size:
+        raise FormatError(f"a block or cluster shape has {len(payload)} bytes")
+    return _TRIPLE.unpack(payload)
+
+
+def _spills(annotations: bytes | None, stack: int | None) -> int | None:
+    """Recent assemblers mark each spill and refill. With no marks, only an empty stack proves that there is none."""
+    if annotations and len(annotations) % _PAIR.size == 0:
+        return sum(kind == _SPILL_ANNOTATION for kind, _ in _PAIR.iter_unpack(annotations))
+    return 0 if stack == 0 else None

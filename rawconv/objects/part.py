@@ -1,0 +1,14 @@
+"""What a container holds."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Part(NamedTuple):
+    """One entry of a container, still packed."""
+
+    place: str  # for messages: "fatbin entry 3 (sm_90) at offset 0x1f0"
+    unpack: Callable[[], bytes | memoryview]  # raises FormatError
+    expands_to: int = 0  # its stated size, if it is compressed
+    suffix: str = ""  # the `a` or `f` that a fatbin records for its target
+    optional: bool = False  # it may well hold no GPU code, as an archive's member may

@@ -1,0 +1,241 @@
+"""`read`: a file or bytes, told apart by content, to the images in it."""
+
+import os
+import re
+import stat
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import BinaryIO, NamedTuple
+
+from rawconv.errors import ArgumentError, FormatError
+from rawconv.objects import archive, bundle, elf, fatbin, limits
+from rawconv.objects.binary import FileSource, Source
+from rawconv.objects.cubin import read_cubin
+from rawconv.objects.host import host_parts
+from rawconv.objects.hsaco import read_hsaco
+from rawconv.objects.image import CodeObject, Image
+from rawconv.objects.part import Part
+from rawconv.objects.ptx import clean_ptx, may_be_ptx, read_ptx
+from rawconv.objects.text import printable
+from rawconv.objects.triton import with_triton_metadata
+
+Readable = str | os.PathLike[str] | bytes | bytearray | memoryview
+_Fetch = Callable[[], bytes | memoryview]
+
+_HEAD_BYTES = 4096
+_PIPE_CHUNK = 1 << 20
+_NOT_ZERO = re.compile(rb"[^\0]")
+_WINDOWS_EXECUTABLE = b"MZ"
+_FOREIGN = {
+    b"BC\xc0\xde": "LLVM bitcode, which has no argument layout until it is compiled",
+    b"\xde\xc0\x17\x0b": "LLVM bitcode, which has no argument layout until it is compiled",
+    b"\x03\x02\x23\x07": "SPIR-V, which neither driver loads",
+    b"PK\x03\x04": "a zip file or a wheel; unpack it first",
+    b"\x1f\x8b": "a gzip file; unpack it first",
+    b"\x28\xb5\x2f\xfd": "a zstd file; unpack it first",
+    b"\xfd7zXZ": "an xz file; unpack it first",
+    b"\xcf\xfa\xed\xfe": "a Mach-O file, not a code object",
+    b"\x93NUMPY": "a NumPy array, not a code object",
+    b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
+    b"# __CLANG_OFFLOAD_BUNDLE__": "a bundle of assembly text; assemble it first",
+}
+
+
+class _Container(NamedTuple):
+    name: str
+    magic: bytes
+    length: Callable[[memoryview], int]
+    parts: Callable[[memoryview], Iterator[Part]]
+
+
+_CONTAINERS = (
+    _Container("fatbin", fatbin.MAGIC, fatbin.fatbin_length, fatbin.fatbin_parts),
+    _Container("offload bundle", bundle.MAGIC, bundle.bundle_length, bundle.bundle_parts),
+    _Container("compressed offload bundle", bundle.COMPRESSED_MAGIC, bundle.compressed_length, bundle.compressed_parts),
+    _Container(
+        "offload binary", bundle.OFFLOAD_BINARY_MAGIC, bundle.offload_binary_length, bundle.offload_binary_parts
+    ),
+    _Container("archive", archive.MAGIC, len, archive.archive_parts),
+)
+
+
+class _PastLimitError(FormatError):
+    """Ends the whole read, where other faults cost only the image that has them."""
+
+
+class _ForeignError(FormatError):
+    """The bytes are of no format that we read."""
+
+
+def read(source: Readable | CodeObject) -> CodeObject:
+    """Read PTX, a cubin, a fatbin, an HSACO, an offload bundle, or a host binary that embeds any of them.
+
+    `source` is a path or the bytes themselves. A damaged image is listed in `.unreadable`, and is an error only if
+    there is no other. The JSON that Triton saves beside an object is read with it.
+    """
+    if isinstance(source, CodeObject):
+        return source
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _read_source(memoryview(bytes(source)), "<bytes>")
+    if not isinstance(source, str | os.PathLike):
+        raise ArgumentError(f"read takes a path or bytes, not {type(source).__name__}")
+    path = os.fsdecode(source)
+    if ".version" in path and "\n" in path:
+        raise ArgumentError("read takes a str for a path. Pass PTX text as bytes: text.encode()")
+    origin = printable(path)
+    try:
+        with open(path, "rb") as file:
+            code_object = _read_source(_source_of(file, origin), origin)
+    except FormatError:
+        raise
+    except (OSError, ValueError) as error:
+        raise FormatError(f"cannot read {origin}: {getattr(error, 'strerror', None) or error}") from None
+    return with_triton_metadata(code_object, path)
+
+
+def _source_of(file: BinaryIO, origin: str) -> Source:
+    status = os.fstat(file.fileno())
+    if stat.S_ISREG(status.st_mode) and status.st_size:
+        return FileSource(file.fileno(), status.st_size)
+    data = bytearray(file.read(_HEAD_BYTES))
+    if _is_known(bytes(data)):
+        while chunk := file.read(_PIPE_CHUNK):
+            data += chunk
+            if len(data) > limits.MAX_STREAM_BYTES:
+                raise FormatError(f"{origin}: the limit for a pipe is {limits.MAX_STREAM_BYTES} bytes")
+    return memoryview(data)
+
+
+def _is_known(head: bytes) -> bool:
+    return head.startswith((elf.MAGIC, _WINDOWS_EXECUTABLE)) or _container_of(head) is not None or may_be_ptx(head)
+
+
+def _container_of(head: bytes) -> _Container | None:
+    return next((container for container in _CONTAINERS if head.startswith(container.magic)), None)
+
+
+def _read_source(source: Source, origin: str) -> CodeObject:
+    walk = _Walk(len(source))
+    try:
+        walk.visit(source, None, (), None)
+    except FormatError as error:
+        raise FormatError(f"{origin}: {error}") from None
+    if walk.images:
+        return CodeObject(tuple(walk.images), origin, tuple(walk.unreadable))
+    if not walk.unreadable:
+        head = bytes(source[:_HEAD_BYTES])
+        kind = container.name if (container := _container_of(head)) else "host binary"
+        raise FormatError(f"{origin}: this {kind} holds no GPU code")
+    others = len(walk.unreadable) - 1
+    raise FormatError(f"{origin}: {walk.unreadable[0]}" + (f" (and {others} more unreadable)" if others else ""))
+
+
+class _Walk:
+    """Descends through containers, collecting the images and the reasons why others cannot be read."""
+
+    def __init__(self, file_size: int) -> None:
+        self.images: list[Image] = []
+        self.unreadable: list[str] = []
+        self._units = 0
+        self._allowance = max(limits.MAX_EXPANSION * file_size, limits.EXPANSION_ALLOWANCE)
+        self._expanded = 0
+
+    def visit(
+        self, source: Source, fetch: _Fetch | None, path: tuple[str, ...], unit: int | None, suffix: str = ""
+    ) -> None:
+        """`fetch` gives the same bytes again, so that they need not be kept; None if they are the file itself."""
+        if len(path) > limits.MAX_NESTING:
+            raise _PastLimitError(f"{path[0]}: containers are nested more than {limits.MAX_NESTING} deep, the limit")
+        head = bytes(source[:_HEAD_BYTES])
+        is_elf = head.startswith(elf.MAGIC)
+        if is_elf and elf.machine_of(head) == elf.EM_CUDA:
+            self._add(read_cubin(_whole(source)), fetch, unit, suffix)
+        elif is_elf and elf.machine_of(head) == elf.EM_AMDGPU:
+            self._add(read_hsaco(_whole(source)), fetch, unit, suffix)
+        elif is_elf or head.startswith(_WINDOWS_EXECUTABLE):
+            self._visit_parts(host_parts(source), path, None)
+        elif _container_of(head):
+            self._visit_containers(source[:], path, unit)
+        elif may_be_ptx(head):
+            if len(source) > limits.MAX_STREAM_BYTES:
+                raise FormatError(f"PTX: the text has {len(source)} bytes, and the limit is {limits.MAX_STREAM_BYTES}")
+            self._add(read_ptx(_whole(source)), fetch, unit, suffix)
+        else:
+            raise _ForeignError(_describe_foreign(head))
+
+    def _new_unit(self) -> int:
+        self._units += 1
+        return self._units - 1
+
+    def _add(self, image: Image, fetch: _Fetch | None, unit: int | None, suffix: str) -> None:
+        finish = clean_ptx if image.format == "ptx" else bytes
+        data = image.data if fetch is None else lambda: finish(bytes(fetch()))
+        target = image.target + suffix if image.format == "cubin" and image.target[-1].isdigit() else image.target
+        self.images.append(replace(image, target=target, data=data, unit=self._new_unit() if unit is None else unit))
+
+    def _note(self, path: tuple[str, ...], error: FormatError) -> None:
+        if isinstance(error, _PastLimitError):
+            raise error
+        self.unreadable.append(": ".join([*path, str(error)]))
+        if len(self.unreadable) > limits.MAX_UNREADABLE:
+            raise _PastLimitError(f"{self.unreadable[0]} (and over {limits.MAX_UNREADABLE} more unreadable, the limit)")
+
+    def _visit_containers(self, data: memoryview, path: tuple[str, ...], unit: int | None) -> None:
+        """Containers lie back to back, with zeros between them. After a damaged one, look for the next of its kind."""
+        position = 0
+        magic = b""
+        while start := _NOT_ZERO.search(data, position):
+            position = start.start()
+            rest = data[position:]
+            here = (*path[:-1], f"{path[-1] if path else 'the file'} + {position:#x}") if position else path
+            try:
+                container = _container_of(bytes(rest[: len(bundle.MAGIC)]))
+                if container is None:
+                    raise FormatError(f"{len(rest)} bytes follow that start no container")
+                magic = container.magic
+                length = container.length(rest)
+                parts = container.parts(rest)
+                is_archive = magic == archive.MAGIC
+                self._visit_parts(parts, here, None if is_archive else self._new_unit() if unit is None else unit)
+                position += length
+            except FormatError as error:
+                self._note(here, error)
+                following = re.compile(re.escape(magic)).search(data, position + 1)
+                if following is None:
+                    return
+                position = following.start()
+
+    def _visit_parts(self, parts: Iterator[Part], path: tuple[str, ...], unit: int | None) -> None:
+        for part in parts:
+            here = (*path, part.place)
+            try:
+                if part.expands_to > self._allowance - self._expanded:
+                    raise FormatError(
+                        f"unpacks to {part.expands_to} bytes, past this file's limit of {self._allowance}"
+                    )
+                self._expanded += part.expands_to
+                self.visit(memoryview(part.unpack()), part.unpack, here, unit, part.suffix)
+            except FormatError as error:
+                if not (part.optional and isinstance(error, _ForeignError)):
+                    self._note(here, error)
+
+
+def _whole(source: Source) -> bytes:
+    view = source[:]
+    return view.obj if isinstance(view.obj, bytes) and len(view.obj) == len(view) else bytes(view)
+
+
+def _describe_foreign(head: bytes) -> str:
+    if not head:
+        return "is empty"
+    for magic, description in _FOREIGN.items():
+        if head.lstrip(b"\n").startswith(magic):
+            return f"is {description}"
+    if re.search(rb"__global__|__kernel|#include", head):
+        return "is source code, not a code object: compile it first, as with rawconv.compile"
+    if re.search(rb"\.amdgcn_target|\.amdhsa_", head):
+        return "is AMD assembly, not a code object: assemble it first"
+    return (
+        "is not PTX, a cubin, a fatbin, an HSACO, an offload bundle or a host binary: "
+        f"at offset 0x0 it has the bytes {head[:8].hex(' ')}"
+    )
