@@ -1,5 +1,6 @@
 """Types as C text, for messages and listings."""
 
+from rawconv.abi.signature import Param
 from rawconv.abi.types import Array, Integer, Opaque, Pointer, Scalar, Struct, TensorMapType, Type, Vector
 
 _C_NAMES = {
@@ -48,3 +49,8 @@ def spell(type_: Type) -> str:
             return "CUtensorMap"
         case Opaque(size=size, name=name):
             return name or ("1 byte" if size == 1 else f"{size} bytes")
+
+
+def declare(param: Param) -> str:
+    """`const float* x`, or only the type if the parameter has no name."""
+    return f"{spell(param.type)} {param.name}" if param.name else spell(param.type)
