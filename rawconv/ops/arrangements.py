@@ -1,0 +1,78 @@
+"""From the shapes and strides of a call's arrays to the problem that runs it with the fewest copies."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rawconv.errors import ArgumentError
+from rawconv.ops.calls import Arrangement, dense
+from rawconv.ops.strides import Layout, axis_order, dense_strides, memory_format
+from rawconv.problems import calls
+from rawconv.problems.conv import layout_name
+
+Layouts = Mapping[str, Layout]
+
+_PER_CHANNEL_TYPES = ("fp32", "fp16", "bf16", "float64", "int8", "int32", "int64")
+
+
+def _without_zero(shape: Sequence[int], axis: int) -> tuple[int, ...]:
+    """An empty batch is checked like a batch of one."""
+    return tuple(max(extent, 1) if index == axis else extent for index, extent in enumerate(shape))
+
+
+def _output(shape: Sequence[int], axis: int, batch: int, dtype: str, order: Sequence[int] | None = None) -> Layout:
+    resized = (*shape[:axis], batch, *shape[axis + 1 :])
+    return Layout(resized, dense_strides(resized, order), str(dtype))
+
+
+def _out_dtype(arrays: Layouts, asked: Any) -> Any:
+    return arrays["out"].dtype if asked is None and "out" in arrays else asked
+
+
+def _per_channel(name: str, array: Layout, k: int) -> tuple[Layout, Layout]:
+    calls.check_per_channel(name, array.shape, k)
+    if array.dtype not in _PER_CHANNEL_TYPES:
+        raise ArgumentError(f"{name} is {array.dtype}; convert it to float32")
+    stride = next((stride for stride, extent in zip(array.strides, array.shape, strict=True) if extent > 1), 0)
+    return Layout((k,), (stride,), array.dtype), Layout((k,), (1,), "fp32")
+
+
+def conv(arrays: Layouts, *, layout: str, out_dtype: Any, **options: Any) -> Arrangement:
+    x, w, named = arrays["x"], arrays["w"], layout_name(layout)
+    problem = calls.conv_problem(
+        _without_zero(x.shape, 0),
+        w.shape,
+        layout=named,
+        dtype=calls.common_type(x.dtype, w.dtype),
+        out_dtype=_out_dtype(arrays, out_dtype),
+        bias="bias" in arrays,
+        scaled="scale" in arrays,
+        **options,
+    )
+    stored = named if problem.vector > 1 else memory_format(x, named)
+    order = axis_order(len(x.shape), named, stored)
+    inputs = {"x": dense(x, order), "w": dense(w, None if problem.filter_layout else order)}
+    inputs |= {name: _per_channel(name, arrays[name], problem.k) for name in ("bias", "scale") if name in arrays}
+    y = _output(problem.y_shape, 0, x.shape[0], problem.out_dtype, order)
+    return Arrangement(dataclasses.replace(problem, layout=stored), inputs, y, empty=x.shape[0] == 0)
+
+
+def shift_conv(arrays: Layouts, *, out_dtype: Any, **options: Any) -> Arrangement:
+    x, w = arrays["x"], arrays["w"]
+    types = {"dtype": calls.common_type(x.dtype, w.dtype), "out_dtype": _out_dtype(arrays, out_dtype)}
+    problem = calls.shift_problem(_without_zero(x.shape, 3), w.shape, **types, **options)
+    y = _output(problem.y_shape, 3, x.shape[3], problem.out_dtype)
+    return Arrangement(problem, {"x": dense(x), "w": dense(w)}, y, empty=x.shape[3] == 0)
+
+
+def gemm(arrays: Layouts, *, trans_a: bool, trans_b: bool, out_dtype: Any, **options: Any) -> Arrangement:
+    a, b = arrays["x"], arrays["w"]
+    types = {"dtype": calls.common_type(a.dtype, b.dtype, "a and b"), "out_dtype": _out_dtype(arrays, out_dtype)}
+    row_axis = int(bool(trans_a))
+    problem = calls.gemm_problem(_without_zero(a.shape, row_axis), b.shape, trans_a, trans_b, **types, **options)
+    # A transposed view is used as it lies.
+    flip_a, flip_b = (not each.is_dense() and abs(each.strides[0]) < abs(each.strides[1]) for each in (a, b))
+    problem = dataclasses.replace(problem, trans_a=problem.trans_a != flip_a, trans_b=problem.trans_b != flip_b)
+    inputs = {"x": dense(a, (1, 0) if flip_a else None), "w": dense(b, (1, 0) if flip_b else None)}
+    y = _output(problem.y_shape, 0, a.shape[row_axis], problem.out_dtype)
+    return Arrangement(problem, inputs, y, empty=a.shape[row_axis] == 0)

@@ -1,0 +1,140 @@
+"""Gathering every family's candidates for a problem, and putting them in order."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, get_args
+
+from rawconv.drivers.backend import DeviceInfo
+from rawconv.errors import CompileError, ProblemError
+from rawconv.ops import families, sources
+from rawconv.ops.family import Algorithm, Buffers, Candidate, Config, Family, Program, Step
+from rawconv.problems import fields
+from rawconv.problems.base import Problem
+from rawconv.problems.conv import ConvProblem
+from rawconv.problems.gemm import GemmProblem
+from rawconv.runtime.device import Device
+
+ALGORITHMS: tuple[str, ...] = get_args(Algorithm)
+_WORTH_COMPILING = 0.9  # of the best prebuilt kernel's estimate
+
+
+class _Form(NamedTuple):
+    """A problem as one family sees it."""
+
+    problem: Problem
+    swapped: bool = False  # x and w change places
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A candidate, and the family that offers it."""
+
+    family: Family[Any]
+    candidate: Candidate
+    form: _Form = dataclasses.field(repr=False)
+
+    @property
+    def config(self) -> dict[str, int | str]:
+        return {"family": self.family.name, **self.candidate.config}
+
+    @property
+    def algorithm(self) -> str:
+        return self.family.algorithm
+
+    @property
+    def estimate_us(self) -> float:
+        return self.candidate.estimate_us
+
+    @property
+    def prebuilt(self) -> bool:
+        return all(map(sources.is_prebuilt, self.candidate.sources))
+
+    def build(self, device: Device) -> Program:
+        program = self.family.build(self.form.problem, device, self.candidate.config)
+        if not self.form.swapped:
+            return program
+
+        def bind(buffers: Buffers) -> Sequence[Step]:
+            return program.bind(buffers._replace(x=buffers.w, w=buffers.x))
+
+        return dataclasses.replace(program, bind=bind)
+
+
+def _forms(problem: Problem) -> Iterator[_Form]:
+    """Two of a matrix product's transpositions are 1x1 convolutions over the same bytes."""
+    yield _Form(problem)
+    if isinstance(problem, GemmProblem) and not problem.trans_a:
+        types: dict[str, Any] = {name: getattr(problem, name) for name in ("dtype", "precision", "out_dtype")}
+        if problem.trans_b:
+            yield _Form(ConvProblem(1, problem.k, problem.n, (1, problem.m), (1, 1), layout="nhwc", **types))
+        else:
+            yield _Form(ConvProblem(1, problem.k, problem.m, (1, problem.n), (1, 1), **types), swapped=True)
+
+
+def _families(algorithm: str | None, name: str | None) -> list[Family[Any]]:
+    chosen = list(families.FAMILIES)
+    if name is not None:
+        name = fields.choice("a configuration's family", name, [family.name for family in chosen])
+        chosen = [family for family in chosen if family.name == name]
+    if algorithm is not None:
+        algorithm = fields.choice("algorithm", algorithm, ALGORITHMS)
+        chosen = [family for family in chosen if family.algorithm == algorithm]
+    return chosen
+
+
+def offered(
+    problem: Problem, info: DeviceInfo, algorithm: str | None = None, family: str | None = None
+) -> list[Choice]:
+    """Every candidate, compiled or not, by estimate. Raises, with each family's reason, if there is none."""
+    if not isinstance(problem, Problem):
+        raise ProblemError(f"expected a ConvProblem, ShiftProblem or GemmProblem, got {fields.quote(problem)}")
+    found: list[Choice] = []
+    reasons = []
+    forms = list(_forms(problem))
+    for each in _families(algorithm, family):
+        for form in forms:
+            if not isinstance(form.problem, each.problem_type):
+                continue
+            if (reason := each.refusal(form.problem, info)) is not None:
+                reasons.append(f"\n  {each.name}: {reason}")
+            else:
+                found += [Choice(each, candidate, form) for candidate in each.candidates(form.problem, info)]
+    if not found:
+        limits = "".join(f" of {kind} {name}" for kind, name in (("family", family), ("algorithm", algorithm)) if name)
+        raise ProblemError(f"no kernel{limits} runs {problem.label} in {problem.math} on {info.name}{''.join(reasons)}")
+    return sorted(found, key=lambda choice: choice.estimate_us)
+
+
+def runnable(found: Sequence[Choice], info: DeviceInfo) -> list[Choice]:
+    """Those that ship or can be compiled here."""
+    prebuilt = [choice for choice in found if choice.prebuilt]
+    if len(prebuilt) == len(found) or sources.can_compile(info):
+        return list(found)
+    if not prebuilt:
+        compiler = "hiprtc, from ROCm" if info.kind == "hip" else "NVRTC (pip install 'rawconv[cuda]')"
+        raise CompileError(
+            f"no prebuilt kernel runs {found[0].form.problem.label} as asked. Compiling one needs {compiler}, and "
+            "RAWCONV_NO_COMPILE unset"
+        )
+    return prebuilt
+
+
+def preferred(found: Sequence[Choice], info: DeviceInfo) -> list[Choice]:
+    """The one to run with no tuning, then the prebuilt ones to fall back on."""
+    prebuilt = [choice for choice in found if choice.prebuilt]
+    if not prebuilt:
+        return runnable(found, info)[:1]
+    worth_it = not info.emulated and found[0].estimate_us <= _WORTH_COMPILING * prebuilt[0].estimate_us
+    return [found[0], *prebuilt] if worth_it and sources.can_compile(info) else prebuilt
+
+
+def matching(found: Sequence[Choice], config: Config) -> list[Choice]:
+    """Those whose configuration holds every entry of `config`; only the one, if it is whole."""
+    partial = [choice for choice in found if all(choice.config.get(key) == value for key, value in config.items())]
+    if not partial:
+        raise ProblemError(
+            f"{dict(config)} is not among the {len(found)} configurations for {found[0].form.problem.label}, the "
+            f"best of which is {found[0].config}"
+        )
+    return [choice for choice in partial if len(choice.config) == len(config)][:1] or partial

@@ -1,0 +1,149 @@
+"""Reading and making the arrays of each framework that the operations take."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from rawconv.errors import ArgumentError
+from rawconv.ops.strides import Layout, short_type_name
+from rawconv.problems.fields import ITEM_SIZES, NUMPY_NAMES
+from rawconv.runtime import foreign
+from rawconv.runtime.array import DeviceArray
+from rawconv.runtime.device import Device
+
+NO_CONTEXT = contextlib.nullcontext()
+
+
+class Framework:
+    """Our own arrays, and any that the runtime can view. Subclasses make results of their own kind."""
+
+    def read(self, array: Any) -> tuple[Any, int, Hashable]:
+        """What keeps the array's address valid, that address, and a key that changes with all else about it."""
+        view = foreign.as_device_array(array)
+        if view.freed:
+            raise ArgumentError("the array was freed")
+        return view, view.address, (view.shape, view.strides, view.dtype, view.device)
+
+    def empty(self, layout: Layout, device: Device) -> tuple[Any, Any, int]:
+        """A new array, what keeps its address valid, and that address."""
+        array = self._over(device.empty(math.prod(layout.shape), layout.dtype), layout)
+        return array, None, array.address
+
+    def _over(self, memory: DeviceArray, layout: Layout) -> DeviceArray:
+        order = sorted(range(len(layout.shape)), key=lambda axis: -layout.strides[axis])
+        return memory.reshape(*(layout.shape[axis] for axis in order)).transpose(*np.argsort(order).tolist())
+
+    def current_stream(self, array: Any) -> int:
+        return foreign.current_stream((array,)) or 0
+
+    def allocating_on(self, stream: int, device: Device) -> contextlib.AbstractContextManager[Any]:
+        """A context in which new arrays belong to a stream, so that a pool does not hand them on too early."""
+        return NO_CONTEXT
+
+    def capturing(self) -> bool:
+        """Whether work is going into a graph whose memory the framework manages."""
+        return False
+
+    def deliver(self, result: Any, device: Device, stream: int) -> Any:
+        return result
+
+
+class Torch(Framework):
+    """Tensors on a GPU, read through the attributes that cost least."""
+
+    def __init__(self) -> None:
+        self.torch = torch = sys.modules["torch"]
+        self.dtypes = {name: getattr(torch, long) for name, long in NUMPY_NAMES.items()}
+        self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+    def read(self, array: Any) -> tuple[Any, int, Hashable]:
+        if isinstance(array, self.torch.Tensor) and array.is_cuda:
+            return array, array.data_ptr(), (array.shape, array.stride(), array.dtype, array.get_device())
+        return super().read(array)
+
+    def empty(self, layout: Layout, device: Device) -> tuple[Any, Any, int]:
+        shape, strides, dtype = layout
+        if device.info.kind == "cpu":
+            tensor = self.torch.empty_strided(shape, strides, dtype=self.dtypes[dtype], device="cpu")
+            return tensor, *super().read(tensor)[:2]
+        tensor = self.torch.empty_strided(shape, strides, dtype=self.dtypes[dtype], device=device.info.index)
+        return tensor, None, tensor.data_ptr()
+
+    def current_stream(self, array: Any) -> int:
+        if self._raw_stream is not None and array.is_cuda:
+            return int(self._raw_stream(array.get_device()))
+        return super().current_stream(array)
+
+    def allocating_on(self, stream: int, device: Device) -> contextlib.AbstractContextManager[Any]:
+        if device.info.emulated:
+            return NO_CONTEXT
+        cuda, index = self.torch.cuda, device.info.index
+        context: contextlib.AbstractContextManager[Any]
+        context = cuda.stream(cuda.ExternalStream(stream, index) if stream else cuda.default_stream(index))
+        return context
+
+    def capturing(self) -> bool:
+        return bool(self.torch.cuda.is_initialized() and self.torch.cuda.is_current_stream_capturing())
+
+
+class CuPy(Framework):
+    def __init__(self) -> None:
+        self.cupy = sys.modules["cupy"]
+
+    def empty(self, layout: Layout, device: Device) -> tuple[Any, Any, int]:
+        from rawconv.reference.rounding import numpy_dtype
+
+        size = ITEM_SIZES[layout.dtype]
+        with self.cupy.cuda.Device(device.info.index):
+            memory = self.cupy.cuda.alloc(math.prod(layout.shape) * size)
+            strides = tuple(stride * size for stride in layout.strides)
+            return self.cupy.ndarray(layout.shape, numpy_dtype(layout.dtype), memory, strides), None, memory.ptr
+
+    def allocating_on(self, stream: int, device: Device) -> contextlib.AbstractContextManager[Any]:
+        context: contextlib.AbstractContextManager[Any]
+        context = self.cupy.cuda.ExternalStream(stream) if stream else self.cupy.cuda.Stream.null
+        return context
+
+
+class Jax(Framework):
+    def deliver(self, result: Any, device: Device, stream: int) -> Any:
+        # JAX does not know that a kernel is reading its arrays, and could free them under it.
+        device.backend.synchronize_stream(stream)
+        jax = sys.modules["jax"]
+        return jax.numpy.asarray(result.numpy()) if device.info.emulated else jax.dlpack.from_dlpack(result)
+
+
+OURS = Framework()
+_BY_TYPE: dict[type, Framework | None] = {DeviceArray: OURS, np.ndarray: None}
+
+
+def framework_of(array: Any) -> Framework | None:
+    """None for what lives in the host's memory: NumPy arrays, lists and numbers."""
+    try:
+        return _BY_TYPE[type(array)]
+    except KeyError:
+        pass
+    if isinstance(array, np.ndarray | np.generic | list | tuple | int | float):
+        found = None
+    elif (info := foreign.describe(array)) is None:
+        if not hasattr(array, "__array__"):
+            raise ArgumentError(f"expected an array, got {type(array).__name__}")
+        return None
+    else:
+        found = {"torch": Torch, "cupy": CuPy, "jax": Jax}.get(info.framework, Framework)()
+    _BY_TYPE[type(array)] = found
+    return found
+
+
+def layout_of(name: str, array: Any, device: Device) -> Layout:
+    try:
+        view = foreign.as_device_array(array, device)
+    except ArgumentError as error:
+        raise ArgumentError(f"{name}: {error}") from None
+    if any(stride % view.itemsize for stride in view.strides):
+        raise ArgumentError(f"{name} has strides {view.strides}, which are not whole elements of {view.dtype}")
+    return Layout(view.shape, tuple(stride // view.itemsize for stride in view.strides), short_type_name(view.dtype))

@@ -1,0 +1,182 @@
+"""A problem made ready to run."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from rawconv.abi.signature import Param
+from rawconv.abi.types import Pointer, Scalar
+from rawconv.errors import ArgumentError
+from rawconv.ops import strides
+from rawconv.ops.binding import Addresses, Bindings
+from rawconv.ops.executable import Executable
+from rawconv.ops.family import Buffers, Step
+from rawconv.problems.fields import ITEM_SIZES, NUMPY_NAMES
+from rawconv.runtime import foreign
+from rawconv.runtime.array import DeviceArray
+from rawconv.runtime.pointers import ptr
+from rawconv.runtime.streams import stream_handle
+
+_POINTER_SIZE = 8
+
+
+class _Tensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+
+
+def _tensors(problem: Any) -> list[_Tensor]:
+    tensors = [
+        _Tensor("x", problem.x_shape, problem.dtype),
+        _Tensor("w", problem.w_shape, problem.dtype),
+        _Tensor("y", problem.y_shape, str(problem.out_dtype)),
+    ]
+    present = {"bias": getattr(problem, "bias", False), "scale": getattr(problem, "scaled", False)}
+    return tensors + [_Tensor(name, (problem.k,), "fp32") for name, wanted in present.items() if wanted]
+
+
+class Workspaces:
+    """Runs an executable over scratch memory of its own. `allocate` returns a zeroed array of that many bytes."""
+
+    def __init__(self, executable: Executable, allocate: Callable[[int], DeviceArray]) -> None:
+        self.executable, self._allocate = executable, allocate
+        self.arrays: dict[Executable, DeviceArray] = {}
+        self._address(executable)
+
+    def _address(self, executable: Executable) -> int:
+        if not executable.program.workspace_size:
+            return 0
+        if executable not in self.arrays:
+            self.arrays[executable] = self._allocate(executable.program.workspace_size)
+        return self.arrays[executable].address
+
+    def bind(self, addresses: Addresses) -> Sequence[Step]:
+        """The launches for x, w, y, bias and scale at these addresses."""
+        buffers = Buffers(*addresses)
+        tensors = _tensors(self.executable.problem)
+        output_end = buffers.y + tensors[2].nbytes
+        for tensor in tensors:
+            start = getattr(buffers, tensor.name)
+            if not start or start % ITEM_SIZES[tensor.dtype]:
+                raise ArgumentError(f"{tensor.name} is at address {start:#x}, where no {tensor.dtype} element can lie")
+            if tensor.name != "y" and start < output_end and buffers.y < start + tensor.nbytes:
+                raise ArgumentError(f"the output overlaps {tensor.name}; the operation cannot run in place")
+        executable = self.executable.for_buffers(buffers.x, buffers.w, buffers.y)
+        return executable.program.bind(buffers._replace(workspace=self._address(executable)))
+
+
+class Plan:
+    """`plan(x, w, y, stream=None)`, with `bias=` and `scale=` if the problem has them, as fp32 arrays of k values.
+
+    A call neither allocates nor waits. A plan owns its workspace, so it serves one stream at a time.
+    """
+
+    def __init__(self, executable: Executable) -> None:
+        self.problem, self.device = executable.problem, executable.device
+        self.config, self.algorithm = executable.choice.config, executable.choice.algorithm
+        self.kernel = self.name = executable.program.kernel
+        self.workspace_size = executable.program.workspace_size
+        self.stream: Any = None
+        self._tensors = _tensors(self.problem)
+        device = self.device
+        self._workspaces = Workspaces(executable, lambda size: device.zeros(size, "uint8"))
+        self._bindings = Bindings(self._workspaces.bind)
+
+    @property
+    def params(self) -> tuple[Param, ...]:
+        pointers = [
+            Pointer(Scalar(NUMPY_NAMES[tensor.dtype], ITEM_SIZES[tensor.dtype]), const=tensor.name != "y")
+            for tensor in self._tensors
+        ]
+        return tuple(
+            Param(index * _POINTER_SIZE, _POINTER_SIZE, pointers[index], "prototype", tensor.name, _POINTER_SIZE)
+            for index, tensor in enumerate(self._tensors)
+        )
+
+    @property
+    def workspace(self) -> DeviceArray | None:
+        return self._workspaces.arrays.get(self._workspaces.executable)
+
+    def on(self, stream: Any) -> "Plan":
+        """The same plan, workspace included, with another default stream."""
+        moved = copy.copy(self)
+        moved.stream = stream
+        return moved
+
+    def __copy__(self) -> "Plan":
+        twin = object.__new__(Plan)
+        twin.__dict__.update(self.__dict__)
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from rawconv.ops.planner import restore
+
+        return restore, (self.problem, self.device, self.config)
+
+    def __repr__(self) -> str:
+        return f"<Plan {self.problem.label} on {self.device}: {self.kernel}>"
+
+    def __call__(
+        self, x: Any, w: Any, y: Any, *more: Any, stream: Any = None, bias: Any = None, scale: Any = None
+    ) -> None:
+        values = {"x": x, "w": w, "y": y, "bias": bias, "scale": scale, "stream": stream}
+        if more:
+            self._take_positional(more, values)
+        addresses = {tensor.name: self._address(tensor, values.pop(tensor.name)) for tensor in self._tensors}
+        stream = values.pop("stream")
+        for name, value in values.items():
+            if value is not None:
+                field = "scaled" if name == "scale" else name
+                raise ArgumentError(f"{self.name}: got a {name}, but the problem was not planned with {field}=True")
+        if stream is None:
+            stream = foreign.current_stream((x, w, y)) if self.stream is None else self.stream
+        buffers = (addresses["x"], addresses["w"], addresses["y"], addresses.get("bias", 0), addresses.get("scale", 0))
+        self._bindings.run(buffers, stream_handle(stream, self.device))
+
+    def _take_positional(self, more: Sequence[Any], values: dict[str, Any]) -> None:
+        """After y come the rest of `params`, then the stream."""
+        names = [tensor.name for tensor in self._tensors[3:] if values[tensor.name] is None]
+        names += ["stream"] if values["stream"] is None else []
+        if len(more) > len(names):
+            wanted = ", ".join(tensor.name for tensor in self._tensors)
+            raise ArgumentError(f"{self.name} takes {wanted} and a stream, but got {3 + len(more)} arguments in a row")
+        values.update(zip(names, more, strict=False))
+
+    def _address(self, tensor: _Tensor, value: Any) -> int:
+        waived = isinstance(value, ptr)
+        if waived:
+            value = value.target
+            if isinstance(value, int):
+                return value
+        try:
+            array = foreign.as_device_array(value, self.device)
+        except ArgumentError as error:
+            raise self._refusal(tensor, str(error)) from None
+        if array.freed:
+            raise self._refusal(tensor, "the array was freed")
+        if not waived:
+            self._check(tensor, array)
+        return array.address
+
+    def _check(self, tensor: _Tensor, array: DeviceArray) -> None:
+        if strides.short_type_name(array.dtype) != tensor.dtype:
+            raise self._refusal(tensor, f"got {array.dtype}")
+        if array.shape == tensor.shape and array.contiguous:
+            return
+        if getattr(self.problem, "layout", None) == "nhwc" and array.ndim == len(tensor.shape) > 2:
+            moved = array.transpose(0, *range(2, array.ndim), 1)  # a channels-last tensor is N,C,H,W by its shape
+            if moved.shape == tensor.shape and moved.contiguous:
+                return
+        if array.shape != tensor.shape:
+            raise self._refusal(tensor, f"got shape {array.shape}")
+        raise self._refusal(tensor, f"got a view with strides {array.strides}. Make it contiguous, or use rawconv.conv")
+
+    def _refusal(self, tensor: _Tensor, cause: str) -> ArgumentError:
+        expected = f"a dense {NUMPY_NAMES[tensor.dtype]} array of shape {tensor.shape} on {self.device}"
+        return ArgumentError(f"{self.name}, argument {tensor.name}: expected {expected}; {cause}")
