@@ -1,0 +1,28 @@
+"""A pytest plugin under which the device "hip" is the real libamdhip64 over the stand-in. `rig.__main__` starts it."""
+
+import pytest
+
+from tests.amd.rig import stand_in as _stand_in
+
+_attached = _stand_in.attach()
+
+
+@pytest.fixture
+def stand_in():
+    return _attached
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A test fails if the interpreter did, even where it never looked at the kernel's result."""
+    from rawconv.drivers import hip_api
+
+    try:
+        return (yield)
+    finally:
+        hip_api.load().functions["hipDeviceSynchronize"]()
+        _attached.raise_failures()
+
+
+def pytest_runtest_teardown(item):
+    _attached.raise_failures()
