@@ -20,6 +20,7 @@ from rawconv.errors import CompileError, Error
 from rawconv.ops import sources
 from rawconv.ops.families import FAMILIES
 from rawconv.ops.family import Source
+from rawconv.ops.portable import copy, targets
 
 # The package and the release of each compiler. Another release would give other bytes.
 NVRTC = ("nvidia-cuda-nvrtc", "13.0")
@@ -34,10 +35,10 @@ MARK = "rawconv source fingerprint "
 
 def shipped() -> list[Source]:
     found: dict[Path, Source] = {}
-    for family in FAMILIES:
-        for source in family.prebuilt():
-            if found.setdefault(sources.object_path(source), source) != source:
-                raise CompileError(f"two different sources are both named {source.name}")
+    copies = [copy.source_for(target) for target in targets.TARGETS]
+    for source in [source for family in FAMILIES for source in family.prebuilt()] + copies:
+        if found.setdefault(sources.object_path(source), source) != source:
+            raise CompileError(f"two different sources are both named {source.name}")
     return list(found.values())
 
 
@@ -90,26 +91,47 @@ def build_ptx(source: Source) -> bytes:
     return (header + "\n".join(kept) + "\n").encode()
 
 
-def amd_assembly(source: Source) -> str:
+def amd_assembly(source: Source, overrides: Sequence[Path] = ()) -> str:
+    """Included files are looked for in the folders of `overrides` first."""
     require(*ZIG)
-    includes = [f"-I{folder}" for folder in sources.include_dirs(source)]
+    includes = [f"-I{folder}" for folder in (*overrides, *sources.include_dirs(source))]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.hip").write_text(sources.text(source), encoding="utf-8")
-        zig(folder, "clang", *HIP_FLAGS, f"--offload-arch={source.target}", *includes, "-S", "kernel.hip", "-o", "kernel.s")
+        zig(
+            folder,
+            "clang",
+            *HIP_FLAGS,
+            f"--offload-arch={source.target}",
+            *includes,
+            "-S",
+            "kernel.hip",
+            "-o",
+            "kernel.s",
+        )
         return Path(folder, "kernel.s").read_text(encoding="utf-8")
 
 
 def link_hsaco(assembly: str, target: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.s").write_text(assembly, encoding="utf-8")
-        zig(folder, "clang", "--target=amdgcn-amd-amdhsa", f"-mcpu={target}", CODE_OBJECT, "-c", "kernel.s", "-o", "kernel.o")
+        zig(
+            folder,
+            "clang",
+            "--target=amdgcn-amd-amdhsa",
+            f"-mcpu={target}",
+            CODE_OBJECT,
+            "-c",
+            "kernel.s",
+            "-o",
+            "kernel.o",
+        )
         zig(folder, "ld.lld", "-shared", "kernel.o", "-o", "kernel.hsaco")
         return Path(folder, "kernel.hsaco").read_bytes()
 
 
-def build_hsaco(source: Source) -> bytes:
+def build_hsaco(source: Source, overrides: Sequence[Path] = ()) -> bytes:
     stamp = fingerprint(source)
-    return link_hsaco(f'{amd_assembly(source)}\n\t.ident "{stamp}"\n', source.target)
+    return link_hsaco(f'{amd_assembly(source, overrides)}\n\t.ident "{stamp}"\n', source.target)
 
 
 def zig(folder: str, *arguments: str) -> None:

@@ -99,7 +99,9 @@ def prepare(source: Source, info: DeviceInfo) -> CodeObject:
 
 def _takes_cubins(info: DeviceInfo) -> bool:
     """A cubin saves the driver's own compilation, but loads only in a driver as new as NVRTC."""
-    return info.kind == "cuda" and int(info.driver.partition(".")[0]) >= _NVRTC_MAJOR and sm_number(info) <= _NEWEST_CUBIN
+    return (
+        info.kind == "cuda" and int(info.driver.partition(".")[0]) >= _NVRTC_MAJOR and sm_number(info) <= _NEWEST_CUBIN
+    )
 
 
 @functools.cache

@@ -79,16 +79,26 @@ RC_DEVICE bool stays_integer(const Epilogue& epilogue) {
 #endif
 }
 
+// round(relu(sum + bias)), exactly. A fraction in the bias is rounded together with a stand-in for the whole part,
+// of the same sign and parity, which is all that a tie depends on.
+RC_DEVICE i32 finish_integer(const Epilogue& epilogue, i32 sum, u32 channel) {
+  if (epilogue.plain) return sum;
+  constexpr i64 kLargest = 0x7fffffff;
+  const f32 bias = bias_of(epilogue, channel);
+  const i64 whole = i64(sum) + from_float<i32>(round_toward_zero(bias));
+  const i32 stand_in = (whole > 0 ? 2 : whole < 0 ? -2 : 0) + i32(whole & 1);
+  const f32 near = f32(stand_in) + (magnitude(bias) < 1e9f ? bias - round_toward_zero(bias) : 0.0f);
+  const i64 total = whole - stand_in + from_float<i32>(epilogue.ties_away ? round_ties_away(near) : near);
+  return i32(greater(epilogue.activation == kRelu ? 0 : -kLargest - 1, lesser(total, kLargest)));
+}
+
 // The whole epilogue for N sums that lie side by side at y[index]. Sum i belongs to `channel + i * channel_step`.
 template <class S, int N>
 RC_DEVICE void store_outputs(const Epilogue& epilogue, void* y, i64 index, const S (&sums)[N], u32 channel, u32 channel_step) {
   if constexpr (same<S, i32>) {
     if (stays_integer(epilogue)) {
       Pack<i32, N> pack;
-      RC_UNROLL for (int i = 0; i < N; ++i) {
-        const i32 value = sums[i] + from_float<i32>(bias_of(epilogue, channel + i * channel_step));
-        pack.at[i] = epilogue.activation == kRelu ? greater(value, 0) : value;
-      }
+      RC_UNROLL for (int i = 0; i < N; ++i) pack.at[i] = finish_integer(epilogue, sums[i], channel + i * channel_step);
       *reinterpret_cast<Pack<i32, N>*>(static_cast<i32*>(y) + index) = pack;
       return;
     }

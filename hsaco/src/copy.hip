@@ -1,0 +1,2 @@
+// The strided copy, which needs nothing of a vendor.
+#include "portable/copy.cu"

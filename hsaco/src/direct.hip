@@ -1,0 +1,2 @@
+// Direct convolution, which needs nothing of a vendor.
+#include "portable/direct.cu"

@@ -1,0 +1,46 @@
+"""Implicit GEMM driven by the tables of rawconv.ops.tables."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rawconv.drivers.backend import DeviceInfo
+from rawconv.ops.arguments import pointer
+from rawconv.ops.family import Algorithm
+from rawconv.ops.portable import tiles
+from rawconv.ops.portable.igemm import PARAMETERS, ImplicitGemm
+from rawconv.ops.portable.layouts import Slab
+from rawconv.ops.tables import MAX_TABLE_BYTES, build_tables, table_bytes
+from rawconv.problems.conv import ConvProblem
+from rawconv.runtime.device import Device
+
+
+class TabledGemm(ImplicitGemm):
+    name = "portable_tables"
+    algorithm: Algorithm = "tables"
+
+    kernel = "tables"
+    parameters = f"{PARAMETERS}, Tables tables"
+    nvidia_tiles = (tiles.NARROW,)
+    relative_cost = 1.15
+
+    def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
+        size = table_bytes(problem.as_3d(), tiles.tile_depth(problem.math))
+        if size > MAX_TABLE_BYTES:
+            return f"its tables would take {size >> 20} MiB, and the limit is {MAX_TABLE_BYTES >> 20} MiB"
+        return super().refusal(problem, info)
+
+    def further_arguments(self, problem: ConvProblem, device: Device) -> Callable[[Slab], tuple[Any, ...]]:
+        tables = build_tables(problem, tile_depth=tiles.tile_depth(problem.math))
+        steps, masks = device.array(tables.steps), device.array(tables.masks)
+        # The kernel wants each row's first mask, which saves it a multiplication.
+        starts = [device.array(rows * np.uint32(tables.masks.shape[1])) for rows in tables.rows]
+
+        def for_slab(slab: Slab) -> tuple[Any, ...]:
+            fields = {"steps": pointer(steps.address), "masks": pointer(masks.address)}
+            for axis, rows, first in zip("dhw", starts, slab.origin[1:], strict=True):
+                fields[f"rows_{axis}"] = pointer(rows.address + first * rows.itemsize)
+            return (fields,)
+
+        return for_slab
