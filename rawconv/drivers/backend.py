@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rawconv.abi.signature import Dim3, Signature
+from rawconv.errors import ArgumentError
 from rawconv.objects.image import Image
 
 Kind = Literal["cuda", "hip", "cpu"]
@@ -56,10 +57,28 @@ class LaunchConfig:
     overlap: bool = False  # programmatic dependent launch: the kernel itself waits for earlier work (griddepcontrol)
 
 
+@dataclass(frozen=True)
+class TensorMapSpec:
+    """A checked tensor map in the hardware's terms: dimensions run from the innermost outwards."""
+
+    address: int
+    span: int  # the bytes from the first element to the end of the last
+    element: str  # "uint8", "float16", "tfloat32": CUtensorMapDataType's names
+    shape: tuple[int, ...]
+    pitches: tuple[int, ...]  # in bytes, of all dimensions but the innermost
+    box: tuple[int, ...]  # for im2col, the channels and the pixels
+    element_strides: tuple[int, ...]
+    swizzle: int
+    l2_promotion: int
+    fill_nan: bool
+    corners: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # im2col's lower and upper
+
+
 class PreparedLaunch(ABC):
     """A launch built once and patched for each call. It belongs to one thread.
 
     The caller packs `buffer`, then runs `status = fire()`, and `recover(status)` if that is not zero.
+    It looks `fire` up for each launch, so a back end may replace it.
     """
 
     buffer: ctypes.Array[ctypes.c_char]
@@ -178,3 +197,17 @@ class Backend(ABC):
 
         `signature` has every offset, and the best names known, for messages.
         """
+
+    def allocate_fenced(self, size: int) -> int:
+        """Memory that ends where an unmapped page begins, so that an access past it faults. `free` releases it."""
+        raise ArgumentError(f"fenced memory needs an NVIDIA GPU, and this is a {self.info.kind} device")
+
+    def encode_tensor_map(self, spec: TensorMapSpec) -> bytes:
+        raise ArgumentError(f"tensor maps need an NVIDIA GPU of sm_90 or later, and this is {self.info.target}")
+
+    def map_host(self, address: int, size: int) -> int:
+        """A device address for host memory that kernels use in place, until `unmap_host` is given it."""
+        raise ArgumentError(f"a {self.info.kind} device cannot use host memory in place")
+
+    def unmap_host(self, address: int) -> None:
+        raise ArgumentError(f"a {self.info.kind} device cannot use host memory in place")

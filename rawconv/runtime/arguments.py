@@ -1,0 +1,145 @@
+"""The checks on a call's arrays and tensor maps, and the streams that they bring."""
+
+import collections
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rawconv.abi import c_types, dtypes
+from rawconv.abi.refusal import Refusal, with_article
+from rawconv.abi.spelling import spell
+from rawconv.abi.types import Array, Integer, Opaque, Pointer, Scalar, Type, Vector
+from rawconv.errors import ArgumentError
+from rawconv.runtime import foreign
+from rawconv.runtime.array import DeviceArray
+from rawconv.runtime.foreign import ArrayInfo
+from rawconv.runtime.pointers import ptr
+from rawconv.runtime.tensor_maps import TensorMap
+
+if TYPE_CHECKING:
+    from rawconv.runtime.device import Device
+
+# What the full checks have met, so that the quick ones know it next time without importing any framework.
+known_types: dict[tuple[str, str], set[type]] = collections.defaultdict(set)  # by device and framework
+known_dtypes: dict[str, set[Any]] = collections.defaultdict(set)  # a framework's own dtype objects, by name
+
+_HOW_TO_CONVERT = {"torch": "{name}.to(torch.%s)"}
+_HOW_TO_COMPACT = {"torch": "{name}.contiguous()", "cupy": "cupy.ascontiguousarray({name})"}
+
+
+class Arguments:
+    """Resolves the device values of one call."""
+
+    def __init__(self, device: "Device") -> None:
+        self.device = device
+        self.streams: list[int] = []  # the frameworks' current streams, each once
+        self.must_wait = False  # an array's library cannot be told to wait for the kernel, so the host does
+
+    def address(self, value: Any, kind: Pointer) -> int | None:
+        waived = isinstance(value, ptr)
+        if waived:
+            value = value.target
+            if isinstance(value, int):
+                return value
+        found = self._admit(value)
+        if found is None:
+            return None
+        if not waived:
+            _check_layout(found, kind.pointee)
+            _remember(found)
+        return found.address
+
+    def tensor_map(self, value: Any) -> bytes | None:
+        if not isinstance(value, TensorMap):
+            return None
+        found = self._admit(value.array)
+        if found is None or found.address != value.address:
+            raise Refusal("a tensor map whose array has moved", "one made since", "Make it again.")
+        return value.data
+
+    def _admit(self, value: Any) -> ArrayInfo | None:
+        if isinstance(value, DeviceArray) and value.freed:
+            raise Refusal("an array that was freed", "a live array")
+        try:
+            found = foreign.describe(value)
+        except ArgumentError as error:
+            raise Refusal(with_article(type(value).__name__), "a device array", f"Here {error}.") from None
+        if found is None:
+            return None
+        if found.device != self.device.spec:
+            place = "in host memory" if found.device == "cpu" and found.framework != "rawconv" else f"on {found.device}"
+            raise Refusal(f"an array {place}", f"one on {self.device}", "Copy it there with dev.array({name}).")
+        if found.stream is not None and found.stream not in self.streams:
+            self.streams.append(found.stream)
+        self.must_wait |= found.framework in ("jax", "other") and not found.stream
+        return found
+
+
+def _check_layout(found: ArrayInfo, pointee: Type | None) -> None:
+    if not found.contiguous:
+        compact = _HOW_TO_COMPACT.get(found.framework, "{name}.copy()")
+        raise Refusal(
+            f"a strided array (shape {found.shape}, strides {found.strides} in bytes)",
+            "a contiguous one",
+            f"Copy it with {compact}, or pass rc.ptr({{name}}) if the kernel follows the strides.",
+        )
+    if pointee is None:
+        return
+    if not _holds(found.dtype, pointee):
+        element = _element(pointee)
+        if isinstance(element, Scalar):
+            convert = _HOW_TO_CONVERT.get(found.framework, '{name}.astype("%s")') % element.dtype
+            expected, advice = element.dtype, f"Convert it with {convert}, or declare the parameter as void*."
+        else:
+            expected = f"elements of {element.size} bytes, for {spell(element)}"
+            advice = "Pass rc.ptr({name}) to waive this check, or declare the parameter as void*."
+        raise Refusal(f"{with_article(str(found.dtype))} array", expected, advice)
+    needed = c_types.alignment(pointee)
+    if needed and found.address % needed:
+        raise Refusal(f"an array at {found.address:#x}", f"one aligned to {needed} bytes, for {spell(pointee)}")
+
+
+def _element(kind: Type) -> Type:
+    return _element(kind.element) if isinstance(kind, Array | Vector) else kind
+
+
+def _holds(dtype: np.dtype[Any], pointee: Type) -> bool:
+    element, name = _element(pointee), dtypes.name_of(dtype)
+    if isinstance(element, Opaque):
+        return True
+    if dtype.kind == "V" and dtype.type is np.void:
+        return dtype.itemsize == pointee.size
+    match element:
+        case Scalar() if dtype.kind == "c" and isinstance(pointee, Vector):
+            return pointee.count == 2 and dtype.itemsize == pointee.size and dtypes.is_float(element.dtype)
+        case Scalar():
+            return name == element.dtype
+        case Integer() | Pointer():
+            return dtype.itemsize == element.size and dtype.kind in "iuS"
+    return name == "uint8"  # the bytes of structs or tensor maps
+
+
+def _remember(found: ArrayInfo) -> None:
+    # Complex tensors may be lazily conjugated, and subclasses may hold anything, so those always get the full checks.
+    kind = type(found.source)
+    if found.framework in ("torch", "cupy") and found.device != "cpu" and found.dtype.kind != "c":
+        if kind.__module__.partition(".")[0] == found.framework and kind.__name__ in ("Tensor", "Parameter", "ndarray"):
+            known_types[found.device, found.framework].add(kind)
+            known_dtypes[dtypes.name_of(found.dtype)].add(found.source.dtype)
+            known_dtypes[""].add(found.source.dtype)
+
+
+def owners(value: Any) -> Iterator[object]:
+    """What must stay alive for the addresses in an argument to stay valid."""
+    if isinstance(value, DeviceArray):
+        yield value.owner
+    elif isinstance(value, ptr):
+        yield from owners(value.target)
+    elif isinstance(value, TensorMap):
+        yield from owners(value.array)
+    elif isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from owners(item)
+    else:
+        yield value

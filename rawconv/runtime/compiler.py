@@ -1,0 +1,144 @@
+"""`rc.compile`: CUDA or HIP C++ to a code object, cached on disk."""
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from rawconv import storage
+from rawconv.drivers import nvrtc
+from rawconv.errors import ArgumentError, CompileError, FormatError
+from rawconv.objects.image import CodeObject
+from rawconv.objects.reader import read
+from rawconv.runtime.device import Device
+
+_CACHE_SECTION = "compiled-v1"  # an entry is a line of JSON, the aliases, and then the object
+_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*(?:["<]([^">\n]+)[">]|(\w))', re.MULTILINE)
+_INCLUDE_OPTION = re.compile(r"(?:-I|--include-path=)\s*(.+)")
+_PRE_INCLUDE_OPTION = re.compile(r"(?:-include[= ]|--pre-include=)\s*(.+)")
+_OLDEST_PTX = b"8.4"  # CUDA 12.4's
+_PTX_VERSIONS = {"12.8": b"8.7", "12.9": b"8.8"}  # the drivers that know Blackwell
+
+
+def compile(
+    source: str | os.PathLike[str],
+    *,
+    target: str | Device | None = None,
+    output: Literal["ptx", "cubin", "hsaco"] | None = None,
+    defines: Mapping[str, Any] | None = None,
+    include_dirs: Iterable[str | os.PathLike[str]] = (),
+    options: Iterable[str] = (),
+    names: Iterable[str] = (),
+    filename: str | None = None,
+) -> CodeObject:
+    """Compile source text, or the file at a `Path`, with NVRTC or hiprtc.
+
+    `target` is a device, or a name such as "sm_90a" or "gfx942", which needs no GPU. `names` are instances of
+    templates, such as "scale<float>", which `module.kernel` then finds as they were written.
+    """
+    device = Device(target) if target is None or isinstance(target, Device) else None
+    architecture = device.info.target if device else str(target).replace("compute_", "sm_")
+    output = _check_output(architecture, output)
+    folders = [Path(folder).absolute() for folder in _several(include_dirs)]
+    if isinstance(source, os.PathLike):
+        folders.insert(0, Path(source).absolute().parent)
+        filename, source = filename or Path(source).name, _read_source(Path(source))
+    if not isinstance(source, str) or "\0" in source:
+        raise ArgumentError(f"got {type(source).__name__} to compile, expected source text with no NUL, or a Path")
+    if re.fullmatch(r"[^\n;{#]+\.(cu|hip|cpp)", source):
+        raise ArgumentError(f"a string is taken as source text; to compile a file, pass pathlib.Path({source!r})")
+    filename = filename or ("kernel.hip" if output == "hsaco" else "kernel.cu")
+    flags = [*_define_flags(defines or {}), *(f"-I{folder}" for folder in folders), *map(str, _several(options))]
+    data, aliases = _cached(source, filename, architecture, output, flags, [str(name) for name in _several(names)])
+    if device and device.info.kind == "cuda" and output == "ptx":
+        data = _for_driver(data, device.info.driver)
+    try:
+        return dataclasses.replace(read(data), origin=filename, aliases=aliases)
+    except FormatError as error:
+        raise CompileError(f"{filename} compiled to something that cannot be loaded: {error}") from None
+
+
+def _check_output(target: str, output: str | None) -> Any:
+    if re.fullmatch(r"sm_\d+[af]?", target):
+        allowed = ("ptx", "cubin")
+    elif re.fullmatch(r"gfx[\w:+-]+", target):
+        allowed = ("hsaco",)
+    else:
+        raise ArgumentError(f'got {target!r} as the target, expected a Device or a name such as "sm_90a" or "gfx942"')
+    if output is not None and output not in allowed:
+        raise ArgumentError(f"got output={output!r} for {target}, expected {' or '.join(map(repr, allowed))}")
+    return output or allowed[0]
+
+
+def _several(values: Any) -> list[Any]:
+    return [values] if isinstance(values, str | os.PathLike) else list(values)
+
+
+def _read_source(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig", errors="replace")
+    except OSError as error:
+        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _define_flags(defines: Mapping[str, Any]) -> list[str]:
+    if not isinstance(defines, Mapping):
+        raise ArgumentError(f'got {type(defines).__name__} as defines, expected a dict such as {{"TILE": 64}}')
+    flags = []
+    for name, value in defines.items():
+        flags.append(f"-D{name}" if value is None else f"-D{name}={int(value) if isinstance(value, bool) else value}")
+    return flags
+
+
+def _cached(
+    source: str, filename: str, target: str, output: Any, flags: Sequence[str], names: Sequence[str]
+) -> tuple[bytes, dict[str, str]]:
+    if output == "hsaco":
+        from rawconv.drivers import hiprtc
+
+        compiler, extra = (hiprtc.compile_source, f"hiprtc {hiprtc.version()}"), {}
+    else:
+        identity = f"nvrtc {nvrtc.version()} {nvrtc.toolkit_includes()} {nvrtc.HEADERS}"
+        compiler, extra = (nvrtc.compile_source, identity), {"output": output}
+    build, identity = compiler
+    headers = _user_headers(source, flags)
+    key = storage.cache_key(identity, source, json.dumps([filename, target, output, flags, names]), *headers or ())
+    if headers is not None and (entry := storage.cache_read(_CACHE_SECTION, key)):
+        aliases, _, data = entry.partition(b"\n")
+        return data, json.loads(aliases)
+    compiled = build(source, target=target, options=flags, names=names, filename=filename, **extra)
+    if headers is not None:
+        storage.cache_write(_CACHE_SECTION, key, json.dumps(compiled.aliases).encode() + b"\n" + compiled.data)
+    return compiled.data, compiled.aliases
+
+
+def _user_headers(source: str, flags: Sequence[str]) -> list[bytes] | None:
+    """The text of every file of the user's that the source may include. None if a macro hides which they are."""
+    folders = [Path(found[1]) for flag in flags if (found := _INCLUDE_OPTION.fullmatch(flag))]
+    if any(flag in ("-I", "-include") or flag.startswith("-isystem") for flag in flags):
+        return None
+    forced = "".join(f'#include "{found[1]}"\n' for flag in flags if (found := _PRE_INCLUDE_OPTION.fullmatch(flag)))
+    texts: dict[str, bytes] = {}
+    pending = [(Path(), (forced + source).encode())]
+    while pending:
+        home, text = pending.pop()
+        for name, macro in _INCLUDE.findall(text):
+            if macro:
+                return None
+            for folder in (home, *folders):
+                path = os.path.realpath(folder / os.fsdecode(name))
+                if path not in texts and os.path.isfile(path) and os.access(path, os.R_OK):
+                    texts[path] = Path(path).read_bytes()
+                    pending.append((Path(path).parent, texts[path]))
+    return [part for path, text in texts.items() for part in (os.fsencode(path), text)]
+
+
+def _for_driver(ptx: bytes, driver: str) -> bytes:
+    """NVRTC stamps its own PTX version whatever instructions it used, and an older driver would refuse that."""
+    if tuple(map(int, driver.split("."))) >= nvrtc.version():
+        return ptx
+    version = _PTX_VERSIONS.get(driver, _OLDEST_PTX) if driver.startswith("12.") else b"9.0"
+    return re.sub(rb"(?m)^\.version .*$", b".version " + version, ptx, count=1)

@@ -1,0 +1,191 @@
+"""A loaded kernel."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from rawconv.abi import prototype as prototypes
+from rawconv.abi.packer import Packer
+from rawconv.abi.signature import Dim3, Param, Signature
+from rawconv.abi.spelling import declare
+from rawconv.abi.types import Integer, Opaque, Pointer
+from rawconv.drivers.backend import FunctionInfo, LaunchConfig
+from rawconv.errors import ArgumentError
+from rawconv.runtime import arguments, fast_call
+from rawconv.runtime.launcher import Launcher
+from rawconv.runtime.site import Site
+from rawconv.runtime.streams import StreamLike, stream_handle
+
+if TYPE_CHECKING:
+    from rawconv.runtime.module import Module
+
+Extent = int | Sequence[int]
+
+_MOST_SITES = 64  # remembered for each kernel; a launcher keeps its own alive
+_ONE_BLOCK = (1, 1, 1)
+
+
+class Kernel:
+    """Made by `module.kernel(...)`. Launch it as `kernel[grid, block](*args)`, or through `kernel.launcher(...)`."""
+
+    def __init__(
+        self,
+        module: "Module",
+        handle: int,
+        info: FunctionInfo,
+        signature: Signature,
+        prototype: str | None,
+        strict: bool,
+    ) -> None:
+        self.module, self.device, self.handle, self.info = module, module.device, handle, info
+        self.name, self.prototype = signature.name, prototype
+        self.signature = signature if prototype is None else prototypes.apply(signature, prototype)
+        self.packer = Packer(self.signature)
+        self.params, self.size = self.packer.params, self.packer.size
+        if strict:
+            self._demand_types()
+        triton = signature.triton
+        offsets = [param.offset or 0 for param in signature.params if param.is_scratch]
+        wanted = zip(offsets, triton.scratch if triton else (), strict=False)
+        self.scratch_sizes = {offset: size for offset, size in wanted if size}  # bytes for each block
+        self.needs_scratch = bool(self.scratch_sizes)
+        self._sites: dict[object, Site] = {}
+        self._plain_sites: dict[Extent, Site] = {}  # by the block, for kernel[grid, block]
+
+    def bind(self, /, *args: Any, **named: Any) -> tuple[Any, ...]:
+        """The arguments in the order of `params`."""
+        return self.packer.bind(args, named)
+
+    def pack(self, /, *args: Any, **named: Any) -> bytes:
+        """The checked argument buffer, for `launcher.raw`. It holds addresses, and does not keep their arrays alive."""
+        return bytes(self.packer.pack(self.packer.bind(args, named), arguments.Arguments(self.device)))
+
+    def launcher(
+        self,
+        grid: Extent,
+        block: Extent | None = None,
+        shared: int | None = None,
+        stream: StreamLike = None,
+        *,
+        cluster: Extent | None = None,
+        cooperative: bool = False,
+        overlap: bool = False,
+    ) -> Launcher:
+        """`grid` counts blocks, `block` threads, and `shared` bytes of dynamic shared memory.
+
+        `block` may be left out if the kernel requires one. With `overlap`, the kernel may start before earlier work
+        on the stream has finished, and must wait for it itself (griddepcontrol.wait).
+        """
+        blocks = self._dim3(grid, "grid")
+        threads = self.signature.required_block if block is None else self._dim3(block, "block")
+        if threads is None:
+            raise ArgumentError(f"{self.packer.name}: got no block, and the object does not say which it needs.")
+        clustered = None if cluster is None else self._dim3(cluster, "cluster")
+        dynamic = 0 if shared is None else self._integer(shared, "shared", "a number of bytes")
+        if triton := self.signature.triton:
+            if shared is not None and dynamic < triton.shared:
+                raise ArgumentError(
+                    f"{self.packer.name}: got {dynamic} bytes of dynamic shared memory, expected the {triton.shared} "
+                    "that Triton's metadata asks for.\n  Leave shared out, or pass None."
+                )
+            dynamic = max(dynamic, triton.shared)
+            cooperative, overlap = cooperative or triton.cooperative, overlap or triton.overlap
+            if triton.num_ctas > 1:
+                blocks, clustered = (blocks[0] * triton.num_ctas, *blocks[1:]), clustered or (triton.num_ctas, 1, 1)
+        return self._launcher(self._site(threads, dynamic, clustered, bool(cooperative), bool(overlap)), blocks, stream)
+
+    def configured(self, config: LaunchConfig, stream: StreamLike = None) -> Launcher:
+        """A launcher with exactly the configuration that another had."""
+        site = self._site(config.block, config.shared, config.cluster, config.cooperative, config.overlap)
+        return self._launcher(site, self._dim3(config.grid, "grid"), stream)
+
+    def __getitem__(self, config: Any) -> Launcher:
+        """[grid, block], [grid, block, shared] or [grid, block, shared, stream], as in CUDA C."""
+        # Programs do this for every launch, so the commonest case is spelled out.
+        if type(config) is tuple and len(config) == 2:
+            grid, block = config
+            if type(grid) is int and type(block) is int:
+                site = self._plain_sites.get(block)
+                if site is not None and 0 < grid <= site.max_grid[0]:
+                    launcher = self._launcher_class()
+                    launcher.kernel, launcher._site, launcher._grid = self, site, (grid, 1, 1)
+                    launcher.stream = launcher._handle = None
+                    return launcher
+                launcher = self.launcher(grid, block)
+                if not launcher._site.cluster and not self.signature.triton:
+                    self._plain_sites[block] = launcher._site
+                return launcher
+        parts = config if isinstance(config, tuple) else (config,)
+        if not 1 <= len(parts) <= 4:
+            raise ArgumentError(
+                f"{self.packer.name}: got {len(parts)} items in [], expected grid, block, shared, stream."
+            )
+        return self.launcher(*parts)
+
+    def __call__(self, /, *args: Any, **named: Any) -> None:
+        raise ArgumentError(f"{self.packer.name}: a launch needs a grid and a block, as in kernel[grid, block](...).")
+
+    def dependencies(self, args: tuple[Any, ...] | None) -> list[object]:
+        """What a graph that holds a launch with these arguments must keep alive."""
+        return [*self.module.resources, *arguments.owners(args)]
+
+    @functools.cached_property
+    def _launcher_class(self) -> type[Launcher]:
+        return Launcher if self.needs_scratch else fast_call.launcher_class(self.packer, self.device)
+
+    def _launcher(self, site: Site, grid: Dim3, stream: StreamLike) -> Launcher:
+        site.check_grid(grid)
+        launcher = Launcher() if 0 in grid else self._launcher_class()
+        launcher.kernel, launcher._site, launcher._grid, launcher.stream = self, site, grid, stream
+        launcher._handle = None if stream is None else stream_handle(stream, self.device)
+        return launcher
+
+    def _site(self, block: Dim3, shared: int, cluster: Dim3 | None, cooperative: bool, overlap: bool) -> Site:
+        key = (block, shared, cluster, cooperative, overlap)
+        site = self._sites.get(key)
+        if site is None:
+            if len(self._sites) >= _MOST_SITES:
+                self._sites.clear()
+            site = Site(self, LaunchConfig(_ONE_BLOCK, block, shared, cluster, cooperative, overlap))
+            site.slot(self)  # so that the driver's refusals come now, and nothing is left to do inside a capture
+            self._sites[key] = site
+        return site
+
+    def _dim3(self, extent: Any, what: str) -> Dim3:
+        if type(extent) is int:
+            return extent, 1, 1
+        try:
+            if not hasattr(extent, "__len__"):
+                return operator.index(extent), 1, 1
+            x, y, z = (*extent, 1, 1)[: max(len(extent), 3)]
+            if len(extent):
+                return operator.index(x), operator.index(y), operator.index(z)
+        except (TypeError, ValueError):
+            pass
+        raise ArgumentError(f"{self.packer.name}: got {extent!r} as the {what}, expected one to three integers.")
+
+    def _integer(self, value: Any, what: str, expected: str) -> int:
+        try:
+            return operator.index(value)
+        except TypeError:
+            raise ArgumentError(f"{self.packer.name}: got {value!r} as {what}, expected {expected}.") from None
+
+    def _demand_types(self) -> None:
+        vague = [f"{number} ({declare(param)})" for number, param in enumerate(self.params, 1) if _is_vague(param)]
+        if vague:
+            raise ArgumentError(
+                f"{self.packer.name}: strict=True, and the full type is not known for argument {', '.join(vague)}.\n"
+                "  Give module.kernel a prototype."
+            )
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.packer.name}({', '.join(map(declare, self.params))}) on {self.device}>"
+
+
+def _is_vague(param: Param) -> bool:
+    if param.type_source == "prototype":
+        return False
+    if param.type_source == "mangled name":
+        return isinstance(param.type, Opaque)
+    return isinstance(param.type, Opaque | Integer | Pointer)

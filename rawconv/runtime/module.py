@@ -1,0 +1,143 @@
+"""A code object loaded on a device."""
+
+import collections
+import math
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from rawconv.abi import dtypes
+from rawconv.abi.signature import Signature
+from rawconv.errors import ArgumentError, LoadError
+from rawconv.objects.image import CodeObject, Image
+from rawconv.objects.lookup import find_kernel
+from rawconv.objects.placement import place
+from rawconv.objects.reader import read
+from rawconv.objects.selection import ranked_images
+from rawconv.runtime import shapes
+from rawconv.runtime.array import DeviceArray
+from rawconv.runtime.kernel import Kernel
+from rawconv.runtime.resources import Resource
+from rawconv.runtime.site import Site
+
+if TYPE_CHECKING:
+    from rawconv.runtime.device import Device
+
+
+class Module:
+    """Made by `dev.load(...)`. It is unloaded when it, its kernels and its variables are gone.
+
+    A library holds many translation units. Each of those is loaded when something in it is first asked for.
+    """
+
+    def __init__(self, device: "Device", source: str | os.PathLike[str] | bytes | CodeObject | Image) -> None:
+        if isinstance(source, Image):
+            source = CodeObject((source,))
+        self.device = device
+        self.code = source if isinstance(source, CodeObject) else read(source)
+        self.variables: dict[str, DeviceArray] = {}  # those that were asked for
+        self.sites: weakref.WeakSet[Site] = weakref.WeakSet()
+        formats = ("ptx",) if device.info.emulated else None
+        self._units = ranked_images(self.code, device.info.target, formats=formats)  # each one's images, best first
+        self._loaded: dict[int, tuple[Image, Resource]] = {}
+        self._unloaded = False
+        self._lock = threading.Lock()
+        if len(self._units) == 1:
+            self._load(0)
+
+    @property
+    def image(self) -> Image:
+        """The image that was loaded; of a library, the first."""
+        return next(iter(self._loaded.values()))[0] if self._loaded else self._units[0][0]
+
+    @property
+    def kernels(self) -> Mapping[str, Signature]:
+        images = [self._image(unit) for unit in range(len(self._units))]
+        return images[0].kernels if len(images) == 1 else dict(collections.ChainMap(*(dict(i.kernels) for i in images)))
+
+    @property
+    def resources(self) -> list[Resource]:
+        return [resource for _, resource in self._loaded.values()]
+
+    def kernel(self, name: str | None = None, prototype: str | None = None, *, strict: bool = False) -> Kernel:
+        """The kernel with this symbol, demangled name or pattern; with none, the only one.
+
+        `prototype` is its C parameter list. With `strict`, every parameter's full type must be known.
+        """
+        if name is not None and not isinstance(name, str):
+            raise ArgumentError(f"got {type(name).__name__} as a kernel's name, expected a string")
+        symbol = find_kernel(self.kernels, name, aliases=self.code.aliases, origin=self.code.origin).name
+        unit = next(unit for unit in range(len(self._units)) if symbol in self._image(unit).kernels)
+        image, resource = self._load(unit)
+        signature = find_kernel(image.kernels, symbol, origin=self.code.origin)
+        handle, info = self.device.backend.function(resource.handle, symbol)
+        if info.layout is not None:
+            signature = place(signature, info.layout)
+        if signature.size is None:
+            raise LoadError(f"{signature.short_name}: its offsets depend on the target, and {self.device} gives none")
+        return Kernel(self, handle, info, signature, prototype, strict)
+
+    def variable(self, name: str, dtype: Any = "uint8", shape: shapes.Shape | None = None) -> DeviceArray:
+        """An array over a `__device__` or `__constant__` variable. Without a shape it has one dimension."""
+        if not isinstance(name, str) or "\0" in name:
+            raise ArgumentError(f"got {name!r} as a variable's name, expected a string")
+        self.check_loaded()
+        if name not in self.variables:
+            self.variables[name] = self._find_variable(self.code.aliases.get(name, name))
+        whole, dtype = self.variables[name], dtypes.resolve(dtype)
+        sizes = (whole.nbytes // dtype.itemsize,) if shape is None else shapes.check_shape(shape)
+        if math.prod(sizes) * dtype.itemsize != whole.nbytes:
+            wanted = f"a whole number of {dtype}" if shape is None else f"{dtype} {sizes}"
+            raise ArgumentError(f"the variable {name!r} has {whole.nbytes} bytes, which is not {wanted}")
+        return whole.view(dtype).reshape(sizes)
+
+    def unload(self) -> None:
+        """Unload it now. Its kernels and variables are refused from then on; a graph that uses it still works."""
+        self._unloaded = True
+        for site in list(self.sites):
+            site.reset()
+        for variable in self.variables.values():
+            variable.free()
+        self._loaded.clear()
+
+    def check_loaded(self) -> None:
+        if self._unloaded:
+            raise LoadError(f"the module {self.code.origin} was unloaded")
+
+    def _image(self, unit: int) -> Image:
+        return self._loaded[unit][0] if unit in self._loaded else self._units[unit][0]
+
+    def _load(self, unit: int) -> tuple[Image, Resource]:
+        """Load the unit's best image that the driver takes: an old driver may refuse a cubin and compile the PTX."""
+        with self._lock:
+            self.check_loaded()
+            if unit in self._loaded:
+                return self._loaded[unit]
+            backend, refusals = self.device.backend, []
+            for image in self._units[unit]:
+                try:
+                    self._loaded[unit] = image, Resource(self.device, backend.load(image), backend.unload)
+                except LoadError as error:
+                    refusals.append(str(error))
+                else:
+                    return self._loaded[unit]
+        raise LoadError(f"cannot load {self.code.origin} on {self.device}: " + "\n  Then: ".join(refusals))
+
+    def _find_variable(self, symbol: str) -> DeviceArray:
+        for unit in range(len(self._units)):
+            if symbol.encode() in self._image(unit).data:
+                _, resource = self._load(unit)
+                try:
+                    address, size = self.device.backend.variable(resource.handle, symbol)
+                except LoadError:
+                    continue
+                return DeviceArray.at(self.device, address, size, "uint8", owner=resource)
+        raise LoadError(
+            f"{self.code.origin} has no __device__ or __constant__ variable named {symbol!r}.\n"
+            "  One in a namespace goes by its mangled name, and the compiler drops a static one that is not used."
+        )
+
+    def __repr__(self) -> str:
+        return f"<Module {self.code.origin}: {self.image.format} for {self.image.target} on {self.device}>"

@@ -1,0 +1,58 @@
+"""A hook that sees every launch. It costs nothing while no observer is installed."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from rawconv.drivers.backend import LaunchConfig
+
+if TYPE_CHECKING:
+    from rawconv.runtime.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: "Kernel"
+    config: LaunchConfig
+    stream: int
+    data: bytes
+    args: tuple[Any, ...] | None  # one value for each of the kernel's params; None for a raw launch
+
+
+# Called on the launching thread, before the launch. It returns None, or True to swallow the launch,
+# or a function to call once the launch is queued.
+Observer = Callable[[Launch], Callable[[], object] | bool | None]
+
+active: list[Observer] = []  # launchers hold this very list
+
+
+def add(observer: Observer) -> None:
+    active.append(observer)
+
+
+def remove(observer: Observer) -> None:
+    active.remove(observer)
+
+
+@contextlib.contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    add(observer)
+    try:
+        yield
+    finally:
+        remove(observer)
+
+
+def run(launch: Launch, fire: Callable[[], None]) -> None:
+    """The newest observer sees it first, so the older ones never hear of a launch that it swallows."""
+    afterwards = []
+    for observer in active[::-1]:
+        answer = observer(launch)
+        if answer is True:
+            return
+        if callable(answer):
+            afterwards.append(answer)
+    fire()
+    for finish in afterwards:
+        finish()
