@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rawconv.errors import ArgumentError
-from rawconv.ops.binding import Addresses, Bindings
+from rawconv.ops.binding import Bindings
 from rawconv.ops.executable import Executable
 from rawconv.ops.family import Buffers
 from rawconv.ops.frameworks import Framework
@@ -93,14 +93,10 @@ class Call:
             _check_out(out, self.y)
             if not _same_bytes(out, self.y):
                 self._copy_out = _copier(self.device, self.y, out)
-        self._without_workspace: Bindings | None = None
-        if not executable.program.workspace_size:
-            self._without_workspace = Bindings(self._bind_without_workspace)
-
-    def _bind_without_workspace(self, addresses: Addresses) -> Sequence[Any]:
-        if self.executable.for_buffers(*addresses[:3]).program.workspace_size:
-            raise _NeedsWorkspace
-        return Workspaces(self.executable, self.device.empty).bind(addresses)
+        self._alignment = executable.choice.candidate.alignment
+        # With no workspace, one set of bindings serves every stream and thread.
+        needs_workspace = executable.program.workspace_size > 0
+        self._shared = None if needs_workspace else Bindings(Workspaces(executable, self.device.empty).bind)
 
     def run(self, framework: Framework, inputs: list[int], out: int | None, stream: int) -> Any:
         """Queue the work, given the addresses of INPUTS and `out`. Returns the new result if there is no `out`."""
@@ -124,10 +120,12 @@ class Call:
         capturing = stream != 0 and framework.capturing()
         if capturing:
             _captured.add(self)
-        try:
-            (self._without_workspace or self._with_workspace(framework, stream, capturing)).run(addresses, stream)
-        except _NeedsWorkspace:
-            self._with_workspace(framework, stream, capturing).run(addresses, stream)
+        bindings = self._shared
+        if bindings is None or (inputs[0] | inputs[1] | y) % self._alignment:
+            bindings = self._with_workspace(framework, stream, capturing)
+        bindings.run(addresses, stream)
+        if stream in device.captures:
+            device.captures[stream].append((self, bindings, held, result))
         if self._copy_out is not None and out is not None:
             self._copy_out.run((y, out), stream)
         return result
@@ -142,10 +140,6 @@ class Call:
             return memory
 
         return Bindings(Workspaces(self.executable, allocate_in_graph).bind)
-
-
-class _NeedsWorkspace(Exception):
-    """The kernel that stands in for misaligned buffers needs a workspace, though the usual one does not."""
 
 
 def _check_out(out: Layout, y: Layout) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -147,6 +148,6 @@ def _run_from_host(
         return out
     host = result.numpy()
     if out is None:
-        return host
+        return sys.modules["jax"].numpy.asarray(host) if type(arrays[0]).__module__.startswith("jax") else host
     out[...] = host
     return out

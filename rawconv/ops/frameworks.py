@@ -58,10 +58,10 @@ class Torch(Framework):
     def __init__(self) -> None:
         self.torch = torch = sys.modules["torch"]
         self.dtypes = {name: getattr(torch, long) for name, long in NUMPY_NAMES.items()}
-        self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        self._stream_of = foreign.stream_reader("torch")
 
     def read(self, array: Any) -> tuple[Any, int, Hashable]:
-        if isinstance(array, self.torch.Tensor) and array.is_cuda:
+        if isinstance(array, self.torch.Tensor) and array.is_cuda and not array.is_neg():
             return array, array.data_ptr(), (array.shape, array.stride(), array.dtype, array.get_device())
         return super().read(array)
 
@@ -74,9 +74,7 @@ class Torch(Framework):
         return tensor, None, tensor.data_ptr()
 
     def current_stream(self, array: Any) -> int:
-        if self._raw_stream is not None and array.is_cuda:
-            return int(self._raw_stream(array.get_device()))
-        return super().current_stream(array)
+        return self._stream_of(array.get_device()) if array.is_cuda else 0
 
     def allocating_on(self, stream: int, device: Device) -> contextlib.AbstractContextManager[Any]:
         if device.info.emulated:
@@ -110,11 +108,14 @@ class CuPy(Framework):
 
 
 class Jax(Framework):
+    def read(self, array: Any) -> tuple[Any, int, Hashable]:
+        keeper, address, key = super().read(array)
+        return keeper, address, (key, "jax")  # so that a call that writes to one is never taken for a known one
+
     def deliver(self, result: Any, device: Device, stream: int) -> Any:
         # JAX does not know that a kernel is reading its arrays, and could free them under it.
         device.backend.synchronize_stream(stream)
-        jax = sys.modules["jax"]
-        return jax.numpy.asarray(result.numpy()) if device.info.emulated else jax.dlpack.from_dlpack(result)
+        return sys.modules["jax"].dlpack.from_dlpack(result)
 
 
 OURS = Framework()
@@ -135,6 +136,8 @@ def framework_of(array: Any) -> Framework | None:
         return None
     else:
         found = {"torch": Torch, "cupy": CuPy, "jax": Jax}.get(info.framework, Framework)()
+        if info.framework not in ("torch", "cupy"):
+            return found  # other arrays of this type may be on the host
     _BY_TYPE[type(array)] = found
     return found
 

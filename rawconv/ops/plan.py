@@ -137,7 +137,10 @@ class Plan:
         if stream is None:
             stream = foreign.current_stream((x, w, y)) if self.stream is None else self.stream
         buffers = (addresses["x"], addresses["w"], addresses["y"], addresses.get("bias", 0), addresses.get("scale", 0))
-        self._bindings.run(buffers, stream_handle(stream, self.device))
+        handle = stream_handle(stream, self.device)
+        self._bindings.run(buffers, handle)
+        if handle in self.device.captures:
+            self.device.captures[handle].append((self, x, w, y, more, bias, scale))  # the graph keeps them alive
 
     def _take_positional(self, more: Sequence[Any], values: dict[str, Any]) -> None:
         """After y come the rest of `params`, then the stream."""

@@ -1,0 +1,160 @@
+"""Running one problem from start to end: its data, its plan, its check and its time."""
+
+import math
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rawconv import reference, storage
+from rawconv.errors import ArgumentError, FormatError
+from rawconv.ops import limits, planner
+from rawconv.ops.family import Config
+from rawconv.ops.plan import Plan
+from rawconv.problems.base import Problem
+from rawconv.problems.fields import quote, type_name
+from rawconv.reference import data
+from rawconv.reference.rounding import FORMATS, numpy_dtype, round_to
+from rawconv.runtime.device import Device
+from rawconv.tuning.timing import bench
+from rawconv.verify.compare import compare
+from rawconv.verify.comparison import Comparison
+
+Arrays = dict[str, NDArray[Any]]
+
+_POISON = 0xFF  # NaN in every float type
+_TIMING_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Settings:
+    x: str = "reals"  # a kind of data, or a .npy file
+    w: str = "reals"
+    seed: int = 0
+    verify: bool = True
+    verify_all: bool = False
+    repeats: int | None = None
+    tune: bool = False
+    algorithm: str | None = None
+    config: Config | None = None
+    save: Path | None = None  # a folder
+    force: bool = False  # however long the CPU device takes
+
+
+@dataclass(frozen=True)
+class Trial:
+    plan: Plan
+    microseconds: float
+    comparison: Comparison | None
+    unwritten: int = 0  # outputs outside the sample that still hold their poison
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def passed(self) -> bool | None:
+        return None if self.comparison is None else self.comparison.passed and not self.unwritten
+
+    @property
+    def tflops(self) -> float:
+        return self.plan.problem.flop / self.microseconds / 1e6
+
+    @property
+    def gbps(self) -> float:
+        return self.plan.problem.min_bytes / self.microseconds / 1e3
+
+
+def open_array(path: str) -> NDArray[Any]:
+    """A .npy file, mapped and not yet read."""
+    if not os.path.exists(path):
+        raise ArgumentError(f"{quote(path)} is neither a kind of data ({', '.join(data.KINDS)}) nor a .npy file")
+    try:
+        array: NDArray[Any] = np.lib.format.open_memmap(path, "r")
+    except Exception as error:  # NumPy's header parser raises several kinds
+        raise FormatError(f"{path} is not a .npy file of numbers: {error}") from None
+    if array.dtype.kind == "V" and array.itemsize == 2 and not array.dtype.names:
+        return array.view(numpy_dtype("bf16"))  # NumPy saves bfloat16 as two untyped bytes
+    if array.dtype.kind not in "biuf":
+        raise FormatError(f"{path} holds {array.dtype}, not real numbers")
+    return array
+
+
+def _load(name: str, path: str, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+    array = open_array(path)
+    if array.shape != shape:
+        raise ArgumentError(f"{path} has shape {array.shape}, but this problem's {name} has shape {shape}")
+    if array.dtype == numpy_dtype(dtype):
+        return np.array(array, order="C")
+    converted = round_to(array, dtype)
+    lost = (converted != array) if dtype == "int8" else np.isfinite(array) & ~np.isfinite(converted)
+    if lost.any():
+        raise ArgumentError(f"{path} holds {array[lost][0]}, which does not fit in {dtype}")
+    return converted
+
+
+def _operands(problem: Problem, settings: Settings) -> Arrays:
+    given = {"x": settings.x, "w": settings.w}
+    x_kind, w_kind = (kind if kind in data.KINDS else "reals" for kind in given.values())
+    arrays = data.operands(problem, x_kind, w_kind, settings.seed)
+    for name, source in given.items():
+        if source not in data.KINDS:
+            arrays[name] = _load(name, source, arrays[name].shape, problem.dtype)
+    return arrays
+
+
+def _save(folder: Path, arrays: Arrays) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ArgumentError(f"cannot make the folder {folder}: {error.strerror}") from None
+    for name, array in arrays.items():
+        with storage.atomic_writer(folder / f"{name}.npy") as file:
+            # The format has no bfloat16, and float32 holds every such value.
+            np.save(file, array.astype(np.float32) if type_name(array.dtype) == "bf16" else array)
+
+
+def _unwritten(y: NDArray[Any]) -> int:
+    """How many outputs are still all ones: a NaN that no kernel makes."""
+    if type_name(y.dtype) not in FORMATS:
+        return 0
+    return int(np.count_nonzero(y.view(f"i{y.itemsize}") == -1))
+
+
+def check_limits(problem: Problem, device: Device, settings: Settings) -> None:
+    limits.check_memory(problem, device)
+    if device.info.emulated and not settings.force:
+        limits.check_emulation(problem)
+
+
+def run(problem: Problem, device: Device, settings: Settings) -> Trial:
+    check_limits(problem, device, settings)
+    host: dict[str, Any] = _operands(problem, settings)
+    plan = planner.plan(problem, device, settings.tune, algorithm=settings.algorithm, config=settings.config)
+    x, w, *per_channel = (device.array(array) for array in host.values())
+    y = device.empty(problem.y_shape, str(problem.out_dtype))
+    y.fill_bytes(_POISON)
+    args = (x, w, y, *per_channel)
+
+    start = time.perf_counter()
+    plan(*args)
+    device.synchronize()
+    microseconds = (time.perf_counter() - start) * 1e6
+    warnings: tuple[str, ...] = ()
+    if settings.repeats or not device.info.emulated:
+        timing = bench(plan, *args, cold=not device.info.emulated, repeats=settings.repeats, seconds=_TIMING_SECONDS)
+        microseconds, warnings = timing.median_us, tuple(timing.warnings)
+    if not settings.verify and settings.save is None:
+        return Trial(plan, microseconds, None, warnings=warnings)
+
+    result = y.numpy()
+    if settings.save is not None:
+        _save(settings.save, host | {"y": result})
+    if not settings.verify:
+        return Trial(plan, microseconds, None, warnings=warnings)
+    expected = reference.expect(
+        problem, **host, sample=None if settings.verify_all else data.affordable_sample(problem)
+    )
+    unwritten = _unwritten(result) if expected.checked < math.prod(result.shape) else 0
+    return Trial(plan, microseconds, compare(result, expected), unwritten, warnings)

@@ -1,0 +1,78 @@
+"""The host's time for a repeated rawconv.conv on torch tensors beside F.conv2d's, and for a process's first call.
+
+python tools/bench_host.py [--skip-first-call]
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+import rawconv as rc
+
+ROUNDS, CALLS = 31, 200  # few enough calls that the driver's queue never fills
+
+FIRST_CALL = """
+import time, torch
+x = torch.randn(32, 64, 56, 56, device="cuda", dtype=torch.half).to(memory_format=torch.channels_last)
+w = torch.randn(64, 64, 3, 3, device="cuda", dtype=torch.half).to(memory_format=torch.channels_last)
+torch.cuda.synchronize()
+start = time.perf_counter()
+import rawconv as rc
+rc.conv(x, w, padding=1)
+torch.cuda.synchronize()
+print(time.perf_counter() - start)
+"""
+
+
+def microseconds(call: Callable[[], Any]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(CALLS):
+        call()
+    return (time.perf_counter() - start) / CALLS * 1e6
+
+
+def repeated(memory_format: Any, with_bias: bool) -> list[float]:
+    """Our median and PyTorch's, from alternating rounds."""
+    shapes = (1, 64, 16, 16), (64, 64, 3, 3)
+    x, w = (torch.randn(shape, device="cuda", dtype=torch.half).to(memory_format=memory_format) for shape in shapes)
+    bias = torch.randn(64, device="cuda", dtype=torch.half) if with_bias else None
+    sides = (lambda: rc.conv(x, w, padding=1, bias=bias), lambda: functional.conv2d(x, w, bias, padding=1))
+    rounds = [[microseconds(side) for side in sides] for _ in range(ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def first_calls() -> list[float]:
+    """Seconds from the import to the result: with our cache and the driver's empty, then in a later process."""
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"RAWCONV_CACHE": f"{folder}/ours", "CUDA_CACHE_PATH": f"{folder}/driver"}
+        command = [sys.executable, "-c", FIRST_CALL]
+        return [float(subprocess.check_output(command, env=environment)) for _ in range(2)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--skip-first-call", action="store_true")
+    options = parser.parse_args()
+    print(f"{torch.cuda.get_device_name()}; host microseconds a call, median of {ROUNDS} rounds of {CALLS}")
+    for name, memory_format in (("nchw", torch.contiguous_format), ("nhwc", torch.channels_last)):
+        for with_bias in (False, True):
+            ours, theirs = repeated(memory_format, with_bias)
+            case = f"{name}{' with a bias' * with_bias}"
+            print(f"{case:18} rawconv.conv {ours:5.1f}   F.conv2d {theirs:5.1f}", flush=True)
+    if not options.skip_first_call:
+        cold, later = first_calls()
+        print(f"first call, import included: {cold:.2f} s with empty caches, {later:.2f} s in a later process")
+
+
+if __name__ == "__main__":
+    main()
