@@ -1,7 +1,8 @@
-"""Kernel families."""
+"""Kernels for NVIDIA GPUs where channels are too few for a tiled matrix product, and memory is the limit."""
 
-from typing import Any
+from rawconv.ops.direct.depthwise import Depthwise
+from rawconv.ops.direct.gather import Gather
+from rawconv.ops.direct.planes import Planes
+from rawconv.ops.direct.scatter import Scatter
 
-from rawconv.ops.family import Family
-
-FAMILIES: tuple[Family[Any], ...] = ()
+FAMILIES = (Gather(), Planes(), Depthwise(), Scatter())

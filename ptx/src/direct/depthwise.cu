@@ -1,0 +1,118 @@
+// Channels-last convolution in groups of GROUP channels, in and out; depthwise when that is 1.
+// A thread sums VECTOR neighbouring channels of a small tile with multiply-adds, and neighbouring threads take the
+// next channels, so loads and stores coalesce. A block keeps one slab of channels' weights in shared memory, as fp32.
+#include "direct/runs.h"
+#include "direct/stencil.h"
+
+using namespace rc;
+
+static_assert(VECTOR % GROUP == 0, "a thread needs all the inputs of its outputs");
+
+constexpr int kVectorBytes = VECTOR * sizeof(In);
+
+using Sums = f32[TILE_H][TILE_W][VECTOR];
+using Weights = Pack<f32, VECTOR>;
+
+// Weights lie as [tap][input of the group][channel]. The spare vector spreads the transposing writes over the banks.
+RC_DEVICE int weight_pitch(const DepthwiseTiling& tiling) { return (tiling.lanes.value + 1) * sizeof(Weights); }
+
+RC_DEVICE void keep_weights(const DepthwiseTiling& tiling, const In* w) {
+#pragma unroll 8
+  for (u32 index = thread_index(); index < tiling.lanes.value * VECTOR * tiling.filter_weights.value; index += THREADS) {
+    u32 channel = index, word;
+    const int weight = split(channel, tiling.filter_weights);
+    load_global(&word, w + index, sizeof(In), true);
+    shared_at<f32>(weight * weight_pitch(tiling) + channel * sizeof(f32)) = element_of<In>(&word, 0);
+  }
+}
+
+RC_DEVICE void add_band(const Shape& shape, const In* plane, int top, int left, int weights_at, int pitch, Sums& sums) {
+  const int channels = shape.groups * GROUP;
+  const In* corner = plane + (top * shape.in_w + left) * channels;
+  u32 words[kWindowH][kWindowW][words_in(kVectorBytes)];
+  RC_UNROLL for (int row = 0; row < kWindowH; ++row) {
+    RC_UNROLL for (int column = 0; column < kWindowW; ++column) {
+      const bool wanted = within(top + row, shape.in_h) && (WHOLE_ROW || within(left + column, shape.in_w));
+      if (!is_padding(column)) load_global(words[row][column], corner + (row * shape.in_w + column) * channels, kVectorBytes, wanted);
+    }
+  }
+  RC_UNROLL for (int row = 0; row < kWindowH; ++row) {
+    RC_UNROLL for (int input = 0; input < GROUP; ++input) {
+      f32 values[kWindowW][VECTOR / GROUP];
+      RC_UNROLL for (int column = 0; column < kWindowW; ++column) {
+        RC_UNROLL for (int group = 0; group < VECTOR / GROUP; ++group) {
+          if (!is_padding(column)) values[column][group] = element_of<In>(words[row][column], group * GROUP + input);
+        }
+      }
+      RC_UNROLL for (int tap = 0; tap < BAND_H * FILTER_W; ++tap) {
+        const int fed = fed_row(row, tap / FILTER_W);
+        if (fed < 0) continue;
+        const Weights weights = shared_at<Weights>(weights_at + (tap * GROUP + input) * pitch);
+        RC_UNROLL for (int output = 0; output < TILE_W; ++output) {
+          const int column = window_column(output, tap % FILTER_W);
+          if (is_padding(column)) continue;
+          RC_UNROLL for (int i = 0; i < VECTOR; ++i) {
+            sums[fed][output][i] = multiply_add(values[column][i / GROUP], weights.at[i], sums[fed][output][i]);
+          }
+        }
+      }
+    }
+  }
+}
+
+// `corner` is the tile's first output, and `rows` and `columns` are left in the plane from there.
+RC_DEVICE void store_tile(const Shape& shape, const Epilogue& epilogue, const Sums& sums, int channel, Out* corner, int rows,
+                          int columns) {
+  u32 results[TILE_H * TILE_W][VECTOR];
+  RC_UNROLL for (int i = 0; i < VECTOR; ++i) {
+    RC_UNROLL for (int slot = 0; slot < TILE_H * TILE_W; ++slot) results[slot][i] = plain_result(sums[slot / TILE_W][slot % TILE_W][i]);
+  }
+  if (!epilogue.plain) {
+    RC_UNROLL for (int i = 0; i < VECTOR; ++i) {
+      const Affine affine = affine_of(epilogue, channel + i);
+      RC_UNROLL for (int slot = 0; slot < TILE_H * TILE_W; ++slot) {
+        results[slot][i] = result_of(epilogue, sums[slot / TILE_W][slot % TILE_W][i], channel + i, affine);
+      }
+    }
+  }
+  RC_UNROLL for (int slot = 0; slot < TILE_H * TILE_W; ++slot) {
+    const int row = slot / TILE_W, column = slot % TILE_W;
+    Out* target = corner + (row * shape.out_w + column) * (shape.groups * GROUP);
+    Packed<Out, VECTOR>(results[slot]).store_global(target, row < rows && column < columns);
+  }
+}
+
+RC_KERNEL(THREADS, MIN_BLOCKS) direct_depthwise(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles, Shape shape,
+                                                DepthwiseTiling tiling) {
+  FIX_SIZES
+  u32 block = block_x(), slot = thread_index();
+  const int first_channel = split(block, tiling.slabs) * tiling.lanes.value * VECTOR;
+  const int lane = split(slot, tiling.lanes), channel = first_channel + lane * VECTOR;
+  keep_weights(tiling, w + first_channel * tiling.filter_weights.value);
+  sync_block();
+
+  const u32 slots = quotient(THREADS, tiling.lanes), first_tile = block * tiling.block_tiles;
+  if (slot >= slots) return;
+  const int channels = shape.groups * GROUP, plane = shape.in_h * shape.in_w * channels, pitch = weight_pitch(tiling);
+  RC_ROLLED for (u32 tile = first_tile + slot; tile < lesser(first_tile + tiling.block_tiles, tiles); tile += slots) {
+    u32 sample = tile;
+    const int column = split(sample, tiling.tiles_w) * TILE_W;
+    const int row = split(sample, tiling.tiles_h) * TILE_H;
+    const int depth = split(sample, tiling.out_d);
+    const In* image = x + i64(sample) * (shape.in_d * plane) + channel;
+    Sums sums = {};
+    RC_ROLLED for (int slice = 0; slice < shape.filter_d; ++slice) {
+      const int in_depth = depth * shape.stride_d + slice * shape.dilation_d - shape.pad_d;
+      if (!within(in_depth, shape.in_d)) continue;
+      RC_ROLLED for (int band = 0; band < shape.filter_h; band += BAND_H) {
+        const int top = row * STRIDE_H + band * DILATION_H - shape.pad_h;
+        if (top + kWindowH <= 0 || top >= shape.in_h) continue;
+        const int weights_at = (slice * shape.filter_h + band) * FILTER_W * GROUP * pitch + lane * sizeof(Weights);
+        add_band(shape, image + in_depth * plane, top, column * STRIDE_W - PAD_W, weights_at, pitch, sums);
+      }
+    }
+    const int outputs = shape.out_d * shape.out_h * shape.out_w * channels;
+    const int corner = ((depth * shape.out_h + row) * shape.out_w + column) * channels + channel;
+    store_tile(shape, epilogue, sums, channel, y + i64(sample) * outputs + corner, shape.out_h - row, shape.out_w - column);
+  }
+}

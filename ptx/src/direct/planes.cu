@@ -1,0 +1,188 @@
+// Convolution of channels-first planes by few filters each: depthwise, small groups, or one channel into a few.
+// A thread sums FILTERS output channels of a small tile with multiply-adds, from rows loaded LOAD elements at a time.
+// It stores STORE pixels at a time; with CHANNELS_LAST (one input channel, FILTERS in all) their channels too.
+//
+// A STAGED block first copies some whole groups to shared memory, and writes their outputs from there. That keeps
+// global accesses wide and aligned when planes are small or rows are odd.
+#include "direct/runs.h"
+#include "direct/stencil.h"
+
+using namespace rc;
+
+// A row of the window is widened to whole loads, and then its ends are narrowed to whole words.
+constexpr int kLead = (LOAD - PAD_W % LOAD) % LOAD;
+constexpr int kLoads = (kLead + kWindowW + LOAD - 1) / LOAD;
+constexpr int kLoadBytes = LOAD * sizeof(In), kLoadWords = words_in(kLoadBytes);
+
+using RowWords = u32[kLoads][kLoadWords];
+using Sums = f32[FILTERS][TILE_H][TILE_W];
+using Weight = Choose<STAGED, f32, In>;
+
+// The bytes of one load that are worth reading: its first or last 4 or 8, or all of it.
+struct Span {
+  int offset;
+  int bytes;
+};
+
+RC_DEVICE constexpr Span span_of(int load) {
+  const int begin = greater(kLead - load * LOAD, 0) * sizeof(In);
+  const int end = lesser(kLead + kWindowW - load * LOAD, LOAD) * sizeof(In);
+  const int needed = lesser(end, kLoadBytes - begin);
+  const int bytes = lesser(needed <= 4 ? 4 : needed <= 8 ? 8 : 16, kLoadBytes);
+  return {end <= bytes ? 0 : kLoadBytes - bytes, bytes};
+}
+
+// `row` points at the first load, which is at `column` of the input.
+RC_DEVICE void load_row(const Shape& shape, const In* row, int column, bool inside, RowWords& words) {
+  RC_UNROLL for (int load = 0; load < kLoads; ++load) {
+    if (is_padding(load * LOAD - kLead)) continue;
+    const Span span = span_of(load);
+    const char* source = reinterpret_cast<const char*>(row + load * LOAD) + span.offset;
+    const bool wanted = inside && (WHOLE_ROW || within(column + load * LOAD, shape.in_w));
+    if constexpr (STAGED) {
+      RC_UNROLL for (int i = 0; i < kLoadWords; ++i) words[load][i] = 0;
+      if (wanted) load_bytes(words[load] + span.offset / 4, source, span.bytes);
+    } else {
+      load_global(words[load] + span.offset / 4, source, span.bytes, wanted);
+    }
+  }
+}
+
+RC_DEVICE void add_band(const Shape& shape, const In* plane, int top, int left, const Weight* w, Sums& sums) {
+  RowWords rows[kWindowH];
+  const In* corner = plane + (top * shape.in_w + left - kLead);
+  RC_UNROLL for (int row = 0; row < kWindowH; ++row) {
+    load_row(shape, corner + row * shape.in_w, left - kLead, within(top + row, shape.in_h), rows[row]);
+  }
+  const int filter_length = shape.c * shape.filter_d * shape.filter_h * FILTER_W;
+  f32 weights[FILTERS][BAND_H * FILTER_W];
+  RC_UNROLL for (int filter = 0; filter < FILTERS; ++filter) {
+    RC_UNROLL for (int tap = 0; tap < BAND_H * FILTER_W; ++tap) weights[filter][tap] = to_float((w + filter * filter_length)[tap]);
+  }
+  RC_UNROLL for (int row = 0; row < kWindowH; ++row) {
+    f32 values[kWindowW];
+    RC_UNROLL for (int column = 0; column < kWindowW; ++column) {
+      if (!is_padding(column)) values[column] = element_of<In>(rows[row][(kLead + column) / LOAD], (kLead + column) % LOAD);
+    }
+    RC_UNROLL for (int tap = 0; tap < BAND_H * FILTER_W; ++tap) {
+      const int fed = fed_row(row, tap / FILTER_W);
+      if (fed < 0) continue;
+      RC_UNROLL for (int output = 0; output < TILE_W; ++output) {
+        const int column = window_column(output, tap % FILTER_W);
+        if (is_padding(column)) continue;
+        RC_UNROLL for (int filter = 0; filter < FILTERS; ++filter) {
+          sums[filter][fed][output] = multiply_add(values[column], weights[filter][tap], sums[filter][fed][output]);
+        }
+      }
+    }
+  }
+}
+
+template <int N> RC_DEVICE void store(Out* target, const u32* results, bool wanted) {
+  const Packed<Out, N> packed(results);
+  if constexpr (!STAGED) packed.store_global(target, wanted);
+  else if (wanted) packed.store_shared(target);
+}
+
+// `corner` is the tile's first output, and `rows` and `columns` are left in the plane from there.
+RC_DEVICE void store_tile(const Shape& shape, const Epilogue& epilogue, const Sums& sums, int channel, Out* corner, int rows,
+                          int columns) {
+  u32 results[FILTERS][TILE_H * TILE_W];
+  RC_UNROLL for (int filter = 0; filter < FILTERS; ++filter) {
+    RC_UNROLL for (int i = 0; i < TILE_H * TILE_W; ++i) results[filter][i] = plain_result(sums[filter][i / TILE_W][i % TILE_W]);
+  }
+  if (!epilogue.plain) {
+    RC_UNROLL for (int filter = 0; filter < FILTERS; ++filter) {
+      const Affine affine = affine_of(epilogue, channel + filter);
+      RC_UNROLL for (int i = 0; i < TILE_H * TILE_W; ++i) {
+        results[filter][i] = result_of(epilogue, sums[filter][i / TILE_W][i % TILE_W], channel + filter, affine);
+      }
+    }
+  }
+  const int volume = shape.out_d * shape.out_h * shape.out_w;
+  RC_UNROLL for (int row = 0; row < TILE_H; ++row) {
+    RC_UNROLL for (int column = 0; column < TILE_W; column += STORE) {
+      const bool wanted = row < rows && column < columns;
+      const int pixel = row * shape.out_w + column, slot = row * TILE_W + column;
+      if constexpr (CHANNELS_LAST) {
+        u32 run[STORE * FILTERS];
+        RC_UNROLL for (int i = 0; i < STORE * FILTERS; ++i) run[i] = results[i % FILTERS][slot + i / FILTERS];
+        store<STORE * FILTERS>(corner + pixel * FILTERS, run, wanted);
+      } else {
+        RC_UNROLL for (int filter = 0; filter < FILTERS; ++filter) {
+          store<STORE>(corner + (filter * volume + pixel), results[filter] + slot, wanted);
+        }
+      }
+    }
+  }
+}
+
+// An image is one group of one sample. `x` and `y` start at `first_image`, and so do the weights if they are staged.
+RC_DEVICE void compute_item(const Shape& shape, const PlanesTiling& tiling, const Epilogue& epilogue, const In* x,
+                            const Weight* w, Out* y, u32 first_image, u32 item) {
+  using Offset = Choose<STAGED, int, i64>;
+  const int column = split(item, tiling.tiles_w) * TILE_W;
+  const int row = split(item, tiling.tiles_h) * TILE_H;
+  const int depth = split(item, tiling.out_d);
+  const int filter = split(item, tiling.filter_sets) * FILTERS;
+  u32 sample = first_image + item;
+  const int group = split(sample, tiling.groups);
+
+  const int plane = shape.in_h * shape.in_w, slice_taps = shape.filter_h * FILTER_W;
+  x += Offset(item) * (shape.c * shape.in_d * plane);
+  w += ((STAGED ? item : group) * shape.k + filter) * (shape.c * shape.filter_d * slice_taps);
+  Sums sums = {};
+  RC_ROLLED for (int channel = 0; channel < shape.c; ++channel) {
+    RC_ROLLED for (int slice = 0; slice < shape.filter_d; ++slice, w += slice_taps) {
+      const int in_depth = depth * shape.stride_d + slice * shape.dilation_d - shape.pad_d;
+      if (!within(in_depth, shape.in_d)) continue;
+      RC_ROLLED for (int band = 0; band < shape.filter_h; band += BAND_H) {
+        const int top = row * STRIDE_H + band * DILATION_H - shape.pad_h;
+        add_band(shape, x + (channel * shape.in_d + in_depth) * plane, top, column * STRIDE_W - PAD_W, w + band * FILTER_W, sums);
+      }
+    }
+  }
+  const int volume = shape.out_d * shape.out_h * shape.out_w, pixel = (depth * shape.out_h + row) * shape.out_w + column;
+  y += Offset(item) * (shape.k * volume) + (CHANNELS_LAST ? pixel * FILTERS : filter * volume + pixel);
+  store_tile(shape, epilogue, sums, group * shape.k + filter, y, shape.out_h - row, shape.out_w - column);
+}
+
+RC_KERNEL(THREADS, MIN_BLOCKS) direct_planes(const In* x, const In* w, Out* y, Epilogue epilogue, u32 images, Shape shape,
+                                             PlanesTiling tiling) {
+  FIX_SIZES
+  const u32 image_items = tiling.tiles_w.value * tiling.tiles_h.value * tiling.out_d.value * tiling.filter_sets.value;
+#if STAGED
+  const u32 first_image = block_x() * tiling.block_groups;
+  const int count = lesser<u32>(images - first_image, tiling.block_groups);
+  const int inputs = shape.c * shape.in_d * shape.in_h * shape.in_w;
+  const int outputs = shape.k * shape.out_d * shape.out_h * shape.out_w;
+  x += i64(first_image) * inputs;
+  y += i64(first_image) * outputs;
+
+  const int lead = misalignment(x), input_end = lead + count * inputs * sizeof(In);
+  RC_ROLLED for (int at = thread_index() * kChunk; at < input_end; at += THREADS * kChunk) {
+    fetch_chunk(tiling.input_at + at, reinterpret_cast<const char*>(x) - lead + at, lesser(input_end - at, kChunk));
+  }
+#pragma unroll 8
+  for (u32 index = thread_index(); index < count * tiling.group_weights.value; index += THREADS) {
+    u32 image = index;
+    const int weight = split(image, tiling.group_weights);
+    image += first_image;
+    u32 word;
+    load_global(&word, w + (split(image, tiling.groups) * tiling.group_weights.value + weight), sizeof(In), true);
+    shared_at<f32>(index * sizeof(f32)) = element_of<In>(&word, 0);
+  }
+  await_chunks();
+
+  const int output_at = tiling.output_at + misalignment(y);
+  RC_ROLLED for (u32 item = thread_index(); item < count * image_items; item += THREADS) {
+    compute_item(shape, tiling, epilogue, &shared_at<In>(tiling.input_at + lead), &shared_at<f32>(0), &shared_at<Out>(output_at),
+                 first_image, item);
+  }
+  sync_block();
+  store_run(y, output_at, count * outputs, thread_index(), THREADS);
+#else
+  const u32 item = block_x() * THREADS + thread_index();
+  if (item < images * image_items) compute_item(shape, tiling, epilogue, x, w, y, 0, item);
+#endif
+}

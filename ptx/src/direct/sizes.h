@@ -1,0 +1,27 @@
+// Sizes come at run time, unless the host defines FIX_SIZES as assignments that overwrite them with constants.
+#pragma once
+#include "common/divisor.h"
+#include "direct/arguments.h"
+
+namespace rc {
+
+#ifdef FIX_SIZES
+constexpr bool kSizesFixed = true;
+#else
+constexpr bool kSizesFixed = false;
+#define FIX_SIZES
+#endif
+
+constexpr int kWarpSize = 32;
+
+// As `peel`, but a constant divisor is left to the compiler, which then knows the remainder's range.
+RC_DEVICE int split(u32& number, const Divisor& by) {
+  if constexpr (!kSizesFixed) return peel(number, by);
+  const u32 remainder = number % by.value;
+  number /= by.value;
+  return remainder;
+}
+
+RC_DEVICE bool within(int index, int size) { return u32(index) < u32(size); }
+
+}  // namespace rc

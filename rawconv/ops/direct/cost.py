@@ -1,0 +1,60 @@
+"""The cost model of the direct kernels: count what each of a multiprocessor's units must do, and blend the times."""
+
+from dataclasses import dataclass
+
+from rawconv.drivers.backend import DeviceInfo
+from rawconv.ops.arguments import ceil_div
+
+WARP = 32
+_REGISTERS = 65536  # a multiprocessor's
+_MAX_THREADS = 2048
+_RESERVED_SHARED = 1024  # for each block
+
+# Measured on an H100, for one of its 132 multiprocessors.
+_CYCLES_PER_US = 1755.0
+_MEMORY_BYTES_PER_CYCLE = 12.2
+_CACHE_BYTES_PER_CYCLE = 24.0
+_INSTRUCTIONS_PER_CYCLE = 3.3
+_CYCLES_PER_MATRIX_INSTRUCTION = 1.5
+_LAUNCH_US = 2.0
+_WARPS_TO_HIDE_LATENCY = 3.0  # with this many, a unit is busy half the time
+_BLEND = 3  # the norm: units overlap, but never perfectly
+
+
+@dataclass(frozen=True)
+class Work:
+    """A whole launch's totals."""
+
+    memory_bytes: float
+    cache_bytes: float  # between L2 and the multiprocessors
+    instructions: float  # a warp's count as one
+    wavefronts: float  # passes through the L1 and shared-memory pipe
+    matrix_instructions: float = 0.0
+    pieces: int = 1  # equal parts that multiprocessors take whole
+    warps: int = 1  # resident on a multiprocessor
+    serial_cycles: float = 0.0  # that nothing overlaps
+
+
+def launch_bounds(threads: int, registers: int) -> dict[str, int]:
+    return {"THREADS": threads, "MIN_BLOCKS": _REGISTERS // (threads * registers)}
+
+
+def resident_blocks(info: DeviceInfo, threads: int, registers: int, shared: int) -> int:
+    by_shared = (info.max_shared + _RESERVED_SHARED) // (shared + _RESERVED_SHARED)
+    return min(_MAX_THREADS // threads, _REGISTERS // (threads * registers), by_shared)
+
+
+def estimate_us(work: Work, info: DeviceInfo) -> float:
+    busiest_share = ceil_div(work.pieces, info.multiprocessors) / work.pieces
+    stalls = 1 + _WARPS_TO_HIDE_LATENCY / work.warps
+    cycles = (
+        max(
+            work.memory_bytes / _MEMORY_BYTES_PER_CYCLE / info.multiprocessors,
+            work.cache_bytes / _CACHE_BYTES_PER_CYCLE * busiest_share,
+        ),
+        work.instructions / _INSTRUCTIONS_PER_CYCLE * busiest_share * stalls,
+        work.wavefronts * busiest_share * stalls,
+        work.matrix_instructions * _CYCLES_PER_MATRIX_INSTRUCTION * busiest_share,
+    )
+    blended = float(sum(unit**_BLEND for unit in cycles) ** (1 / _BLEND))
+    return _LAUNCH_US + (blended + work.serial_cycles) / _CYCLES_PER_US

@@ -1,0 +1,83 @@
+"""What the two multiply-add kernels share: the window of a thread's tile. See ptx/src/direct/stencil.h."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from rawconv.ops.direct.shape import Shape
+from rawconv.problems.conv import ConvProblem
+
+MOST_UNROLLED = 2500  # multiply-adds in a band; more overflow the instruction cache and take long to compile
+_REGISTER_CAPS = (40, 64, 80, 128, 168)
+_WIDEST_WHOLE_ROW = 16
+_MOST_INT8_DEPTH = 1024  # so many products of int8 still sum exactly in fp32
+
+
+class Window(NamedTuple):
+    """All of a stencil's geometry that is compiled in."""
+
+    tile_h: int
+    tile_w: int
+    band_h: int
+    filter_w: int
+    stride_h: int = 1
+    stride_w: int = 1
+    dilation_h: int = 1
+    dilation_w: int = 1
+    pad_w: int = 0
+    whole_row: int = 0
+
+    @property
+    def height(self) -> int:
+        return (self.tile_h - 1) * self.stride_h + (self.band_h - 1) * self.dilation_h + 1
+
+    @property
+    def width(self) -> int:
+        return (self.tile_w - 1) * self.stride_w + (self.filter_w - 1) * self.dilation_w + 1
+
+    @property
+    def loaded_width(self) -> int:
+        return min(self.width, self.whole_row or self.width)
+
+    @property
+    def outputs(self) -> int:
+        return self.tile_h * self.tile_w
+
+    @property
+    def products(self) -> int:
+        """In one band, for one pair of channels."""
+        columns = (
+            output * self.stride_w + tap * self.dilation_w - self.pad_w
+            for output in range(self.tile_w)
+            for tap in range(self.filter_w)
+        )
+        return self.tile_h * self.band_h * sum(not self.whole_row or 0 <= at < self.whole_row for at in columns)
+
+    @property
+    def tag(self) -> str:
+        tag = f"t{self.tile_h}x{self.tile_w}_f{self.band_h}x{self.filter_w}_s{self.stride_h}x{self.stride_w}"
+        tag += f"_d{self.dilation_h}x{self.dilation_w}" * (self.dilation_h * self.dilation_w > 1)
+        return tag + f"_p{self.pad_w}" + f"_row{self.whole_row}" * bool(self.whole_row)
+
+    def defines(self) -> dict[str, int]:
+        return {name.upper(): value for name, value in self._asdict().items()}
+
+
+def windows(shape: Shape, heights: Sequence[int], widths: Sequence[int]) -> Iterator[Window]:
+    """Tiles of the given sizes, and of a whole row if that is short."""
+    whole = {shape.out_w} if shape.out_w <= _WIDEST_WHOLE_ROW else set()
+    geometry = (shape.filter_w, shape.stride_h, shape.stride_w, shape.dilation_h, shape.dilation_w, shape.pad_w)
+    for tile_w in sorted({width for width in widths if width <= shape.out_w} | whole):
+        whole_row = shape.in_w if tile_w == shape.out_w else 0
+        for tile_h in (height for height in heights if height <= shape.out_h):
+            for band_h in sorted({shape.filter_h, 1} if tile_h == 1 else {shape.filter_h}):
+                yield Window(tile_h, tile_w, band_h, *geometry, whole_row)
+
+
+def register_cap(needed: float) -> int | None:
+    return next((cap for cap in _REGISTER_CAPS if cap >= needed), None)
+
+
+def depth_refusal(problem: ConvProblem) -> str | None:
+    if problem.dtype == "int8" and problem.depth > _MOST_INT8_DEPTH:
+        return f"it sums int8 in fp32, which is exact only up to {_MOST_INT8_DEPTH} products"
+    return None

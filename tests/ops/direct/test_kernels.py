@@ -1,0 +1,101 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+import rawconv as rc
+from rawconv.ops import direct, sources
+from rawconv.ops.direct.base import source_of
+from rawconv.ops.direct.shape import shape_of
+from tests.ops.checking import KINDS, Case, family_named
+from tests.ops.direct.drawing import configs, draw
+
+pytestmark = pytest.mark.filterwarnings("ignore:passed, but inconclusive")
+
+TYPES = ("fp16", "bf16", "tf32", "fp32", "int8")
+DRAWS = [
+    (name, dtype, layout)
+    for name in (family.name for family in direct.FAMILIES)
+    for dtype in TYPES
+    for layout in ("nhwc", "nchw")
+    if layout == "nhwc" or not (name == "direct_depthwise" or (name, dtype) == ("direct_scatter", "int8"))
+]
+
+# Between them these reach every object that ships.
+COMMON_LAYERS = [
+    {"c": 3, "k": 64, "size": (22, 38), "filter": 7, "stride": 2, "pad_left": 3, "pad_right": (3, 5)},
+    {"c": 1, "k": 4, "size": (9, 24), "filter": 3, "pad_left": 1},
+    {"c": 16, "k": 16, "groups": 16, "size": (9, 12), "filter": 3, "pad_left": 1},
+    {"c": 16, "k": 16, "groups": 16, "size": (9, 12), "filter": 3, "pad_left": 1, "stride": 2},
+    {"c": 40, "k": 3, "size": (9, 24), "filter": 3, "pad_left": 1},
+]
+
+
+@pytest.fixture(autouse=True)
+def nvidia(device):
+    if device.info.kind == "hip":
+        pytest.skip("the direct kernels are for NVIDIA GPUs")
+
+
+@pytest.fixture
+def compiler(device):
+    if not sources.can_compile(device.info):
+        pytest.skip("needs NVRTC")
+
+
+@pytest.mark.parametrize(("name", "dtype", "layout"), DRAWS)
+def test_random_problems_in_random_configurations(device, compiler, name, dtype, layout):
+    problem, rng = draw(name, 0, device.info, dtype, layout)
+    config = rng.choice(configs(name, problem, device.info))
+    for kind in KINDS:
+        Case(problem, kind).check(device, name, config)
+
+
+@pytest.mark.parametrize("layout", ["nhwc", "nchw"])
+@pytest.mark.parametrize("seed", range(12))
+def test_shipped_gather_kernels_take_any_shape(device, layout, seed):
+    problem, rng = draw("direct_gather", seed, device.info, ("fp16", "bf16")[seed % 2], layout, fused=False)
+    problem = dataclasses.replace(problem, bias=seed % 3 > 0, activation="relu" if seed % 3 == 2 else None)
+    config = rng.choice(configs("direct_gather", problem, device.info, shipped=True))
+    for kind in ("integers", "non-finite"):
+        Case(problem, kind, seed).check(device, "direct_gather", config)
+
+
+@pytest.mark.parametrize("family", direct.FAMILIES, ids=lambda family: family.name)
+def test_every_shipped_object_runs(device, family):
+    left = set(family.prebuilt())
+    for layer in COMMON_LAYERS:
+        for dtype, layout in {(dtype, layout) for dtype in TYPES for layout in ("nhwc", "nchw")}:
+            problem = rc.ConvProblem(n=2, dtype=dtype, layout=layout, **layer)
+            if family.refusal(problem, device.info):
+                continue
+            for layout in family.fitting(problem, device.info):
+                source = source_of(problem, shape_of(problem), layout)
+                if source in left:
+                    left.remove(source)
+                    Case(problem, "integers").check(device, family, layout.config)
+    assert not left
+
+
+@pytest.mark.parametrize("layout", ["nhwc", "nchw"])
+def test_a_block_takes_several_tiles(device, layout):
+    """So both patch buffers are refilled. Odd rows make every copy misaligned."""
+    n = device.info.multiprocessors * 3
+    problem = rc.ConvProblem(n=n, c=3, k=24, size=(31, 37), filter=3, pad_left=1, layout=layout)
+    config = configs("direct_gather", problem, device.info, shipped=True)[0]
+    chosen = next(one for one in family_named("direct_gather").fitting(problem, device.info) if one.config == config)
+    assert chosen.count > 2 * chosen.grid[0]
+    Case(problem, "integers").check(device, "direct_gather", config)
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "fp32", "tf32"])
+def test_an_infinity_stays_one_and_stays_in_its_windows(device, compiler, dtype):
+    """Three taps in pairs leave a spare place, and splitting an infinity into two tf32 numbers gives a NaN."""
+    problem = rc.ConvProblem(n=1, c=1, k=8, size=(40,), filter=3, stride=2, dtype=dtype, layout="nhwc")
+    case = Case(problem)
+    case.arrays["x"][...] = 1
+    case.arrays["w"][...] = 2
+    case.arrays["x"][0, 7] = -np.inf
+    widest = max(configs("direct_gather", problem, device.info), key=lambda config: config["piece_bytes"])
+    result = case.run(device, family_named("direct_gather").build(problem, device, widest))
+    assert result[0, :, 0].tolist() == [6, 6, 6, -np.inf] + [6] * 15

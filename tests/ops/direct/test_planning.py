@@ -1,0 +1,85 @@
+import dataclasses
+import json
+
+import pytest
+
+import rawconv as rc
+from rawconv.drivers.backend import DeviceInfo
+from rawconv.ops import direct
+from rawconv.ops.direct.shape import shape_of
+from tests.ops.checking import family_named
+from tests.ops.direct.drawing import draw
+
+H100 = DeviceInfo(
+    "cuda",
+    0,
+    "H100",
+    "sm_90",
+    "13.0",
+    80 << 30,
+    132,
+    32,
+    1024,
+    (1024, 1024, 64),
+    (2**31 - 1, 65535, 65535),
+    232448,
+    50 << 20,
+)
+STEM = rc.ConvProblem(n=64, c=3, k=64, size=(224, 224), filter=7, stride=2, pad_left=3)
+
+
+@pytest.mark.parametrize("family", direct.FAMILIES, ids=lambda family: family.name)
+def test_candidates_are_ranked_distinct_and_never_beat_memory(family):
+    for seed in range(10):
+        problem, _ = draw(family.name, seed, H100, "fp16", "nhwc")
+        problem = dataclasses.replace(problem, n=4096)
+        candidates = family.candidates(problem, H100)
+        estimates = [candidate.estimate_us for candidate in candidates]
+        assert estimates == sorted(estimates)
+        assert estimates[0] > problem.min_bytes / 3.0e6
+        assert len({json.dumps(candidate.config) for candidate in candidates}) == len(candidates)
+
+
+@pytest.mark.parametrize("family", direct.FAMILIES, ids=lambda family: family.name)
+def test_a_name_stands_for_one_source(family):
+    named = {source.name: source for source in family.prebuilt()}
+    for seed in range(10):
+        for dtype in ("fp16", "tf32", "fp32", "int8"):
+            problem, _ = draw(family.name, seed, H100, dtype, "nhwc")
+            for (source,) in (candidate.sources for candidate in family.candidates(problem, H100)):
+                assert named.setdefault(source.name, source) == source
+
+
+def test_a_shipped_kernel_is_always_offered():
+    gather = family_named("direct_gather")
+    assert any(candidate.sources[0] in gather.prebuilt() for candidate in gather.candidates(STEM, H100))
+
+
+@pytest.mark.parametrize(
+    ("change", "target", "reason"),
+    [
+        ({}, "gfx942", "NVIDIA"),
+        ({}, "sm_75", "sm_80"),
+        ({"input_op": "v * v"}, "sm_90", "C expressions"),
+        ({"size": (16384, 16384)}, "sm_90", "1 GiB"),
+        ({"c": 256}, "sm_90", "few input channels"),
+        ({"filter": (200, 200)}, "sm_90", "fits"),
+    ],
+)
+def test_refusals_say_why(change, target, reason):
+    info = dataclasses.replace(H100, target=target)
+    assert reason in family_named("direct_gather").refusal(dataclasses.replace(STEM, **change), info)
+
+
+def test_a_configuration_that_it_never_offered_is_refused(device):
+    gather = family_named("direct_gather")
+    config = dict(gather.candidates(STEM, H100)[0].config) | {"tile_pixels": 100}
+    with pytest.raises(rc.Error, match="no configuration"):
+        gather.build(STEM, device, config)
+
+
+def test_only_axes_that_the_filter_leaves_alone_are_merged():
+    temporal = shape_of(rc.ConvProblem(n=1, c=3, k=8, size=(4, 5, 6), filter=(3, 1, 1), pad_left=(1, 0, 0)))
+    assert (temporal.in_d, temporal.in_h, temporal.in_w, temporal.filter_h, temporal.pad_h) == (1, 4, 30, 3, 1)
+    padded = shape_of(rc.ConvProblem(n=1, c=3, k=8, size=(5, 6), filter=1, pad_right=(0, 1)))
+    assert (padded.in_h, padded.in_w, padded.out_w) == (5, 6, 7)
