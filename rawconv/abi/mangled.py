@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 MAX_DEMANGLED_LENGTH = 1 << 18  # CUTLASS reaches tens of thousands; a crafted symbol can double with every few bytes
 
+_MAX_NATIVE_LENGTH = 1024  # it recurses, at worst once for each character
+_MAX_NATIVE_GROWTH = 1 << 22
+_BACK_REFERENCE = re.compile(r"S(?=[0-9A-Z]*_)|T(?=[0-9L]*_)")
 _PUNCTUATION = re.compile(r"[<>()\[\]{},]|->| ")
 _OPENERS = frozenset("<([{")
 _CLOSERS = frozenset(">)]}")
@@ -22,11 +25,9 @@ def demangled_name(symbol: str) -> Demangled:
     """Demangle an Itanium symbol. Any other name comes back as it is."""
     if not symbol.startswith("_Z"):
         return Demangled(symbol, symbol, None)
-    import demangle
-
     # Clang ends the symbols of internal kernels with `.intern.<hash>` or, for PTX, `__intern__<hash>`.
     stem = re.split(r"\.|__intern__", symbol, maxsplit=1)[0]
-    text = demangle.demangle(stem, language="itanium", limits=demangle.Limits(max_output=MAX_DEMANGLED_LENGTH))
+    text = _demangle(stem)
     if text == stem:
         return Demangled(symbol, symbol, None)
     start = _parameter_list_start(text)
@@ -35,6 +36,24 @@ def demangled_name(symbol: str) -> Demangled:
     inside = text[start + 1 : -1]
     parameters = tuple(part.strip() for part in split_outside_brackets(inside, ",")) if inside else ()
     return Demangled(text, text[:start].removeprefix("void "), parameters)
+
+
+def _demangle(symbol: str) -> str:
+    """LLVM's demangler is a hundred times faster, but has no limits: it gets only symbols that cannot grow far."""
+    references = len(_BACK_REFERENCE.findall(symbol))  # each can at most double the text
+    may_expand_pack = "J" in symbol  # which multiplies it
+    is_short = len(symbol) <= _MAX_NATIVE_LENGTH and symbol.isascii() and symbol.isprintable()
+    if is_short and not may_expand_pack and len(symbol) << references <= _MAX_NATIVE_GROWTH:
+        import pycxxfilt
+
+        try:
+            text = pycxxfilt.itanium_demangle(symbol) or symbol
+        except ValueError:
+            return symbol
+        return text if len(text) <= MAX_DEMANGLED_LENGTH else symbol
+    import demangle
+
+    return demangle.demangle(symbol, language="itanium", limits=demangle.Limits(max_output=MAX_DEMANGLED_LENGTH))
 
 
 def split_outside_brackets(text: str, separator: str) -> list[str]:

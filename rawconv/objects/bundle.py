@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from rawconv.errors import FormatError
 from rawconv.objects.binary import check_span, take, unpack
 from rawconv.objects.compression import Method, check_stated_size, decompress, stream_length
-from rawconv.objects.limits import MAX_NAME_BYTES
+from rawconv.objects.limits import MAX_NAME_BYTES, MAX_UNPACKED_BYTES
 from rawconv.objects.part import Part
 from rawconv.objects.text import shortened
 
@@ -15,6 +15,7 @@ MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
 COMPRESSED_MAGIC = b"CCOB"
 OFFLOAD_BINARY_MAGIC = b"\x10\xff\x10\xad"
 
+_MAX_ALIGN = 4096
 _COUNT = struct.Struct("<Q")
 _ENTRY = struct.Struct("<QQQ")
 _COMPRESSED_START = struct.Struct("<4xHH")
@@ -39,8 +40,14 @@ def _entries(data: memoryview) -> Iterator[tuple[str, int, int]]:
 
 
 def bundle_length(data: memoryview) -> int:
-    ends = (offset + size for _, offset, size in _entries(data) if offset + size <= len(data))
-    return max([len(MAGIC) + _COUNT.size, *ends])
+    """An entry that lies where it should but runs past the end means a cut file. A wild one costs only itself."""
+    end = len(MAGIC) + _COUNT.size
+    for name, offset, size in _entries(data):
+        if offset + size <= len(data):
+            end = max(end, offset + size)
+        elif offset <= max(end, len(data)) + _MAX_ALIGN and size <= MAX_UNPACKED_BYTES:
+            check_span(data, offset, size, f"offload bundle: entry {shortened(name, 80)}")
+    return end
 
 
 def bundle_parts(data: memoryview) -> Iterator[Part]:

@@ -1,11 +1,12 @@
 """Fatbins: NVIDIA's container for one translation unit, built for several targets."""
 
 import functools
+import re
 import struct
 from collections.abc import Iterator
 
 from rawconv.errors import FormatError
-from rawconv.objects.binary import take, unpack
+from rawconv.objects.binary import check_span, take, unpack
 from rawconv.objects.compression import Method, decompress
 from rawconv.objects.part import Part
 
@@ -14,47 +15,55 @@ SIGNATURE = MAGIC + b"\x01\x00\x10\x00"  # with the version and the header's siz
 
 _HEADER = struct.Struct("<4xHHQ")
 _ENTRY = struct.Struct("<H2xIQI8xI8xQ8xQ")
+_ENTRY_START = re.compile(rb"[\x01\x02]\x00\x01\x01[\x40-\xff][\x00-\x0f]\x00\x00")  # kind, version, header size
 _PTX, _ELF, _LTO_IR = 1, 2, 8
 _LZ4, _ZSTD = 0x2000, 0x8000
 _ARCH_SPECIFIC, _FAMILY_SPECIFIC = 0x100000, 0x200000
 
 
 def fatbin_length(data: memoryview) -> int:
-    """The length that the header states."""
     version, header_size, body_size = unpack(_HEADER, data, 0, "fatbin: the header")
     if version != 1 or header_size < _HEADER.size:
         raise FormatError(f"fatbin: the header at offset 0x4 has version {version} and size {header_size}: corrupt")
+    check_span(data, header_size, body_size, "fatbin: the body")
     return int(header_size + body_size)
 
 
 def fatbin_parts(data: memoryview) -> Iterator[Part]:
-    """The entries, up to the first whose header is damaged."""
-    end = fatbin_length(data)
-    data = data[:end]
-    position = _HEADER.unpack_from(data)[1]
-    number = 0
-    while position < end:
-        number += 1
-        what = f"fatbin: entry {number}"
-        kind, header_size, padded_size, packed_size, sm, flags, full_size = unpack(_ENTRY, data, position, what)
-        if header_size < _ENTRY.size:
-            raise FormatError(f"{what} at offset {position:#x} has a header of {header_size} bytes: corrupt")
-        payload = take(data, position + header_size, padded_size, what)
-        suffix = "a" if flags & _ARCH_SPECIFIC else "f" if flags & _FAMILY_SPECIFIC else ""
-        place = f"fatbin entry {number} (sm_{sm}{suffix}) at offset {position:#x}"
-        method: Method | None = "zstd" if flags & _ZSTD else "lz4" if flags & _LZ4 else None
-        if kind not in (_PTX, _ELF):
-            yield Part(place, functools.partial(_refuse, kind))
-        elif method:
-            yield Part(
-                place, functools.partial(decompress, method, payload[:packed_size], full_size), full_size, suffix
-            )
-        else:
-            yield Part(place, payload.toreadonly, suffix=suffix)
-        position += header_size + padded_size
+    data = data[: fatbin_length(data)]
+    position = searched = _HEADER.unpack_from(data)[1]
+    while position < len(data):
+        try:
+            part, following = _entry(data, position)
+            searched = position + 1
+        except FormatError as error:
+            # Either this header is damaged or the size in the last one was, so look on from there.
+            part = Part("fatbin", functools.partial(_refuse, str(error)))
+            found = _ENTRY_START.search(data, searched)
+            following, searched = found.span() if found else (len(data), len(data))
+        yield part
+        position = following
 
 
-def _refuse(kind: int) -> bytes:
+def _entry(data: memoryview, position: int) -> tuple[Part, int]:
+    """An entry, and the position of the next."""
+    kind, header_size, padded_size, packed_size, sm, flags, full_size = unpack(_ENTRY, data, position, "an entry")
+    if not _ENTRY.size <= header_size <= len(data) - position:
+        raise FormatError(f"the entry at offset {position:#x} has a header of {header_size} bytes: corrupt")
+    payload = take(data, position + header_size, padded_size, "an entry's data")
+    suffix = "a" if flags & _ARCH_SPECIFIC else "f" if flags & _FAMILY_SPECIFIC else ""
+    place = f"fatbin entry for sm_{sm}{suffix} at offset {position:#x}"
+    method: Method | None = "zstd" if flags & _ZSTD else "lz4" if flags & _LZ4 else None
     if kind == _LTO_IR:
-        raise FormatError("holds LTO-IR, which has no argument layout until it is linked")
-    raise FormatError(f"is of kind {kind}, which is neither PTX nor a cubin")
+        part = Part(place, functools.partial(_refuse, "holds LTO-IR, which has no argument layout until it is linked"))
+    elif kind not in (_PTX, _ELF):
+        part = Part(place, functools.partial(_refuse, f"is of kind {kind}, which is neither PTX nor a cubin"))
+    elif method:
+        part = Part(place, functools.partial(decompress, method, payload[:packed_size], full_size), full_size, suffix)
+    else:
+        part = Part(place, payload.toreadonly, suffix=suffix)
+    return part, position + header_size + padded_size
+
+
+def _refuse(reason: str) -> bytes:
+    raise FormatError(reason)

@@ -1,11 +1,12 @@
 """Host executables, shared libraries and object files: where their GPU code lies."""
 
+import functools
 import re
 from collections.abc import Iterator
 
 from rawconv.errors import FormatError
 from rawconv.objects import bundle, elf, fatbin
-from rawconv.objects.binary import Source
+from rawconv.objects.binary import Source, take
 from rawconv.objects.cubin import SIZE_ONLY_SECTIONS
 from rawconv.objects.part import Part
 from rawconv.objects.text import shortened
@@ -23,36 +24,61 @@ _ELF_START = elf.MAGIC + b"\x02\x01\x01"
 _PEEK = 256
 
 
-def host_parts(source: Source) -> Iterator[Part]:
-    """The compiler's sections, and whatever else was embedded as data (by `#embed`, `xxd -i` or `ld -b binary`)."""
-    if bytes(source[: len(elf.MAGIC)]) != elf.MAGIC:
-        yield from _embedded(source, 0, len(source), "the file")
-        return
-    file = elf.Elf(source, "host ELF")
-    if not file.sections:
-        yield from _embedded(source, 1, len(source), "the file")
-    names = {section.name for section in file.sections if section.size}
-    unread = len(source)
-    for section in file.sections:
-        if section.type in (elf.SHT_NULL, elf.SHT_NOBITS) or not section.size:
-            continue
-        place = f"section {shortened(section.name, 80)}"
-        if section.offset + section.size <= len(source):
-            unread -= section.size
-        if unread < 0:
-            raise FormatError(f"host ELF: {place} at offset {section.offset:#x} overlaps others")
-        if section.name == _UNLINKED and _LINKED in names and file.type != elf.ET_REL:
-            continue
-        if section.name in _COMPILER_SECTIONS or section.name.startswith(_BUNDLE_SECTION):
-            if not section.name.startswith(f"{_BUNDLE_SECTION}host-"):
-                yield _part(place, file.contents(section))
-        elif _may_hold_data(section):
-            yield from _embedded(source, section.offset, min(section.offset + section.size, len(source)), place)
+class Host:
+    """A host binary. One that is not ELF, or has no sections, is all data."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._file = elf.Elf(source, "host ELF") if bytes(source[: len(elf.MAGIC)]) == elf.MAGIC else None
+        empty_types = (elf.SHT_NULL, elf.SHT_NOBITS)
+        listed = self._file.sections if self._file else []
+        self._sections = [section for section in listed if section.size and section.type not in empty_types]
+        if sum(section.size for section in self._sections if section.offset + section.size <= len(source)) > len(
+            source
+        ):
+            raise FormatError("host ELF: the section table lists sections that overlap")
+        self._data = [
+            (section.offset, min(section.offset + section.size, len(source)), _place(section))
+            for section in self._sections
+            if _may_hold_data(section)
+        ]
+        if not self._sections:
+            self._data = [(1, len(source), "the file")]
+        self.data_size = sum(max(stop - start, 0) for start, stop, _ in self._data)
+
+    def compiled_parts(self) -> Iterator[Part]:
+        """The sections that a compiler filled."""
+        is_linked = self._file is not None and self._file.type != elf.ET_REL
+        superseded = is_linked and any(section.name == _LINKED for section in self._sections)
+        for section in self._sections:
+            is_for_host = section.name.startswith(f"{_BUNDLE_SECTION}host-")
+            if _is_compiled(section) and not is_for_host and not (superseded and section.name == _UNLINKED):
+                yield self._section_part(section)
+
+    def _section_part(self, section: elf.Section) -> Part:
+        if section.offset + section.size > len(self._source):
+            return Part(
+                _place(section), functools.partial(take, self._source, section.offset, section.size, "its data")
+            )
+        return _part(_place(section), self._source[section.offset : section.offset + section.size])
+
+    def embedded_parts(self) -> Iterator[Part]:
+        """What was embedded as plain data, by `#embed`, `xxd -i` or `ld -b binary`."""
+        for start, stop, place in self._data:
+            yield from _embedded(self._source, start, stop, place)
+
+
+def _place(section: elf.Section) -> str:
+    return f"section {shortened(section.name, 80)}"
+
+
+def _is_compiled(section: elf.Section) -> bool:
+    return section.name in _COMPILER_SECTIONS or section.name.startswith(_BUNDLE_SECTION)
 
 
 def _may_hold_data(section: elf.Section) -> bool:
     is_data = section.type == elf.SHT_PROGBITS and not section.flags & elf.SHF_EXECINSTR
-    return is_data and not section.name.startswith((".debug", *_TABLES_FOR_THE_HOST))
+    return is_data and not _is_compiled(section) and not section.name.startswith((".debug", *_TABLES_FOR_THE_HOST))
 
 
 def _part(place: str, data: memoryview, *, optional: bool = False) -> Part:
@@ -101,8 +127,7 @@ def _embedded_length(data: memoryview) -> int:
         if head.startswith(elf.MAGIC):
             return elf.Elf(data, "ELF").check_extent(SIZE_ONLY_SECTIONS)
         if head.startswith(fatbin.MAGIC):
-            length = fatbin.fatbin_length(data)
-            return length if length <= len(data) else 0
+            return fatbin.fatbin_length(data)
         if head.startswith(bundle.MAGIC):
             return bundle.bundle_length(data)
         if head.startswith(bundle.COMPRESSED_MAGIC):

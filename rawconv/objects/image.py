@@ -46,7 +46,7 @@ class Kernels(Mapping[str, Signature]):
     """An image's signatures by symbol. Each gets the types in its mangled name when it is first asked for."""
 
     def __init__(self, stated: Mapping[str, Signature]) -> None:
-        self.stated = stated  # as the object states them; much cheaper where the types do not matter
+        self.stated = stated
         self._typed: dict[str, Signature] = {}
 
     def __getitem__(self, symbol: str) -> Signature:
@@ -67,6 +67,11 @@ class Kernels(Mapping[str, Signature]):
         return f"Kernels({list(self)})"
 
 
+def stated_kernels(image: Image) -> Mapping[str, Signature]:
+    """The signatures without the cost of demangling, for when types do not matter."""
+    return image.kernels.stated if isinstance(image.kernels, Kernels) else image.kernels
+
+
 @dataclass(frozen=True)
 class CodeObject:
     """All the images in a file."""
@@ -75,3 +80,4 @@ class CodeObject:
     origin: str = "<bytes>"  # how messages name it
     unreadable: tuple[str, ...] = ()  # why each image that is not listed could not be read
     aliases: Mapping[str, str] = field(default_factory=dict, hash=False)  # a template's name as written -> its symbol
+    unsearched: int = 0  # bytes of a large host binary's data that were not searched for embedded objects

@@ -6,6 +6,7 @@ EXPANSION_ALLOWANCE = 256 << 20  # ...once it is more than this
 MAX_STREAM_BYTES = 2 << 30  # a pipe, or a text file, which must be read whole
 MAX_NESTING = 8  # containers within containers; an archive of objects with compressed bundles has 4
 MAX_UNREADABLE = 1000  # damaged images in one file, after which it is refused
+ALWAYS_SEARCHED_BYTES = 16 << 20  # more host data is searched for objects only on request, or if there are no others
 MAX_NAME_BYTES = 1 << 16
 MAX_PARAMS = 1 << 15
 MAX_SEGMENT_BYTES = 1 << 20  # a kernel's arguments; CUDA allows 32,764 bytes

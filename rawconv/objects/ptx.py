@@ -1,6 +1,7 @@
 """PTX: the header of each kernel. Bodies are only checked for balance, so that large files read quickly."""
 
 import codecs
+import contextlib
 import functools
 import math
 import re
@@ -19,6 +20,7 @@ from rawconv.objects.text import shortened
 MAX_PORTABLE_ALIGN = 16
 
 _WARP_SIZE = 32
+_MAX_HEADER_BYTES = 4096
 _TYPE_SIZES = {
     **{f"{kind}{bits}": bits // 8 for kind in "bsu" for bits in (8, 16, 32, 64)},
     **{"b128": 16, "f16": 2, "bf16": 2, "f16x2": 4, "bf16x2": 4, "f32": 4, "f64": 8},
@@ -75,8 +77,33 @@ def clean_ptx(data: bytes) -> bytes:
     return decode(data).encode()
 
 
-def read_ptx(data: bytes) -> Image:
-    text = decode(data)
+def read_ptx(data: bytes, *, known_whole: bool = False) -> Image:
+    """With `known_whole`, as after decompression to a stated size, the bodies are not looked at."""
+    if known_whole and (outline := _outline(data)):
+        with contextlib.suppress(FormatError):  # the full text gives the right line for the message
+            image = _read_text(decode(outline))
+            return Image("ptx", image.target, image.kernels, functools.partial(clean_ptx, data), image.version)
+    return _read_text(decode(data))
+
+
+def _outline(data: bytes) -> bytes | None:
+    """The module's header and each kernel's, with empty bodies. None where comments could mislead the search."""
+    star = data.find(b"*")
+    header_end = data.find(b"\n.address_size", 0, _MAX_HEADER_BYTES)
+    if header_end < 0 or (star >= 0 and data.find(b"/*", max(star - 1, 0)) >= 0):
+        return None
+    pieces = [data[:header_end]]
+    end = header_end
+    while (keyword := data.find(b".entry", end)) >= 0:
+        start = data.rfind(b"\n", end, keyword)
+        end = data.find(b"{", keyword)
+        if start < 0 or end < 0:
+            return None
+        pieces.append(data[start:end] + b"{}")
+    return b"\n".join(pieces)
+
+
+def _read_text(text: str) -> Image:
     code = _without_comments(text)
     if "\0" in text:
         raise FormatError(f"PTX: line {_line(text, text.index(chr(0)))} holds a NUL byte: truncated or corrupt")

@@ -1,18 +1,17 @@
 """`read`: a file or bytes, told apart by content, to the images in it."""
 
+import functools
+import itertools
 import os
 import re
 import stat
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import BinaryIO, NamedTuple
 
 from rawconv.errors import ArgumentError, FormatError
 from rawconv.objects import archive, bundle, elf, fatbin, limits
 from rawconv.objects.binary import FileSource, Source
 from rawconv.objects.cubin import read_cubin
-from rawconv.objects.host import host_parts
-from rawconv.objects.hsaco import read_hsaco
 from rawconv.objects.image import CodeObject, Image
 from rawconv.objects.part import Part
 from rawconv.objects.ptx import clean_ptx, may_be_ptx, read_ptx
@@ -67,16 +66,19 @@ class _ForeignError(FormatError):
     """The bytes are of no format that we read."""
 
 
-def read(source: Readable | CodeObject) -> CodeObject:
+def read(source: Readable | CodeObject, *, search_data: bool = False) -> CodeObject:
     """Read PTX, a cubin, a fatbin, an HSACO, an offload bundle, or a host binary that embeds any of them.
 
     `source` is a path or the bytes themselves. A damaged image is listed in `.unreadable`, and is an error only if
     there is no other. The JSON that Triton saves beside an object is read with it.
+
+    A host binary's plain data is searched for objects too, unless there is much of it and the compiler's own sections
+    have kernels; `search_data` has it searched even then.
     """
     if isinstance(source, CodeObject):
         return source
     if isinstance(source, bytes | bytearray | memoryview):
-        return _read_source(memoryview(bytes(source)), "<bytes>")
+        return _read_source(memoryview(bytes(source)), "<bytes>", search_data)
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(f"read takes a path or bytes, not {type(source).__name__}")
     path = os.fsdecode(source)
@@ -85,7 +87,7 @@ def read(source: Readable | CodeObject) -> CodeObject:
     origin = printable(path)
     try:
         with open(path, "rb") as file:
-            code_object = _read_source(_source_of(file, origin), origin)
+            code_object = _read_source(_source_of(file, origin), origin, search_data)
     except FormatError:
         raise
     except (OSError, ValueError) as error:
@@ -114,14 +116,14 @@ def _container_of(head: bytes) -> _Container | None:
     return next((container for container in _CONTAINERS if head.startswith(container.magic)), None)
 
 
-def _read_source(source: Source, origin: str) -> CodeObject:
-    walk = _Walk(len(source))
+def _read_source(source: Source, origin: str, search_data: bool) -> CodeObject:
+    walk = _Walk(len(source), search_data)
     try:
-        walk.visit(source, None, (), None)
+        walk.visit(source, _Context())
     except FormatError as error:
         raise FormatError(f"{origin}: {error}") from None
     if walk.images:
-        return CodeObject(tuple(walk.images), origin, tuple(walk.unreadable))
+        return CodeObject(tuple(walk.images), origin, tuple(walk.unreadable), unsearched=walk.unsearched)
     if not walk.unreadable:
         head = bytes(source[:_HEAD_BYTES])
         kind = container.name if (container := _container_of(head)) else "host binary"
@@ -130,48 +132,56 @@ def _read_source(source: Source, origin: str) -> CodeObject:
     raise FormatError(f"{origin}: {walk.unreadable[0]}" + (f" (and {others} more unreadable)" if others else ""))
 
 
+class _Context(NamedTuple):
+    """Where some bytes lie in the file."""
+
+    path: tuple[str, ...] = ()  # the containers around them, for messages
+    fetch: _Fetch | None = None  # gives the bytes again, so that they need not be kept; None for the file itself
+    unit: int | None = None
+    suffix: str = ""
+    decompressed: bool = False
+
+
 class _Walk:
     """Descends through containers, collecting the images and the reasons why others cannot be read."""
 
-    def __init__(self, file_size: int) -> None:
+    def __init__(self, file_size: int, search_data: bool) -> None:
         self.images: list[Image] = []
         self.unreadable: list[str] = []
-        self._units = 0
+        self.unsearched = 0
+        self._search_data = search_data
+        self._units = itertools.count()
         self._allowance = max(limits.MAX_EXPANSION * file_size, limits.EXPANSION_ALLOWANCE)
         self._expanded = 0
 
-    def visit(
-        self, source: Source, fetch: _Fetch | None, path: tuple[str, ...], unit: int | None, suffix: str = ""
-    ) -> None:
-        """`fetch` gives the same bytes again, so that they need not be kept; None if they are the file itself."""
-        if len(path) > limits.MAX_NESTING:
-            raise _PastLimitError(f"{path[0]}: containers are nested more than {limits.MAX_NESTING} deep, the limit")
+    def visit(self, source: Source, context: _Context) -> None:
+        if len(context.path) > limits.MAX_NESTING:
+            raise _PastLimitError(f"{context.path[0]}: containers nest deeper than the limit of {limits.MAX_NESTING}")
         head = bytes(source[:_HEAD_BYTES])
         is_elf = head.startswith(elf.MAGIC)
         if is_elf and elf.machine_of(head) == elf.EM_CUDA:
-            self._add(read_cubin(_whole(source)), fetch, unit, suffix)
+            self._add(read_cubin(_whole(source)), context)
         elif is_elf and elf.machine_of(head) == elf.EM_AMDGPU:
-            self._add(read_hsaco(_whole(source)), fetch, unit, suffix)
+            from rawconv.objects.hsaco import read_hsaco
+
+            self._add(read_hsaco(_whole(source)), context)
         elif is_elf or head.startswith(_WINDOWS_EXECUTABLE):
-            self._visit_parts(host_parts(source), path, None)
+            self._visit_host(source, context)
         elif _container_of(head):
-            self._visit_containers(source[:], path, unit)
+            self._visit_containers(source[:], context)
         elif may_be_ptx(head):
             if len(source) > limits.MAX_STREAM_BYTES:
                 raise FormatError(f"PTX: the text has {len(source)} bytes, and the limit is {limits.MAX_STREAM_BYTES}")
-            self._add(read_ptx(_whole(source)), fetch, unit, suffix)
+            self._add(read_ptx(_whole(source), known_whole=context.decompressed), context)
         else:
             raise _ForeignError(_describe_foreign(head))
 
-    def _new_unit(self) -> int:
-        self._units += 1
-        return self._units - 1
-
-    def _add(self, image: Image, fetch: _Fetch | None, unit: int | None, suffix: str) -> None:
-        finish = clean_ptx if image.format == "ptx" else bytes
+    def _add(self, image: Image, context: _Context) -> None:
+        fetch, finish = context.fetch, clean_ptx if image.format == "ptx" else bytes
         data = image.data if fetch is None else lambda: finish(bytes(fetch()))
-        target = image.target + suffix if image.format == "cubin" and image.target[-1].isdigit() else image.target
-        self.images.append(replace(image, target=target, data=data, unit=self._new_unit() if unit is None else unit))
+        suffix = context.suffix if image.format == "cubin" and image.target[-1].isdigit() else ""
+        unit = next(self._units) if context.unit is None else context.unit
+        self.images.append(Image(image.format, image.target + suffix, image.kernels, data, image.version, unit))
 
     def _note(self, path: tuple[str, ...], error: FormatError) -> None:
         if isinstance(error, _PastLimitError):
@@ -180,44 +190,70 @@ class _Walk:
         if len(self.unreadable) > limits.MAX_UNREADABLE:
             raise _PastLimitError(f"{self.unreadable[0]} (and over {limits.MAX_UNREADABLE} more unreadable, the limit)")
 
-    def _visit_containers(self, data: memoryview, path: tuple[str, ...], unit: int | None) -> None:
+    def _visit_host(self, source: Source, context: _Context) -> None:
+        from rawconv.objects.host import Host
+
+        host = Host(source)
+        inside = _Context(context.path)
+        first = len(self.images)
+        self._visit_parts(host.compiled_parts(), inside)
+        has_kernels = any(image.kernels for image in self.images[first:])
+        if has_kernels and host.data_size > limits.ALWAYS_SEARCHED_BYTES and not self._search_data:
+            self.unsearched += host.data_size
+        else:
+            self._visit_parts(host.embedded_parts(), inside)
+
+    def _visit_containers(self, data: memoryview, context: _Context) -> None:
         """Containers lie back to back, with zeros between them. After a damaged one, look for the next of its kind."""
         position = 0
         magic = b""
+        outer, innermost = context.path[:-1], context.path[-1] if context.path else "the file"
         while start := _NOT_ZERO.search(data, position):
             position = start.start()
             rest = data[position:]
-            here = (*path[:-1], f"{path[-1] if path else 'the file'} + {position:#x}") if position else path
+            path = (*outer, f"{innermost} + {position:#x}") if position else context.path
             try:
                 container = _container_of(bytes(rest[: len(bundle.MAGIC)]))
                 if container is None:
                     raise FormatError(f"{len(rest)} bytes follow that start no container")
                 magic = container.magic
                 length = container.length(rest)
-                parts = container.parts(rest)
-                is_archive = magic == archive.MAGIC
-                self._visit_parts(parts, here, None if is_archive else self._new_unit() if unit is None else unit)
+                unit = context.unit if context.unit is not None or magic == archive.MAGIC else next(self._units)
+                refetch = None
+                if context.decompressed and context.fetch:
+                    refetch = functools.partial(_refetch, context.fetch, position, container)
+                self._visit_parts(container.parts(rest), context._replace(path=path, unit=unit), refetch)
                 position += length
             except FormatError as error:
-                self._note(here, error)
+                self._note(path, error)
                 following = re.compile(re.escape(magic)).search(data, position + 1)
                 if following is None:
                     return
                 position = following.start()
 
-    def _visit_parts(self, parts: Iterator[Part], path: tuple[str, ...], unit: int | None) -> None:
-        for part in parts:
-            here = (*path, part.place)
+    def _visit_parts(
+        self, parts: Iterator[Part], context: _Context, refetch: Callable[[int], bytes | memoryview] | None = None
+    ) -> None:
+        for index, part in enumerate(parts):
+            path = (*context.path, part.place)
+            fetch = part.unpack if refetch is None else functools.partial(refetch, index)
             try:
                 if part.expands_to > self._allowance - self._expanded:
                     raise FormatError(
                         f"unpacks to {part.expands_to} bytes, past this file's limit of {self._allowance}"
                     )
                 self._expanded += part.expands_to
-                self.visit(memoryview(part.unpack()), part.unpack, here, unit, part.suffix)
+                decompressed = context.decompressed or part.expands_to > 0
+                self.visit(memoryview(part.unpack()), _Context(path, fetch, context.unit, part.suffix, decompressed))
             except FormatError as error:
                 if not (part.optional and isinstance(error, _ForeignError)):
-                    self._note(here, error)
+                    self._note(path, error)
+
+
+def _refetch(fetch: _Fetch, position: int, container: _Container, index: int) -> bytes | memoryview:
+    """A part of a container that was itself decompressed, and has been let go."""
+    parts = container.parts(memoryview(fetch())[position:])
+    return next(itertools.islice(parts, index, None)).unpack()
 
 
 def _whole(source: Source) -> bytes:

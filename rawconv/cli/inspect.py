@@ -1,0 +1,191 @@
+"""`rawconv inspect`."""
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from rawconv.cli import common, inspect_text
+from rawconv.errors import ArgumentError, LoadError
+from rawconv.objects.image import CodeObject
+from rawconv.objects.limits import MAX_SEGMENT_BYTES
+from rawconv.objects.lookup import find_kernel
+from rawconv.objects.reader import read
+from rawconv.objects.variants import Variant, for_target, select_symbols, variants
+
+_MOST_KERNELS_IN_FULL = 16
+_MAX_BUFFER_BYTES = 4 * MAX_SEGMENT_BYTES
+
+
+@click.command("inspect")
+@click.argument("file")
+@click.argument("kernel", required=False)
+@click.option("--target", metavar="TARGET", help="Only the images for this target, such as sm_90 or gfx942:xnack-.")
+@click.option("--full", is_flag=True, help=f"Show every layout, even for more than {_MOST_KERNELS_IN_FULL} kernels.")
+@click.option("--search-data", is_flag=True, help="Search all of a large host binary's data for embedded objects.")
+@click.option("--buffer", metavar="FILE", help="Explain the packed arguments in this file (- for standard input).")
+@click.option("--hex", "hex_text", metavar="BYTES", help="Explain these packed arguments, given as hex digits.")
+@click.option("--prototype", metavar="TEXT", help="Check a C prototype. With other options, it supplies the types.")
+@click.option("--struct", metavar="FILE.py:NAME", help="Run this Python file, and check its ctypes Structure or dtype.")
+@click.option("--emit", type=click.Choice(["c", "python"]), help="Write the caller's side: a header or a typed module.")
+@click.option("-o", "--output", metavar="FILE", help="Where --emit writes. The default is standard output.")
+@common.json_option
+def command(
+    file: str,
+    kernel: str | None,
+    target: str | None,
+    full: bool,
+    search_data: bool,
+    buffer: str | None,
+    hex_text: str | None,
+    prototype: str | None,
+    struct: str | None,
+    emit: str | None,
+    output: str | None,
+    as_json: bool,
+) -> None:
+    """Show the targets, kernels, argument layouts and resources in FILE.
+
+    FILE is PTX, a cubin, a fatbin, an HSACO, an offload bundle, or a host binary that embeds them. KERNEL is a symbol,
+    a demangled name or a pattern such as 'gemm*'. Exits with 1 if a buffer, prototype or struct looks wrong.
+    """
+    if sum(option is not None for option in (buffer, hex_text, struct, emit)) > 1:
+        raise click.UsageError("give only one of --buffer, --hex, --struct and --emit")
+    if output is not None and emit is None:
+        raise click.UsageError("--output needs --emit")
+    code_object = read(file, search_data=search_data)
+    for reason in code_object.unreadable:
+        common.note(f"unreadable: {common.safe(reason)}")
+    if code_object.unsearched:
+        common.note(
+            f"note: {common.byte_size(code_object.unsearched)} of data may embed more objects: see --search-data"
+        )
+    code_object = for_target(code_object, target)
+    symbols = select_symbols(code_object, kernel)
+
+    if emit:
+        _emit(code_object, symbols, kernel, prototype, emit, output, as_json)
+    elif buffer is not None or hex_text is not None:
+        data = _read_buffer(buffer) if buffer is not None else _parse_hex(hex_text or "")
+        _check(_one_kernel(code_object, symbols, kernel), data, prototype, as_json)
+    elif struct is not None:
+        _check(_one_kernel(code_object, symbols, kernel), _import_layout(struct), prototype, as_json)
+    elif prototype is not None:
+        _check(_one_kernel(code_object, symbols, kernel), prototype, None, as_json)
+    elif as_json:
+        _print_records(code_object, symbols, keep_empty=kernel is None)
+    elif full or len(symbols) <= _MOST_KERNELS_IN_FULL:
+        common.echo(inspect_text.in_full(code_object, variants(code_object, symbols)))
+    else:
+        common.echo(inspect_text.summary(code_object, symbols))
+        common.note("Name a kernel, or pass --full, to see argument layouts.")
+
+
+def _print_records(code_object: CodeObject, symbols: list[str], *, keep_empty: bool) -> None:
+    """A kernel a line, written as it is ready: a library's listing is never whole in memory."""
+    import json
+
+    from rawconv.objects.records import image_record, kernel_record
+
+    wanted = set(symbols)
+    write = sys.stdout.write
+    write('{"images": [')
+    separator = ""
+    for image in code_object.images:
+        chosen = [symbol for symbol in image.kernels if symbol in wanted]
+        if chosen or keep_empty:
+            kernels = ",".join("\n    " + json.dumps(kernel_record(image.kernels[symbol])) for symbol in chosen)
+            write(f'{separator}\n  {json.dumps(image_record(image))[:-1]}, "kernels": [{kernels}]}}')
+            separator = ","
+    write(f'],\n "unreadable": {json.dumps(code_object.unreadable)}}}\n')
+    sys.stdout.flush()
+
+
+def _one_kernel(code_object: CodeObject, symbols: list[str], query: str | None) -> list[Variant]:
+    found = variants(code_object, symbols)
+    find_kernel(
+        {v.signature.name: v.signature for v in found}, query if len(symbols) > 1 else None, origin=code_object.origin
+    )
+    return found
+
+
+def _check(candidates: list[Variant], what: Any, prototype: str | None, as_json: bool) -> None:
+    """Hold `what` against each layout that the kernel has."""
+    from rawconv.objects.explain import explain
+
+    candidates = [variant for variant in candidates if variant.signature.size is not None] or candidates
+    results = [(variant, explain(variant.signature, what, prototype=prototype)) for variant in candidates]
+    passed = all(explanation for _, explanation in results)
+    if as_json:
+        checks = [{"targets": variant.targets, **explanation.as_dict()} for variant, explanation in results]
+        common.print_json({"passed": passed, "checks": checks})
+    else:
+        common.echo("\n\n".join(f"{', '.join(variant.targets)}: {explanation}" for variant, explanation in results))
+    if not passed:
+        raise click.exceptions.Exit(1)
+
+
+def _emit(
+    code_object: CodeObject,
+    symbols: list[str],
+    query: str | None,
+    prototype: str | None,
+    language: str,
+    output: str | None,
+    as_json: bool,
+) -> None:
+    from os.path import basename
+
+    from rawconv.objects.emit_c import emit_c
+    from rawconv.objects.emit_python import emit_python
+
+    if not symbols:
+        raise LoadError(f"{code_object.origin} has no kernels")
+    if prototype is None:
+        chosen = variants(code_object, symbols)
+    else:
+        from rawconv.abi.prototype import apply
+
+        chosen = [replace(v, signature=apply(v.signature, prototype)) for v in _one_kernel(code_object, symbols, query)]
+    origin = basename(code_object.origin)
+    text = emit_c(chosen, origin) if language == "c" else emit_python(chosen, origin, prototype)
+    if output is not None:
+        from rawconv.storage import write_atomically
+
+        write_atomically(output, text.encode())
+    elif as_json:
+        common.print_json({"language": language, "source": text})
+    else:
+        common.echo(text.rstrip("\n"))
+
+
+def _read_buffer(path: str) -> bytes:
+    with click.open_file(path, "rb") as file:
+        data: bytes = file.read(_MAX_BUFFER_BYTES + 1)
+    if len(data) > _MAX_BUFFER_BYTES:
+        raise ArgumentError(f"{path} is no argument buffer: it is longer than {_MAX_BUFFER_BYTES} bytes")
+    return data
+
+
+def _parse_hex(text: str) -> bytes:
+    words = [word.removeprefix("0x") for word in text.replace(",", " ").replace(":", " ").split()]
+    try:
+        return bytes.fromhex(" ".join(words))
+    except ValueError:
+        raise ArgumentError("--hex takes pairs of hex digits in memory order, such as '0000803f 00000000'") from None
+
+
+def _import_layout(reference: str) -> Any:
+    import runpy
+
+    path, _, name = reference.rpartition(":")
+    if not path:
+        raise ArgumentError(f"--struct takes FILE.py:NAME, not {reference!r}")
+    try:
+        namespace = runpy.run_path(path)
+    except Exception as error:  # the user's own code, which may raise anything
+        raise ArgumentError(f"running {path} failed: {type(error).__name__}: {error}") from None
+    if name not in namespace:
+        raise ArgumentError(f"{path} defines no {name!r}")
+    return namespace[name]

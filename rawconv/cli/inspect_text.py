@@ -1,0 +1,137 @@
+"""How `rawconv inspect` lays out its text."""
+
+import textwrap
+from collections import Counter
+
+from rawconv.abi.mangled import demangled_name
+from rawconv.abi.signature import Dim3, Signature
+from rawconv.abi.spelling import spell
+from rawconv.cli import common
+from rawconv.objects import bytemap
+from rawconv.objects.image import CodeObject, Image, stated_kernels
+from rawconv.objects.ptx import MAX_PORTABLE_ALIGN
+from rawconv.objects.text import counted, printable, shortened
+from rawconv.objects.variants import Variant, image_label
+
+_TYPE_WIDTH = 70
+_VERSIONS = {"ptx": "ISA {}", "cubin": "ELF ABI {}", "hsaco": "code object v{}"}
+_NUMBERS = (
+    "offset",
+    "size",
+    "args",
+    "bytes",
+    "registers",
+    "sgprs",
+    "agprs",
+    "shared",
+    "lds",
+    "stack",
+    "spills",
+    "warp",
+)
+
+
+def in_full(code_object: CodeObject, variants: list[Variant]) -> str:
+    return "\n\n".join([_heading(code_object), *map(_variant, variants)])
+
+
+def summary(code_object: CodeObject, symbols: list[str]) -> str:
+    """A table for each target, with a row for each kernel."""
+    wanted = set(symbols)
+    rows: dict[str, list[dict[str, object]]] = {}
+    for image in code_object.images:
+        for symbol, signature in stated_kernels(image).items():
+            if symbol in wanted:
+                size = "?" if signature.size is None else signature.size
+                row = {"args": len(signature.explicit), "bytes": size, **_resources(image, signature)}
+                rows.setdefault(image_label(image), []).append({**row, "kernel": demangled_name(symbol).text})
+    tables = [f"{printable(name)}\n{_table(target_rows, last='kernel')}" for name, target_rows in rows.items()]
+    return "\n\n".join([_heading(code_object), *tables])
+
+
+def _heading(code_object: CodeObject) -> str:
+    images: Counter[tuple[str, str]] = Counter()
+    kernels: Counter[tuple[str, str]] = Counter()
+    for image in code_object.images:
+        key = image_label(image), _VERSIONS[image.format].format(image.version)
+        images[key] += 1
+        kernels[key] += len(image.kernels)
+    lines = [f"{code_object.origin}: {counted(len(code_object.images), 'image')}"]
+    for (name, version), count in images.items():
+        where = f" in {count} images" if count > 1 else ""
+        lines.append(f"  {printable(name)} ({version}): {counted(kernels[name, version], 'kernel')}{where}")
+    return "\n".join(lines)
+
+
+def _table(rows: list[dict[str, object]], last: str | None = None) -> str:
+    """Indented, and without the columns that no row has a value for."""
+    titles = [title for title in rows[0] if any(row[title] is not None for row in rows)]
+    cells = [["-" if row[title] is None else row[title] for title in titles if title != last] for row in rows]
+    lines = common.table([title for title in titles if title != last], cells, right=_NUMBERS).split("\n")
+    if last is not None:  # names can run to thousands of characters, so they are not padded
+        width = max(map(len, lines))
+        ends = [last, *(printable(str(row[last])) for row in rows)]
+        lines = [f"{line:{width}}  {end}" for line, end in zip(lines, ends, strict=True)]
+    return "\n".join(f"  {line}" for line in lines)
+
+
+def _shape(shape: Dim3 | None) -> str | None:
+    return shape and "x".join(map(str, shape))
+
+
+def _resources(image: Image, signature: Signature) -> dict[str, object]:
+    used = signature.resources
+    is_amd = image.format == "hsaco"
+    return {
+        "block": _shape(signature.required_block) or (f"<= {signature.max_threads}" if signature.max_threads else None),
+        "cluster": _shape(signature.cluster),
+        "registers": used.registers,
+        "sgprs": used.scalar_registers,
+        "agprs": used.accumulator_registers,
+        "lds" if is_amd else "shared": used.shared,
+        "stack": used.stack,
+        "spills": used.spills,
+        "warp": used.warp_size if is_amd else None,
+    }
+
+
+def _variant(variant: Variant) -> str:
+    signature = variant.signature
+    lines = [printable(signature.demangled)]
+    if signature.demangled != signature.name:
+        lines.append(f"  symbol {printable(signature.name)}")
+    builds = [{"image": image_label(image), **_resources(image, build)} for image, build in variant.builds]
+    lines.append(_table(list({tuple(row.values()): row for row in builds}.values())))
+    if triton := signature.triton:
+        scratch = f", scratch bytes a block {', '.join(map(str, triton.scratch))}" if any(triton.scratch) else ""
+        lines.append(f"  Triton: {triton.block[0]} threads, {triton.shared} bytes of dynamic shared memory{scratch}")
+    if signature.params:
+        lines += ["", _table(_argument_rows(signature)), "", textwrap.indent(bytemap.draw(signature), "  ")]
+    return "\n".join([*lines, f"  {_size_in_words(signature)}"])
+
+
+def _argument_rows(signature: Signature) -> list[dict[str, object]]:
+    gaps = {span.offset + span.size: span for span in bytemap.padding(signature)}
+    rows: list[dict[str, object]] = []
+    for name, param in zip(bytemap.labels(signature), signature.params, strict=True):
+        if param.offset is not None and (gap := gaps.pop(param.offset, None)):
+            rows.append({"offset": gap.offset, "size": gap.size, "name": "(padding)", "type": "", "type from": ""})
+        type_, source = spell(param.type), str(param.type_source)
+        if param.hidden or param.is_automatic:
+            type_, source = "(hidden: the runtime fills it)" if param.hidden else "(rawconv fills it)", ""
+        elif param.declared and param.type_source != "mangled name":
+            type_ += f" ({param.declared})"
+        if param.offset is None and (param.align or 0) > MAX_PORTABLE_ALIGN:
+            type_ += f", aligned {param.align}"
+        offset = "?" if param.offset is None else param.offset
+        name, type_ = shortened(name, _TYPE_WIDTH), shortened(type_, _TYPE_WIDTH)
+        rows.append({"offset": offset, "size": param.size, "name": name, "type": type_, "type from": source})
+    return rows
+
+
+def _size_in_words(signature: Signature) -> str:
+    size, segment = signature.size, signature.segment_size
+    if size is None:
+        return "An offset shown as ? depends on the target. Inspect a cubin to see it."
+    hidden = f"; the runtime fills the rest of {segment}" if segment and segment > size else ""
+    return f"Pass {counted(size, 'byte')}{hidden}."

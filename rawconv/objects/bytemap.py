@@ -1,0 +1,86 @@
+"""The argument buffer as a sequence of spans, and drawn as a map of its bytes."""
+
+import string
+from typing import Literal, NamedTuple
+
+from rawconv.abi.signature import Param, Signature
+
+_ROW_BYTES = 16
+_CELL = 4  # characters for each byte
+_GUTTER = 7
+_LABEL_CHARACTERS = frozenset(string.ascii_letters + string.digits + "_$#")
+
+
+class Span(NamedTuple):
+    offset: int
+    size: int
+    role: Literal["argument", "padding", "hidden"]
+    param: Param | None = None  # None for the gaps between parameters
+
+
+def labels(signature: Signature) -> list[str]:
+    """A name for each parameter: its own, else its kind if it is hidden, else its place in a call, as in `#3`."""
+    names = []
+    number = 0
+    for param in signature.params:
+        number += not param.hidden and not param.is_automatic
+        names.append(param.name or ((param.kind or "hidden") if param.hidden else f"#{number}"))
+    return names
+
+
+def spans(signature: Signature) -> list[Span]:
+    """The buffer from its start, as far as offsets are known."""
+    placed = sorted(
+        ((param.offset, param) for param in signature.params if param.offset is not None), key=lambda pair: pair[0]
+    )
+    found = []
+    end = 0
+    for offset, param in placed:
+        if offset > end:
+            found.append(Span(end, offset - end, "padding"))
+        found.append(Span(offset, param.size, "hidden" if param.hidden else "argument", param))
+        end = max(end, offset + param.size)
+    if signature.segment_size is not None and signature.segment_size > end:
+        found.append(Span(end, signature.segment_size - end, "padding"))
+    return found
+
+
+def padding(signature: Signature) -> list[Span]:
+    """The gaps inside the part of the buffer that the caller packs."""
+    size = signature.size
+    return [span for span in spans(signature) if span.role == "padding" and (size is None or span.offset < size)]
+
+
+def draw(signature: Signature) -> str:
+    """Sixteen bytes a row: `[name]` is an argument, `.` padding, and `~` what the runtime fills."""
+    names = {param.offset: name for param, name in zip(signature.params, labels(signature), strict=True) if param.size}
+    size = signature.size
+    pieces = []
+    for span in spans(signature):
+        if not span.size:
+            continue
+        if span.role == "hidden" or (size is not None and span.offset >= size):
+            pieces.append("  ~ " * span.size)
+        elif span.param is None:
+            pieces.append("  . " * span.size)
+        else:
+            width = span.size * _CELL - 2
+            name = "".join(
+                char if char in _LABEL_CHARACTERS else "?" for char in names[span.offset][: _ROW_BYTES * _CELL]
+            )
+            name = name if len(name) <= width else name.removeprefix("#")[:width]
+            pieces.append(f"[{name.ljust(width, '-')}]")
+    strip = "".join(pieces)
+
+    row_width = _ROW_BYTES * _CELL
+    rows = [strip[start : start + row_width] for start in range(0, len(strip), row_width)]
+    lines = [" " * _GUTTER + "".join(f"{column:<{_CELL}}" for column in range(_ROW_BYTES)).rstrip()] if rows else []
+    for number, row in enumerate(rows):
+        is_filler = row in ("-" * row_width, "  ~ " * _ROW_BYTES, "  . " * _ROW_BYTES)
+        if not (is_filler and 0 < number < len(rows) - 1 and row == rows[number - 1]):
+            lines.append(f"{number * _ROW_BYTES:>{_GUTTER - 2}}  {row}".rstrip())
+        elif lines[-1].strip() != ":":
+            lines.append(f"{':':>{_GUTTER - 2}}")
+    if size is None:
+        lines.append(f"{'?':>{_GUTTER - 2}}  the rest depends on the target")
+    return "\n".join(lines)
