@@ -216,5 +216,5 @@ def _diagnose(
         index = np.unravel_index(position, got.shape)
         shown = np.unravel_index(position if indices is None else indices[position], report.shape or (1,))
         where = tuple(map(int, shown))[: len(report.shape)]
-        worst.append(Element(where, got[index].item(), criterion.values[index].item(), error))
+        worst.append(Element(where, got[index], criterion.values[index], error))
     return dataclasses.replace(report, findings=(*findings, *report.findings), worst=tuple(worst), mask=mask)

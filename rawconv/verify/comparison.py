@@ -23,7 +23,7 @@ class Element:
     error: float
 
     def __str__(self) -> str:
-        return f"{list(self.index)}: got {self.actual}, expected {self.expected}, error {self.error:.3g}"
+        return f"{list(self.index)}: got {self.actual!s}, expected {self.expected!s}, error {self.error:.3g}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -99,6 +99,7 @@ class Comparison:
 
 def _plain(value: Any) -> Any:
     """What JSON can hold; it has no NaN, infinity or complex number."""
+    value = value.item() if isinstance(value, np.generic) else value
     if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     return str(value)

@@ -1,0 +1,88 @@
+"""Run a capture again, here or on a new build, and compare."""
+
+import dataclasses
+import os
+from typing import Any
+
+from rawconv.errors import ArgumentError, LoadError
+from rawconv.objects import reader
+from rawconv.objects.image import CodeObject, Image
+from rawconv.runtime.device import Device
+from rawconv.runtime.module import Module
+from rawconv.verify import capture_file, expectations, recording, roles
+from rawconv.verify.case import Case
+from rawconv.verify.compare import compare, failure
+from rawconv.verify.guard import Job
+from rawconv.verify.report import LaunchReport
+
+
+def replay(
+    path: str | os.PathLike[str],
+    device: Device | str | None = None,
+    module: Any = None,
+    *,
+    ulps: float | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    isolate: bool = False,
+    timeout: float | None = None,
+    check: bool = True,
+) -> LaunchReport:
+    """Run a capture between canaries, and compare each buffer that changes, then or now, with what was saved.
+
+    `module` is a new build to run instead: a Module, or anything that `Device.load` takes.
+    A difference raises VerificationError, unless `check` is false.
+    """
+    __tracebackhide__ = True
+    saved = capture_file.read(path)
+    case = dataclasses.replace(saved if module is None else _with_new_build(saved, module), results=None)
+    chosen = module.device if device is None and isinstance(module, Module) else Device(device)
+    job = Job(chosen, case, roles.assign(case, [None] * len(case.buffers)))
+    outcome = job.run_isolated(timeout) if isolate or timeout is not None else job.run()
+
+    notes = [*case.notes]
+    comparisons = {}
+    if saved.results is None:
+        notes.append("the capture has no results to compare with: its launch faulted or never finished")
+    else:
+        is_raw = all(buffer.position is None for buffer in case.buffers)
+        for buffer in case.buffers:
+            changed = any(expectations.has_changed(case, side, buffer) for side in (saved.results, outcome.results))
+            is_workspace = buffer.private and buffer.position is None and not is_raw
+            if changed and not is_workspace:
+                now, then = (buffer.view.over(side[buffer.view.region]) for side in (outcome.results, saved.results))
+                comparisons[buffer.name] = compare(now, then, ulps=ulps, rtol=rtol, atol=atol)
+        if not comparisons:
+            notes.append("the launch changed no buffer, then or now, so there was nothing to compare")
+    if case.device != chosen.info.name:
+        notes.append(f"it was captured on {case.device}")
+    report = job.report(outcome, comparisons, notes)
+    if check and not report:
+        raise failure(report)
+    return report
+
+
+def _with_new_build(case: Case, module: Any) -> Case:
+    """Replace each captured module whose kernels the new build has."""
+    if isinstance(module, Module):
+        new = module.code
+    elif isinstance(module, Image):
+        new = CodeObject((module,))
+    elif isinstance(module, CodeObject):
+        new = module
+    elif isinstance(module, str | os.PathLike | bytes | bytearray | memoryview):
+        new = reader.read(module)
+    else:
+        raise ArgumentError(f"module must be a Module, a code object, a path or bytes; got {type(module).__name__}")
+    offered = {name for image in new.images for name in image.kernels}
+    codes = list(case.codes)
+    for number in range(len(codes)):
+        needed = {step.kernel for step in case.steps if step.code == number}
+        if needed <= offered:
+            codes[number] = recording.code_of(new, needed)
+    if all(new_code is old_code for new_code, old_code in zip(codes, case.codes, strict=True)):
+        needed_names = ", ".join(dict.fromkeys(step.kernel for step in case.steps))
+        raise LoadError(
+            f"the capture launches {needed_names}, but {new.origin} has only {', '.join(sorted(offered)[:8])}"
+        )
+    return dataclasses.replace(case, codes=tuple(codes))
