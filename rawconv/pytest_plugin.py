@@ -27,8 +27,7 @@ def device(pytestconfig: pytest.Config) -> Device:
 
     A device that was asked for and cannot be opened is an error: skipping would let a broken GPU job pass.
     """
-    import rawconv
+    from rawconv.runtime.device import Device
 
     spec = pytestconfig.getoption("--rawconv-device") or os.environ.get("RAWCONV_DEVICE") or DEFAULT_DEVICE
-    opened: Device = rawconv.device(spec)
-    return opened
+    return Device(spec)
