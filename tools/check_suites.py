@@ -219,7 +219,7 @@ def main() -> int:
         torch.cuda.empty_cache()
     seconds = time.monotonic() - start
     print(
-        f"{checks - failures} of {checks} checks passed, over {len(named)} problems, in {seconds:.0f} s on {device.info.name}"
+        f"{checks - failures} of {checks} passed, over {len(named)} problems, in {seconds:.0f} s on {device.info.name}"
     )
     return int(failures > 0 or not checks)
 

@@ -13,7 +13,7 @@ from rawconv.ops import planner
 from rawconv.ops.calls import INPUTS, Arrangement, Call
 from rawconv.ops.frameworks import framework_of, layout_of
 from rawconv.ops.strides import Layout
-from rawconv.problems.fields import listed, type_name
+from rawconv.problems.fields import INPUT_TYPES, listed, type_name
 from rawconv.runtime import foreign
 from rawconv.runtime.device import Device
 from rawconv.runtime.streams import stream_handle
@@ -127,22 +127,24 @@ def _run_with_host_values(
     return run(operation, options, [*arrays[:slot], uploaded, *arrays[slot + 1 :]], device, stream)
 
 
+def _uploaded(name: str, array: Any, device: Device) -> Any:
+    if not hasattr(array, "__array__"):
+        raise ArgumentError(f"{name}: expected an array, got {type(array).__name__}")
+    host = foreign.to_host(array)
+    if type_name(host.dtype) not in INPUT_TYPES:
+        raise ArgumentError(f"{name} is {host.dtype}; convert it to float16, bfloat16, float32 or int8")
+    return device.array(host)
+
+
 def _run_from_host(
     operation: Operation, options: tuple[Any, ...], arrays: Sequence[Any], device: Device, stream: Any
 ) -> Any:
     x, w, bias, scale, out = arrays
-    x = np.asarray(x)
-    w_on_host = framework_of(w) is None
-    if w_on_host:
-        w = np.asarray(w)
-    for name, array in (("x", x), ("w", w)):
-        if type_name(array.dtype) not in ("fp16", "bf16", "fp32", "int8"):
-            raise ArgumentError(f"{name} is {array.dtype}; convert it to float16, bfloat16, float32 or int8")
     host_out = out is not None and framework_of(out) is None
     if host_out and not (isinstance(out, np.ndarray) and out.flags.writeable):
         raise ArgumentError("out must be a NumPy array that can be written to, or a device array")
     staged = device.empty(out.shape, out.dtype) if host_out else out
-    on_device = [device.array(x), device.array(w) if w_on_host else w, bias, scale, staged]
+    on_device = [_uploaded("x", x, device), w if framework_of(w) else _uploaded("w", w, device), bias, scale, staged]
     result = run(operation, options, on_device, device, stream)
     if out is not None and not host_out:
         return out

@@ -123,7 +123,7 @@ _BY_TYPE: dict[type, Framework | None] = {DeviceArray: OURS, np.ndarray: None}
 
 
 def framework_of(array: Any) -> Framework | None:
-    """None for what lives in the host's memory: NumPy arrays, lists and numbers."""
+    """None for anything but an array on a device: NumPy arrays, lists and numbers."""
     try:
         return _BY_TYPE[type(array)]
     except KeyError:
@@ -131,8 +131,6 @@ def framework_of(array: Any) -> Framework | None:
     if isinstance(array, np.ndarray | np.generic | list | tuple | int | float):
         found = None
     elif (info := foreign.describe(array)) is None:
-        if not hasattr(array, "__array__"):
-            raise ArgumentError(f"expected an array, got {type(array).__name__}")
         return None
     else:
         found = {"torch": Torch, "cupy": CuPy, "jax": Jax}.get(info.framework, Framework)()

@@ -16,17 +16,20 @@ from rawconv.reference import data
 from rawconv.runtime.device import Device
 from rawconv.tuning import search
 
-_MOST_CANDIDATES = 16
+_MOST_CANDIDATES = 10
 _MOST_WHEN_EMULATED = 3
 _SLOWEST_WORTH_TRYING = 3.0  # times the best estimate
 
 
-def shortlist(found: Sequence[Choice], limit: int) -> list[Choice]:
+def shortlist(found: Sequence[Choice], limit: int = _MOST_CANDIDATES) -> list[Choice]:
     """Each family's best and the best prebuilt one, as the models may be wrong, then others by estimate."""
     near = [choice for choice in found if choice.estimate_us <= _SLOWEST_WORTH_TRYING * found[0].estimate_us]
     leaders = {choice.family.name: choice for choice in reversed(near)}
     first = [*reversed(leaders.values()), *[choice for choice in found if choice.prebuilt][:1]]
-    unique = {id(choice): choice for choice in (found[0], *first, *near)}
+    unique: dict[str, Choice] = {}
+    for choice in (found[0], *first, *near):
+        # Narrower stores are offered only so that prebuilt objects apply, and are never faster.
+        unique.setdefault(_name(choice.config | {"store_bytes": 0}), choice)
     return list(unique.values())[:limit]
 
 
