@@ -5,7 +5,7 @@ import functools
 import re
 import threading
 from collections.abc import Mapping, Sequence
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
 from rawconv.drivers import hip_library
@@ -92,11 +92,14 @@ def compile_source(
     """`options` are clang's. `names` are expressions, such as `scale<float>`, to instantiate and look up."""
     if not _TARGET.fullmatch(target):
         raise CompileError(f"{target!r} is not an AMD target, such as 'gfx942' or 'gfx90a:xnack-'")
-    flags = [flag.encode() for flag in (f"--offload-arch={target}", *options)]
+    # C++17 is NVRTC's default, and hiprtc's is C++11. A generic target in an older format makes LLVM end the process.
+    defaults = ["-std=c++17", *["-mcode-object-version=6"] * ("generic" in target)]
+    flags = [flag.encode() for flag in (f"--offload-arch={target}", *defaults, *options)]
     program = c_void_p()
     with _one_at_a_time:
         _call("hiprtcCreateProgram", byref(program), source.encode(), filename.encode(), 0, None, None)
         try:
+            _check_target(target)
             for name in names:
                 _call("hiprtcAddNameExpression", program, name.encode())
             status = _library().hiprtcCompileProgram(program, len(flags), (c_char_p * len(flags))(*flags))
@@ -108,6 +111,15 @@ def compile_source(
             return Compiled(_fetch("Code", program), {name: _symbol(program, name) for name in names}, log)
         finally:
             _call("hiprtcDestroyProgram", byref(program))
+
+
+def _check_target(target: str) -> None:
+    """hiprtc crashes on a chip that it does not know, so ask the compiler library that it has just loaded."""
+    for path in hip_library.already_loaded("amd_comgr")[:1]:
+        comgr, metadata = ctypes.CDLL(str(path)), c_uint64()
+        if comgr.amd_comgr_get_isa_metadata(f"amdgcn-amd-amdhsa--{target}".encode(), byref(metadata)):
+            raise CompileError(f"this hiprtc does not know the target {target}; a newer ROCm may")
+        comgr.amd_comgr_destroy_metadata(metadata)
 
 
 def _symbol(program: c_void_p, name: str) -> str:

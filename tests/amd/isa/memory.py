@@ -1,6 +1,7 @@
 """Global memory, LDS and scratch, with their checks. Data moves as rows of bytes, a row for each address."""
 
 import bisect
+import collections
 import mmap
 import threading
 
@@ -37,7 +38,8 @@ class Bytes:
 
 class Allocation(Bytes):
     def __init__(self, size):
-        super().__init__(np.frombuffer(mmap.mmap(-1, size + _GAP), np.uint8))
+        self.pages = mmap.mmap(-1, size + _GAP, mmap.MAP_PRIVATE)
+        super().__init__(np.frombuffer(self.pages, np.uint8))
         self.start, self.size = self.data.ctypes.data, size
         self.data[: min(size + 4, _POISONED_UP_TO)] = _POISON_BYTE
 
@@ -49,6 +51,7 @@ class GlobalMemory:
         self.capacity = capacity
         self._allocations = ()  # in order of address; replaced, never changed, since kernels run in other threads
         self._lock = threading.RLock()
+        self._freed = collections.deque(maxlen=256)  # kept mapped, so that their addresses are not soon used again
 
     @property
     def free_bytes(self):
@@ -62,7 +65,10 @@ class GlobalMemory:
         return allocation
 
     def free(self, address):
+        allocation = self.find(address, 0, "frees")
         self._update(removed=address)
+        allocation.pages.madvise(mmap.MADV_DONTNEED)
+        self._freed.append(allocation)
 
     def _update(self, added=(), removed=None):
         with self._lock:

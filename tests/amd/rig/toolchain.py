@@ -14,6 +14,7 @@ import pytest
 KERNELS = Path(__file__).parent.parent / "kernels"
 TARGETS = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100")
 _FIRST_LLVM_WITH_GFX950 = 20
+_CODE_OBJECT = "-mcode-object-version=5"
 
 
 def unavailable(reason):
@@ -51,16 +52,23 @@ def zig(*arguments):
 
 
 @functools.cache
-def compile_hip(source, target, *flags):
-    """The code object for HIP source that uses no HIP headers."""
+def compile_to_assembly(source, target, *flags):
+    """`source` is HIP that uses no HIP headers."""
+    device_only = ("--offload-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-nogpulib", "-fuse-cuid=none")
+    options = ("-std=c++20", "-O3", f"-I{KERNELS}", f"--offload-arch={target}", _CODE_OBJECT, *flags)
     with tempfile.TemporaryDirectory() as folder:
-        hip, assembly, unlinked, linked = (Path(folder, f"kernel.{suffix}") for suffix in ("hip", "s", "o", "hsaco"))
+        hip, assembly = Path(folder, "kernel.hip"), Path(folder, "kernel.s")
         hip.write_text(source)
-        device_only = ("--offload-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-nogpulib", "-fuse-cuid=none")
-        version = "-mcode-object-version=5"
-        options = ("-std=c++20", "-O3", f"-I{KERNELS}", f"--offload-arch={target}", version, *flags)
         zig("clang", "-x", "hip", *device_only, *options, "-S", hip, "-o", assembly)
-        zig("clang", "--target=amdgcn-amd-amdhsa", f"-mcpu={target}", version, "-c", assembly, "-o", unlinked)
+        return assembly.read_text()
+
+
+@functools.cache
+def compile_hip(source, target, *flags):
+    with tempfile.TemporaryDirectory() as folder:
+        assembly, unlinked, linked = (Path(folder, f"kernel.{suffix}") for suffix in ("s", "o", "hsaco"))
+        assembly.write_text(compile_to_assembly(source, target, *flags))
+        zig("clang", "--target=amdgcn-amd-amdhsa", f"-mcpu={target}", _CODE_OBJECT, "-c", assembly, "-o", unlinked)
         zig("ld.lld", "-shared", unlinked, "-o", linked)
         return linked.read_bytes()
 

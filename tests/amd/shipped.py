@@ -1,0 +1,67 @@
+"""The code objects that ship, and ragged problems that reach every one of their load and store paths."""
+
+import functools
+
+import numpy as np
+
+import rawconv as rc
+from rawconv.ops import sources
+from rawconv.ops.family import Buffers
+from tests.ops.checking import Case
+
+OBJECTS = sorted((sources.ROOT / "hsaco").glob("*/*.hsaco"))
+TYPES = ("fp16", "bf16", "fp32", "int8")
+
+
+def label(path):
+    return f"{path.parent.name}/{path.stem}"
+
+
+def _convolutions(dtype):
+    conv = functools.partial(rc.ConvProblem, dtype=dtype)
+    chunk = 16 // {"fp32": 4, "int8": 1}.get(dtype, 2)  # channels in 16 bytes
+    # One element at a time; two tiles each way, both partly empty.
+    yield conv(2, 5, 67, (15, 11), (3, 2), (2, 1), (1, 2), (1, 0), (2, 1), layout="nchw")
+    # 16 bytes at a time, with an epilogue.
+    yield conv(3, 3 * chunk, 20, (7, 9), (1, 3), pad_left=(0, 1), layout="nhwc", bias=True, activation="relu")
+    # Words, groups and three dimensions.
+    yield conv(1, 3 * chunk // 2, 10, (3, 5, 4), (2, 2, 3), pad_left=1, groups=2, layout="nhwc", out_dtype="fp32")
+    # Loads across rows, for both operands.
+    yield conv(3, 37, 24, (4, 6), (1, 1), layout="nchw", filter_layout="crsk", scaled=True, bias=True)
+    # Depthwise, in one dimension.
+    yield conv(2, 3, 6, (37,), (5,), stride=3, pad_left=2, groups=3)
+    if dtype == "int8":
+        yield conv(2, 8, 12, (5, 6), (3, 3), pad_left=1, vector=4, out_dtype="int8", scaled=True, rounding="away")
+
+
+def _shifts(dtype):
+    for n, c, k, border in (3, 37, 67, "zero"), (8, 41, 16, "unshifted"):
+        shift_h, shift_w = [i % 3 - 1 for i in range(c)], [i % 5 - 2 for i in range(c)]
+        yield rc.ShiftProblem(n, c, k, (5, 9), shift_h, shift_w, border, dtype)
+
+
+def ragged_problems(dtype):
+    yield from _convolutions(dtype)
+    yield rc.GemmProblem(131, 19, 45, trans_a=True, trans_b=True, dtype=dtype)
+    if dtype != "int8":
+        yield from _shifts(dtype)
+
+
+@functools.cache
+def case(problem, kind="integers"):
+    """The targets share each problem's data and reference."""
+    return Case(problem, kind)
+
+
+def check_exactly(case, device, family, config):
+    """On allocations of just the tensors' sizes, so that a stray read faults even if its value is dropped."""
+    program, right = family.build(case.problem, device, config), np.ascontiguousarray(case.expected.values)
+    arrays = {name: device.array(values) for name, values in case.arrays.items()}
+    arrays["y"] = device.array((~right.view(np.uint8)).view(right.dtype))
+    arrays["workspace"] = device.zeros(program.workspace_size, "uint8")
+    for step in program.bind(Buffers(**{name: array.address for name, array in arrays.items()})):
+        step.launcher(*step.args)
+    result = arrays["y"].numpy()
+    assert result.tobytes() == right.tobytes(), (
+        f"{program.kernel} differs from the reference on {case.problem}\n{rc.compare(result, case.expected)}"
+    )

@@ -1,0 +1,54 @@
+"""What the shipped kernels may use, as their objects state it, and what their main loops may hold."""
+
+import re
+
+import pytest
+
+from tests.amd import figures, shipped
+from tests.amd.rig import toolchain
+
+# The most vector registers, accumulators included; the most bytes of LDS; the fewest waves a SIMD.
+TILED = (168, 32 << 10, 2)
+BUDGETS = {"igemm": TILED, "tables": TILED, "shift": TILED, "direct": (64, 0, 4), "copy": (80, 9 << 10, 3)}
+
+
+@pytest.mark.parametrize("path", shipped.OBJECTS, ids=shipped.label)
+def test_registers_lds_and_spills(path):
+    registers, lds, waves = BUDGETS[path.stem.split("_")[1]]
+    resources = figures.signature_of(path).resources
+    assert (resources.spills, resources.stack) == (0, 0)
+    assert 0 < resources.registers <= registers
+    assert resources.shared <= lds
+    assert figures.occupancy(path) >= waves
+
+
+@pytest.mark.parametrize("target", toolchain.TARGETS)
+def test_main_loops_and_their_figures_in_the_docs(target):
+    loops = figures.main_loops(target)
+    for loop in loops:
+        name = shipped.label(loop.path)
+        has_matrix_unit = not (target == "gfx1100" and "fp32" in name)
+        assert (loop.total("v_mfma", "v_wmma") >= 8) == has_matrix_unit, name
+        assert loop.total("v_rcp", "v_div") == 0, f"{name} divides"  # every integer division starts from a reciprocal
+        if "tables" not in name:  # which also loads its table, a word at a time
+            assert loop.total("global_load") == loop.total("global_load_dwordx4", "global_load_b128") > 0, name
+
+    documented = re.findall(rf"^\| {target} .*", figures.TABLE.search(figures.PAGE.read_text())[0], re.MULTILINE)
+    assert documented == [figures.row(loop) for loop in loops], "run: python -m tests.amd.figures"
+
+
+@pytest.mark.parametrize("target", toolchain.TARGETS)
+def test_the_occupancy_formula_agrees_with_the_compiler(target, tmp_path):
+    kernel = """
+        #include "common.h"
+        KERNEL __attribute__((amdgpu_flat_work_group_size(256, 256))) void k(int* out) {
+          SHARED int lds[%d];
+          asm volatile("" ::: "v%d");
+          lds[thread_x()] = 1, barrier(), *out = lds[*out];
+        }"""
+    path = tmp_path / target / "k.hsaco"
+    path.parent.mkdir()
+    for words, last_register in (256, 100), (256, 170), (7000, 20):
+        source = kernel % (words, last_register)
+        path.write_bytes(toolchain.compile_hip(source, target))
+        assert f"; Occupancy: {figures.occupancy(path)}\n" in toolchain.compile_to_assembly(source, target)

@@ -1,0 +1,43 @@
+"""Tests run through the real libamdhip64 on gfx942, each group in a process of its own."""
+
+import subprocess
+import sys
+import xml.etree.ElementTree as ElementTree
+from pathlib import Path
+
+import pytest
+
+from tests.amd.rig import installation, toolchain
+
+ROOT = Path(__file__).parents[2]
+
+
+def on_the_rig(folder, *arguments, gpus=1):
+    """pytest's output, and the numbers of tests that passed and failed."""
+    toolchain.objdump()
+    installation.stand_in_library()
+    report = folder / "report.xml"
+    command = [sys.executable, "-m", "tests.amd.rig", "-q", "--tb=short", f"--junitxml={report}", *arguments]
+    environment = installation.environment() | {"RAWCONV_RIG_GPUS": str(gpus)}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=280)
+    output = done.stdout + done.stderr
+    assert done.returncode in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED), output
+    counts = ElementTree.parse(report).find("testsuite").attrib
+    failed = int(counts["failures"]) + int(counts["errors"])
+    return output, int(counts["tests"]) - failed - int(counts["skipped"]), failed
+
+
+def test_the_runtimes_tests(tmp_path):
+    output, passed, failed = on_the_rig(tmp_path, "tests/runtime")
+    assert not failed and passed > 100, output
+
+
+def test_the_back_ends_tests_with_two_gpus(tmp_path):
+    output, passed, failed = on_the_rig(tmp_path, "tests/amd/on_hip", "tests/amd/on_stand_in", gpus=2)
+    assert passed and not failed and "skipped" not in output, output
+
+
+def test_a_fault_in_the_interpreter_fails_a_test_that_checks_nothing(tmp_path):
+    output, passed, failed = on_the_rig(tmp_path, "tests/amd/on_stand_in/faulty.py")
+    assert (passed, failed) == (1, 2), output
+    assert "overrun: out of bounds: writes 4 bytes" in output and "unknown instruction `v_cubeid_f32" in output

@@ -1,0 +1,88 @@
+"""Every code object that ships is executed, with its bounds and its LDS checked."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import rawconv as rc
+from rawconv.ops import sources
+from rawconv.ops.family import Buffers
+from rawconv.ops.portable import copy, targets
+from tests.amd import shipped
+from tests.amd.isa.loader import program_of
+from tests.amd.rig import toolchain
+from tests.amd.rig.backend import emulated_device
+from tests.ops.checking import prebuilt_candidates
+
+
+def ways_to_run(path, device, problems):
+    for problem in problems:
+        for family, candidate in prebuilt_candidates(problem, device.info):
+            if path in map(sources.object_path, candidate.sources):
+                yield problem, family, candidate.config
+
+
+def check_product_kernel(path, device):
+    problems = [problem for dtype in shipped.TYPES for problem in shipped.ragged_problems(dtype)]
+    for problem, family, config in ways_to_run(path, device, problems):
+        shipped.check_exactly(shipped.case(problem), device, family, config)
+
+
+def check_copy_kernel(device):
+    types = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": np.float32, "int8": np.int8, "fp64": np.float64}
+    values = np.random.default_rng(0).integers(-100, 100, (3, 37, 5, 43))
+    for source_type, target_type, order in (
+        ("fp16", "fp16", (0, 2, 3, 1)),
+        ("int8", "int8", (3, 1, 0, 2)),
+        ("fp32", "bf16", (1, 0, 2, 3)),
+        ("bf16", "fp32", (0, 1, 2, 3)),
+        ("fp64", "fp32", (3, 2, 1, 0)),
+    ):
+        host = values.astype(types[source_type])
+        expected = np.ascontiguousarray(host.transpose(order)).astype(types[target_type])
+        source, target = device.array(host), device.empty(expected.shape, expected.dtype)
+        strides = [[step // array.itemsize for step in array.strides] for array in (host.transpose(order), expected)]
+        program = copy.copy_program(device, expected.shape, *strides, source_type, target_type)
+        for step in program.bind(Buffers(x=source.address, w=0, y=target.address)):
+            step.launcher(*step.args)
+        assert target.numpy().tobytes() == expected.tobytes(), (source_type, target_type, order)
+
+
+def test_objects_ship_for_the_five_targets():
+    assert {path.parent.name for path in shipped.OBJECTS} == set(toolchain.TARGETS) == set(targets.AMD)
+
+
+@pytest.mark.parametrize("path", shipped.OBJECTS, ids=shipped.label)
+def test_bit_exact_on_ragged_shapes(path):
+    device, image = emulated_device(path.parent.name), path.read_bytes()
+    assert program_of(image).unknown_instructions() == []
+    if path == sources.object_path(copy.source_for(path.parent.name)):
+        check_copy_kernel(device)
+    else:
+        check_product_kernel(path, device)
+    assert image in device.backend.machine.executed, "no problem in shipped.py runs this object"
+
+
+@pytest.mark.parametrize("target", toolchain.TARGETS)
+@pytest.mark.parametrize(
+    ("dtype", "activation", "kind"),
+    [("fp16", "gelu", "reals"), ("bf16", "silu", "reals"), ("tf32", "relu", "non-finite"), ("int8", "gelu", "reals")],
+)
+def test_real_numbers_and_activations_stay_within_the_reference_bound(target, dtype, activation, kind):
+    out_dtype = "int8" if dtype == "int8" else None
+    problem = rc.ConvProblem(
+        2, 6, 9, (7, 5), (3, 3), dtype=dtype, out_dtype=out_dtype, bias=True, scaled=True, activation=activation
+    )
+    device = emulated_device(target)
+    for family, candidate in prebuilt_candidates(problem, device.info):
+        shipped.case(problem, kind).check(device, family, candidate.config, skew=int(candidate.alignment == 1))
+
+
+@pytest.mark.parametrize("target", toolchain.TARGETS)
+def test_the_public_functions_choose_a_shipped_kernel(target, monkeypatch):
+    monkeypatch.setenv("RAWCONV_NO_COMPILE", "1")
+    device, rng = emulated_device(target), np.random.default_rng(0)
+    x, w = (rng.integers(-3, 4, shape).astype("f2") for shape in ((2, 7, 9, 8), (11, 7, 3, 3)))
+    assert np.array_equal(rc.conv(x, w, padding="same", device=device), rc.reference.conv(x, w, padding="same"))
+    a, b = x.reshape(14, 72), x.reshape(72, 14)
+    assert np.array_equal(rc.gemm(a, b, device=device), rc.reference.gemm(a, b))
