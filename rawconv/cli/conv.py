@@ -34,6 +34,7 @@ Examples:
 @click.pass_context
 def command(
     ctx: click.Context,
+    /,
     sources: tuple[str, ...],
     only: tuple[str, ...],
     data: str | None,

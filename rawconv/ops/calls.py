@@ -110,10 +110,10 @@ class Call:
             return result
         for slot, constant in self.constants.items():
             inputs[slot] = constant.address
-        for slot, target, bindings in self._copies:
+        for slot, target, copier in self._copies:
             temporary = framework.empty(target, device)
             held.append(temporary)
-            bindings.run((inputs[slot], temporary[2]), stream)
+            copier.run((inputs[slot], temporary[2]), stream)
             inputs[slot] = temporary[2]
 
         addresses = (inputs[0], inputs[1], y, inputs[2], inputs[3])

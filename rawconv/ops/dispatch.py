@@ -38,6 +38,7 @@ def run(operation: Operation, options: tuple[Any, ...], arrays: Sequence[Any], d
         return _run_from_host(operation, options, arrays, Device(device), stream)
 
     held, addresses, keys = [], [], []
+    key: Hashable
     for slot, array in enumerate(arrays):
         if array is None or (isinstance(array, float | int) and slot in (2, 3)):
             keeper, address, key = None, 0, array

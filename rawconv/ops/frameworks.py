@@ -40,7 +40,7 @@ class Framework:
     def current_stream(self, array: Any) -> int:
         return foreign.current_stream((array,)) or 0
 
-    def allocating_on(self, stream: int, device: Device) -> contextlib.AbstractContextManager[Any]:
+    def allocating_on(self, stream: int, device: Device) -> Any:
         """A context in which new arrays belong to a stream, so that a pool does not hand them on too early."""
         return NO_CONTEXT
 
@@ -76,13 +76,11 @@ class Torch(Framework):
     def current_stream(self, array: Any) -> int:
         return self._stream_of(array.get_device()) if array.is_cuda else 0
 
-    def allocating_on(self, stream: int, device: Device) -> contextlib.AbstractContextManager[Any]:
+    def allocating_on(self, stream: int, device: Device) -> Any:
         if device.info.emulated:
             return NO_CONTEXT
         cuda, index = self.torch.cuda, device.info.index
-        context: contextlib.AbstractContextManager[Any]
-        context = cuda.stream(cuda.ExternalStream(stream, index) if stream else cuda.default_stream(index))
-        return context
+        return cuda.stream(cuda.ExternalStream(stream, index) if stream else cuda.default_stream(index))
 
     def capturing(self) -> bool:
         return bool(self.torch.cuda.is_initialized() and self.torch.cuda.is_current_stream_capturing())
@@ -101,10 +99,8 @@ class CuPy(Framework):
             strides = tuple(stride * size for stride in layout.strides)
             return self.cupy.ndarray(layout.shape, numpy_dtype(layout.dtype), memory, strides), None, memory.ptr
 
-    def allocating_on(self, stream: int, device: Device) -> contextlib.AbstractContextManager[Any]:
-        context: contextlib.AbstractContextManager[Any]
-        context = self.cupy.cuda.ExternalStream(stream) if stream else self.cupy.cuda.Stream.null
-        return context
+    def allocating_on(self, stream: int, device: Device) -> Any:
+        return self.cupy.cuda.ExternalStream(stream) if stream else self.cupy.cuda.Stream.null
 
 
 class Jax(Framework):

@@ -19,7 +19,7 @@ _erfc = np.frompyfunc(math.erfc, 1, 1)
 
 
 def silu(values: Floats) -> Floats:
-    return values / (1 + np.exp(-values))
+    return np.asarray(values / (1 + np.exp(-values)))
 
 
 def gelu(values: Floats) -> Floats:

@@ -60,7 +60,7 @@ def recognises(text: str) -> bool:
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
     """Lines that are not blank, joined where they continue, each with the number of its first."""
-    first, parts = 0, []
+    first, parts = 0, list[str]()
     for number, line in enumerate([*_COLOUR.sub("", text).split("\n"), ""], 1):
         # A line that starts with a flag can only be the rest of a command that was wrapped.
         continues = bool(parts) and (_CONTINUED.search(parts[-1]) or re.match(r"\s*(?:--[a-z]\w+|-[^\s-])\s", line))
