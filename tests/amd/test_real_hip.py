@@ -7,18 +7,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.amd.rig import installation, toolchain
+from tests.amd.rig import installation
 
 ROOT = Path(__file__).parents[2]
 
 
 def on_the_rig(folder, *arguments, gpus=1):
     """pytest's output, and the numbers of tests that passed and failed."""
-    toolchain.objdump()
-    installation.stand_in_library()
     report = folder / "report.xml"
-    command = [sys.executable, "-m", "tests.amd.rig", "-q", "--tb=short", f"--junitxml={report}", *arguments]
-    environment = installation.environment() | {"RAWCONV_RIG_GPUS": str(gpus)}
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"--junitxml={report}", *arguments]
+    environment = installation.emulating_environment() | {"RAWCONV_RIG_GPUS": str(gpus)}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=280)
     output = done.stdout + done.stderr
     assert done.returncode in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED), output

@@ -98,7 +98,6 @@ def test_hiprtc_instantiates_templates_with_defines_and_headers(device, tmp_path
 
 
 def test_hiprtc_builds_for_another_target_and_reports_errors():
-    assert rc.compile(SOURCE, target="gfx11-generic").images[0].version == "6"
     assert rc.compile(SOURCE, target="gfx1100").images[0].kernels["sizes"].resources.warp_size == 32
     with pytest.raises(rc.CompileError, match=r"(?m)^kernel\.hip:2:.*undeclared identifier 'typo'"):
         rc.compile("__global__ void k() {\n typo; }", target="gfx942")

@@ -1,8 +1,8 @@
-"""Run pytest on the real libamdhip64 with no GPU: python -m tests.amd.rig tests/runtime"""
+"""Run a command with the real libamdhip64 and no GPU: python -m tests.amd.rig pytest tests/runtime"""
 
 import os
 import sys
 
-from tests.amd.rig.installation import environment
+from tests.amd.rig.installation import emulating_environment
 
-os.execve(sys.executable, [sys.executable, "-m", "pytest", "-p", "tests.amd.rig.plugin", *sys.argv[1:]], environment())
+os.execvpe(sys.argv[1], sys.argv[1:], emulating_environment())

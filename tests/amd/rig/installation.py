@@ -64,12 +64,23 @@ def stand_in_library():
 
 
 def environment():
-    """For a process that is to use the installed HIP."""
+    """For a process that is to load the installed HIP as it is."""
     prefix = runtime_prefix()
     return {
         **os.environ,
         "ROCM_PATH": str(prefix),
-        "RAWCONV_DEVICE": "hip",
         "LD_PRELOAD": str(prefix / "lib/libstdc++.so.6"),  # before NumPy loads the system's, which may be older
+    }
+
+
+def emulating_environment():
+    """For a Python, and those that it starts, in which HIP is to find the stand-in's GPUs."""
+    toolchain.objdump()
+    stand_in_library()
+    here = Path(__file__).parent
+    return environment() | {
+        "RAWCONV_DEVICE": "hip",
+        "PYTHONPATH": os.pathsep.join([str(here / "startup"), str(here.parents[2])]),
+        "PYTEST_PLUGINS": "tests.amd.rig.plugin",
         "GPU_FORCE_BLIT_COPY_SIZE": "0",  # copies to and from the host go to the copy engine, not to a kernel
     }

@@ -1,4 +1,4 @@
-"""A pytest plugin under which the device "hip" is the real libamdhip64 over the stand-in. `rig.__main__` starts it."""
+"""The pytest plugin of a run on the stand-in, which carries the interpreter's failures to the tests."""
 
 import pytest
 

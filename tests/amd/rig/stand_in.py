@@ -2,8 +2,10 @@
 
 import atexit
 import ctypes
+import functools
 import gc
 import os
+import traceback
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_uint64, c_void_p
 
 from tests.amd.isa.dispatch import Machine, Packet
@@ -29,7 +31,7 @@ class Hooks(ctypes.Structure):
 
 
 class StandIn:
-    """An exception cannot pass through HIP, so each is kept in `failures` until `raise_failures`."""
+    """An exception cannot pass through HIP, so each is kept in `failures` until `raise_failures`, or exit."""
 
     def __init__(self, gpus):
         self.machine, self.failures, self.last_gpu = Machine(), [], None
@@ -54,6 +56,9 @@ class StandIn:
     def _detach(self):
         for name, function in self._functions.items():
             setattr(self._hooks, name, type(function)())
+        if self.failures:
+            traceback.print_exception(self.failures[0])
+            os._exit(1)
 
     def raise_failures(self):
         failures, self.failures = self.failures, []
@@ -67,7 +72,8 @@ class StandIn:
         return self.machine.memory.allocate(size).start if size <= self.free_memory() else 0
 
     def free(self, address):
-        self.machine.memory.free(address)
+        if address:
+            self.machine.memory.free(address)
 
     def load(self, image, size):
         return self.machine.load(ctypes.string_at(image, size)).base
@@ -84,6 +90,7 @@ class StandIn:
         self.machine.dispatch(Packet.read(packet))
 
 
+@functools.cache
 def attach():
     # A collection inside a hook could free an array, and so call HIP from within HIP.
     gc.disable()
