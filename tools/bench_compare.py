@@ -33,8 +33,8 @@ def cases(images: int) -> Iterator[Case]:
     yield "all wrong, exact", actual, values, {}, False
 
     spacing = np.spacing(np.abs(exact.astype(np.float16))).astype(np.float64)
-    model = [np.tile(part, (images, 1, 1, 1)) for part in (exact, 2 * spacing, spacing)]
-    yield "all 1 ulp off, bound and RMS", actual, Expected(values, *model, values.shape), {}, True
+    exact, bound, rms = (np.tile(part, (images, 1, 1, 1)) for part in (exact, 2 * spacing, spacing))
+    yield "all 1 ulp off, bound and RMS", actual, Expected(values, exact, bound, rms, values.shape), {}, True
     actual[:, 0] = actual[:, -1] = actual[:, :, 0] = 0
     yield "border wrong, rtol and atol", actual, values, {"rtol": 1e-3, "atol": 1e-5}, False
 

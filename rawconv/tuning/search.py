@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
@@ -28,6 +29,7 @@ from rawconv.verify.findings import printable
 from rawconv.verify.roles import Selection
 
 Space = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
+Arguments = Sequence[Any] | Callable[[Config], Sequence[Any]]
 
 MAX_CONFIGS = 100_000
 MAX_THREADS = 16
@@ -54,7 +56,7 @@ class Tuning:
 def tune(
     build: Callable[[Config], Launchable | None],
     space: Space,
-    args: Sequence[Any],
+    args: Arguments,
     *,
     expected: Any,
     outputs: Selection = None,
@@ -78,16 +80,17 @@ def tune(
 
     `space` is a dict of each name's values, or a list of configurations. `build(config)` returns a launcher or a plan,
     or None to skip; it runs in threads, unless `prepare(config)` is given to do the compiling there instead.
+    `args` may be a function of the configuration, for tensor maps whose box is being tuned.
     Candidates run in a worker on a real GPU, or wherever there is a `timeout`. Each trial is cached as it ends, under
     its device, driver, code and shapes. `key` vouches for the code and the problem, and saves building to learn them.
     """
     configs = _enumerate(space)
     if expected is None or (isinstance(expected, Mapping) and not expected):
         raise ArgumentError("tune needs `expected`: a wrong kernel is often the fastest")
-    if not isinstance(args, list | tuple):
+    if not (isinstance(args, list | tuple) or callable(args)):
         raise ArgumentError(f"args must be a tuple of the launch's arguments; got {type(args).__name__}")
     tolerances = {"ulps": ulps, "rtol": rtol, "atol": atol}
-    compare(1, 1, **tolerances)  # refuses bad ones now
+    compare(1, 1, ulps=ulps, rtol=rtol, atol=atol)  # refuses bad ones now
     search = _Search(
         build=build,
         prepare=prepare,
@@ -121,7 +124,7 @@ def remembered(device: Device, key: str, space: Space) -> Config | None:
 class _Search:
     build: Callable[[Config], Launchable | None]
     prepare: Callable[[Config], object] | None
-    args: Sequence[Any]
+    args: Arguments
     kwargs: Mapping[str, Any] | None
     expected: Any
     listed: tuple[Selection, Selection, Selection]
@@ -136,7 +139,7 @@ class _Search:
         self.process = worker.Worker()
         self._snapshots: recording.Snapshots = {}
         self._uploads: arguments.Uploads = {}
-        self._device = arguments.device_of((*self.args, *(self.kwargs or {}).values()))
+        self._device = None if callable(self.args) else arguments.device_of(self.args)
         references = list(self.expected.values()) if isinstance(self.expected, Mapping) else [self.expected]
         digest = hashlib.sha256(repr((self.tolerances, self.timeout, _names_only(self.listed))).encode())
         for reference in references:
@@ -172,7 +175,12 @@ class _Search:
         for number, trial in sorted(enumerate(done), key=lambda pair: pair[1].median_us):
             if trial.timing is None or (launch := self.build(dict(trial.config))) is None:
                 continue
-            if trial.cached and (again := self._audition(trial.config, *self._record(launch), timed=False)).reason:
+            if (
+                trial.cached
+                and (
+                    again := self._audition(trial.config, launch, self._record(trial.config, launch), timed=False)
+                ).reason
+            ):
                 done[number] = again
                 continue
             return Tuning(trial.config, launch, trial.timing, tuple(done))
@@ -185,35 +193,44 @@ class _Search:
                 launch = self.build(dict(config))
             if launch is None:
                 return Trial(config, "skipped", "build returned None")
-            launch, recorded = self._record(launch)
+            recorded = self._record(config, launch)
             if self.prepare is None and any(region.variable for region in recorded.case.regions):
-                launch, recorded = self._record(self.build(dict(config)))  # other builds may share the module
+                launch = self.build(dict(config)) or launch  # another build may have refilled a shared module
+                recorded = self._record(config, launch)
         except Error as error:
             if isinstance(error, DeviceError) and not isinstance(error, OutOfMemoryError):
                 raise
             return Trial(config, "skipped", f"{type(error).__name__}: {error}")
 
         self._device = launch.device
-        key = self._entry(launch.device, *(trials.fingerprint(recorded.case) if self.key is None else [_text(config)]))
-        if self.cache and (known := trials.recall(key, config, self._check)):
+        key = self._entry(
+            launch.device, _text(config), *(trials.fingerprint(recorded.case) if self.key is None else [])
+        )
+        check = functools.partial(trials.data_digest, recorded.case, self._check)
+        if self.cache and (known := trials.recall(key, config, check)):
             return known
         trial = self._audition(config, launch, recorded, timed=True)
         if self.cache and trial.status != "skipped":
-            trials.store(key, trial, self._check)
+            trials.store(key, trial, check)
         return trial
 
-    def _record(self, launch: Any) -> tuple[Launchable, recording.Recording]:
+    def _record(self, config: Config, launch: Launchable) -> recording.Recording:
+        if callable(self.args):  # its arrays may be new each time, so nothing is kept
+            return recording.record(launch, arguments.prepare(launch, self.args(dict(config)), self.kwargs))
         call = arguments.prepare(launch, self.args, self.kwargs, self._uploads)
-        return launch, recording.record(launch, call, self._snapshots)
+        return recording.record(launch, call, self._snapshots)
 
     def _audition(self, config: Config, launch: Launchable, recorded: recording.Recording, *, timed: bool) -> Trial:
         case, device = recorded.case, launch.device
         cast = roles.assign(case, recorded.sources, *self.listed)
         wanted = expectations.bind(case, recorded.sources, cast, self.expected)
-        cast = expectations.poison_stale_answers(case, cast, wanted, self.tolerances)
+        if all(selection is None for selection in self.listed):
+            cast = expectations.poison_stale_answers(case, cast, wanted, self.tolerances)
         cast, _ = roles.spare_aliased_outputs(case, cast)
         problem = getattr(launch, "problem", None)
-        timing = dict(self.timing) | {"nbytes": getattr(problem, "min_bytes", sum(map(len, self._snapshots.values())))}
+        passed = {buffer.view.region for buffer in case.buffers if buffer.position is not None}
+        nbytes = getattr(problem, "min_bytes", sum(len(case.regions[region].data) for region in passed))
+        timing = dict(self.timing) | {"nbytes": nbytes}
         timing["flop"] = timing["flop"] or getattr(problem, "flop", None)
         audition = Audition(device, case, cast, wanted, self.tolerances, timing if timed else None)
         isolated = not device.info.emulated if self.isolate is None else self.isolate
@@ -237,7 +254,7 @@ class _Search:
     def _recall_by_key(self, config: Config) -> Trial | None:
         if not self.cache or self.key is None or self._device is None:
             return None
-        return trials.recall(self._entry(self._device, _text(config)), config, self._check)
+        return trials.recall(self._entry(self._device, _text(config)), config, None)
 
 
 def _enumerate(space: Space) -> list[Config]:
@@ -245,8 +262,9 @@ def _enumerate(space: Space) -> list[Config]:
         for name, values in space.items():
             if isinstance(values, str | bytes) or not isinstance(values, Iterable):
                 raise ArgumentError(f"space[{name!r}] must be a list of values; got {values!r}")
+        names = list(space)
         axes = [list(itertools.islice(values, MAX_CONFIGS + 1)) for values in space.values()]
-        space = (dict(zip(space, values, strict=True)) for values in itertools.product(*axes))
+        space = (dict(zip(names, values, strict=True)) for values in itertools.product(*axes))
     configs = list(itertools.islice(space, MAX_CONFIGS + 1)) if isinstance(space, Iterable) else [space]
     if not all(isinstance(config, Mapping) for config in configs):
         raise ArgumentError("space must be a dict of each name's values, or a list of configurations as dicts")

@@ -33,6 +33,7 @@ FLUSH_L2_MULTIPLE = 4  # also keeps the device busy for long enough that the hos
 MIN_FLUSH_BYTES = 64 << 20
 FLUSH_US = 100.0
 NOISY_SPREAD = 0.1
+EVENT_JITTER_US = 1.0
 SLOW_CLOCK = 0.95
 HOST_BOUND = 0.8
 ZERO_PROBE = 1 << 16  # elements
@@ -145,7 +146,7 @@ def bench(
         warnings.append("the SM clock is unknown without NVML, so the times are not scaled")
     if device.info.emulated:
         warnings.append("the device is emulated, so this says nothing of a GPU")
-    elif _spread(samples) > NOISY_SPREAD:
+    elif _spread(samples) > NOISY_SPREAD + EVENT_JITTER_US / max(statistics.median(samples) * sampler.batch, 1.0):
         warnings.append("the samples scatter widely: is something else using the device?")
 
     problem = getattr(launch, "problem", None)
@@ -179,11 +180,11 @@ class _Sampler:
         self._host_us = 0.0
 
         self._take(1)  # the first call loads and compiles
-        (estimate,) = self._take(1)
         if cold and not device.info.emulated:
             self._flush = device.empty(max(FLUSH_L2_MULTIPLE * device.info.l2_size, MIN_FLUSH_BYTES), "uint8")
         elif not device.info.emulated:
-            self.batch = max(1, min(MAX_BATCH, int(BATCH_US / max(estimate, 1.0))))
+            for _ in range(2):  # a lone call's time is mostly overhead, so ask again with a batch
+                self.batch = max(1, min(MAX_BATCH, int(BATCH_US / max(min(self._take(2)), 1.0))))
         if method == "graph" or (method == "auto" and self.batch > 1):
             self._use_graph(required=method == "graph")
 

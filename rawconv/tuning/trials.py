@@ -1,8 +1,9 @@
 """One candidate's trial, and the cache of trials."""
 
+import hashlib
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -74,19 +75,27 @@ def fingerprint(case: Case) -> list[str | bytes]:
     return parts + [region.data.tobytes() for region in case.regions if region.variable]
 
 
-def store(key: str, trial: Trial, check: str) -> None:
-    """`check` identifies the data and the reference that the trial was held to."""
+def data_digest(case: Case, reference: str) -> str:
+    """Identifies a check: the reference's digest, and the contents of the arguments."""
+    digest = hashlib.sha256(reference.encode())
+    for region in sorted({buffer.view.region for buffer in case.buffers if buffer.position is not None}):
+        digest.update(hashlib.sha256(case.regions[region].data.data).digest())
+    return digest.hexdigest()
+
+
+def store(key: str, trial: Trial, check: Callable[[], str]) -> None:
+    """`check` identifies what the trial was held to. It reads all the data, so only failures ask for it."""
     timing = None if trial.timing is None else vars(trial.timing)
-    entry = {"status": trial.status, "reason": trial.reason, "timing": timing, "check": check}
+    entry = {"status": trial.status, "reason": trial.reason, "timing": timing, "check": "" if timing else check()}
     storage.cache_write(CACHE_SECTION, key, json.dumps(entry).encode())
 
 
-def recall(key: str, config: Config, check: str) -> Trial | None:
-    """The stored trial. A failure counts only under the same check: the reference may have been at fault."""
+def recall(key: str, config: Config, check: Callable[[], str] | None) -> Trial | None:
+    """The stored trial. A failure counts only under the same check, since the check may have been at fault."""
     try:
         entry = json.loads(storage.cache_read(CACHE_SECTION, key) or b"")
         if entry["status"] != "ok":
-            stands = entry["status"] in ("wrong", "faulted") and entry["check"] == check
+            stands = entry["status"] in ("wrong", "faulted") and check and entry["check"] == check()
             return Trial(config, entry["status"], str(entry["reason"]), cached=True) if stands else None
         fields = entry["timing"]
         timing = Timing(

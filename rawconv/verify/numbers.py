@@ -45,7 +45,10 @@ def float_info(dtype: np.dtype[Any]) -> Any:
 def to_host(value: Any) -> Values:
     """A NumPy array of anything array-like, wherever it lives."""
     if isinstance(value, np.ndarray | np.generic | int | float | complex | list | tuple):
-        array = np.asarray(value)
+        try:
+            array = np.asarray(value)
+        except ValueError as error:
+            raise ArgumentError(f"cannot compare this {type(value).__name__}: {error}") from None
     else:
         from rawconv.runtime import foreign
 
@@ -105,7 +108,7 @@ def ulp_distance(first: Values, second: Values) -> Values:
     first_size, second_size = bits(first) & (sign - 1), bits(second) & (sign - 1)
     same_side = np.maximum(first_size, second_size) - np.minimum(first_size, second_size)
     opposite = (bits(first) ^ bits(second)) >= sign
-    return np.where(opposite, first_size + second_size, same_side)
+    return np.asarray(np.where(opposite, first_size + second_size, same_side))
 
 
 def blocks(shape: tuple[int, ...], limit: int) -> Iterator[tuple[int, Block]]:

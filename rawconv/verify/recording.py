@@ -242,4 +242,8 @@ def _merge(extents: Sequence[Span]) -> list[Span]:
             merged[-1] = merged[-1][0], max(high, merged[-1][1])
         else:
             merged.append((low, high))
-    return merged
+
+    def first_use(span: Span) -> int:
+        return next(number for number, (low, high) in enumerate(extents) if span[0] <= low and high <= span[1])
+
+    return sorted(merged, key=first_use)  # so that a case does not depend on where its memory happens to lie

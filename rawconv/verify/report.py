@@ -27,7 +27,7 @@ class LaunchReport:
 
     def output(self, buffer: str | int) -> NDArray[Any]:
         """A result, by its name or its argument's position."""
-        name = self.positions.get(buffer) if isinstance(buffer, int) else buffer
+        name = self.positions.get(buffer, "") if isinstance(buffer, int) else buffer
         if name not in self.outputs:
             raise ArgumentError(f"{self.name} has no result {buffer!r}. It has: {', '.join(self.outputs) or 'none'}")
         return self.outputs[name]

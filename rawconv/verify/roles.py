@@ -31,7 +31,9 @@ def select(case: Case, sources: Sequence[Any], selector: Selector) -> list[int]:
             buffer.name if buffer.position is None else f"{buffer.name} (position {buffer.position})"
             for buffer in case.buffers
         )
-        raise ArgumentError(f"{case.name} has no buffer {asked}. Its buffers: {known or 'none'}")
+        unnamed = isinstance(selector, str) and any(buffer.name.startswith("argument ") for buffer in case.buffers)
+        advice = "\n  Give a position or the array itself, or name the parameters with a prototype." * unnamed
+        raise ArgumentError(f"{case.name} has no buffer {asked}. Its buffers: {known or 'none'}{advice}")
     return found
 
 

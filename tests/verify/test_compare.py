@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import math
 from fractions import Fraction
@@ -209,6 +210,19 @@ def test_rms_model_catches_one_noisy_tile_inside_the_bound():
     assert "rms" in report.kinds
     assert report.bound_ratio < 1 < 8 < report.rms_ratio
     assert set(np.nonzero(report.mask)[0]) == {40}
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "int8"])
+@pytest.mark.parametrize("special", [0, 100, np.inf, np.nan])
+def test_the_bound_is_applied_as_the_reference_states_it(dtype, special):
+    a, b = (normal(40, 40) * 60).clip(-127, 127), (normal(40, 40).T * 60).clip(-127, 127)
+    a[3, 4] = 0 if dtype == "int8" else special
+    expected = rc.reference.gemm(a.astype(dtype), b.astype(dtype))
+    assert rc.compare(expected.values, expected)
+    nudges = np.random.default_rng(2).integers(0, 3, expected.shape) ** 10
+    actual = (numbers.bits(expected.values) + nudges.astype(f"u{expected.dtype.itemsize}")).view(expected.dtype)
+    report = rc.compare(actual, dataclasses.replace(expected, rms=None))
+    assert np.array_equal(report.mask, ~expected.accepts(actual))
 
 
 def test_a_sampled_reference_reports_positions_in_the_whole():
