@@ -193,6 +193,8 @@ class Parser:
         align = max(align, self._attributes())
         title = name or (self._next if _NAME.match(self._next) else "struct")
         struct = c_types.lay_out(title, members, align, union=union)
+        if 1 < align < struct.align:
+            self._fail(f"{title} is aligned to less than its fields need, which nvcc and clang lay out differently")
         found = _Base(Opaque(struct.size, title) if union else struct, struct.align)
         if name:
             self._types[name] = found

@@ -67,21 +67,22 @@ def round_float(value: float | int | Fraction, dtype: str) -> float:
     if value == 0 or value != value:
         return float(value)
     sign = -1.0 if value < 0 else 1.0
-    if abs(value) == math.inf:
+    magnitude: float | int | Fraction = -value if value < 0 else value
+    if magnitude == math.inf:
         return sign * (math.inf if layout.has_infinity else layout.largest)
     overflowed = sign * (layout.largest if layout.saturates else math.inf)
-    if abs(value) >= 2 * int(layout.largest):
+    if magnitude >= 2 * int(layout.largest):
         return overflowed
     if isinstance(value, float):
         step = max(math.frexp(value)[1] - 1, layout.smallest_exponent) - layout.mantissa_bits
-        steps = round(math.ldexp(abs(value), -step))
+        steps = round(math.ldexp(magnitude, -step))
     else:
-        exact = abs(Fraction(value))
+        exact = Fraction(magnitude)
         exponent = exact.numerator.bit_length() - exact.denominator.bit_length()
         exponent -= exact < Fraction(2) ** exponent
         step = max(exponent, layout.smallest_exponent) - layout.mantissa_bits
         steps = round(exact / Fraction(2) ** step)
-    if steps > math.ldexp(layout.largest, -max(step, 0)) and step > 0:
+    if step > 0 and steps > math.ldexp(layout.largest, -step):
         return overflowed
     return sign * math.ldexp(steps, step)
 
@@ -112,7 +113,7 @@ def _as_real(value: Any) -> float | int | Fraction | None:
     if isinstance(value, np.longdouble) and np.isfinite(value) and value:
         return Fraction(*value.as_integer_ratio())
     if isinstance(value, float) or (isinstance(value, np.generic) and dtypes.is_float(value.dtype)):
-        return float(value)  # type: ignore[arg-type]
+        return float(value)
     return value if isinstance(value, Fraction) else as_integer(value)
 
 

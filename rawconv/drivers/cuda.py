@@ -204,7 +204,7 @@ class CudaBackend(Backend):
     def variable(self, module: int, name: str) -> tuple[int, int]:
         address, size = c_uint64(), c_size_t()
         status = self._context.status("cuModuleGetGlobal_v2", byref(address), byref(size), module, name.encode())
-        if status == Status.NOT_FOUND:
+        if status in (Status.NOT_FOUND, Status.INVALID_VALUE):  # the second for the name of a kernel
             raise LoadError(f"there is no __device__ or __constant__ variable named {name!r}")
         if status:
             self._driver.fail(status, f"looking up {name!r}")

@@ -118,7 +118,7 @@ def _call(name: str, *args: Any) -> list[Any]:
     status, *results = getattr(_bindings(), name)(*args)
     if status:
         raise CompileError(f"{name} failed: {status.name}")
-    return results
+    return list(results)
 
 
 def _fetch(what: str, program: Any) -> bytes:

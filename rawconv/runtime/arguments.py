@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 # What the full checks have met, so that the quick ones know it next time without importing any framework.
 known_types: dict[tuple[str, str], set[type]] = collections.defaultdict(set)  # by device and framework
 known_dtypes: dict[str, set[Any]] = collections.defaultdict(set)  # a framework's own dtype objects, by name
+ANY_DTYPE = "any"
 
 _HOW_TO_CONVERT = {"torch": "{name}.to(torch.%s)"}
 _HOW_TO_COMPACT = {"torch": "{name}.contiguous()", "cupy": "cupy.ascontiguousarray({name})"}
@@ -123,11 +124,12 @@ def _holds(dtype: np.dtype[Any], pointee: Type) -> bool:
 def _remember(found: ArrayInfo) -> None:
     # Complex tensors may be lazily conjugated, and subclasses may hold anything, so those always get the full checks.
     kind = type(found.source)
-    if found.framework in ("torch", "cupy") and found.device != "cpu" and found.dtype.kind != "c":
-        if kind.__module__.partition(".")[0] == found.framework and kind.__name__ in ("Tensor", "Parameter", "ndarray"):
-            known_types[found.device, found.framework].add(kind)
-            known_dtypes[dtypes.name_of(found.dtype)].add(found.source.dtype)
-            known_dtypes[""].add(found.source.dtype)
+    if found.framework not in ("torch", "cupy") or found.device == "cpu" or found.dtype.kind == "c":
+        return
+    if kind.__module__.partition(".")[0] == found.framework and kind.__name__ in ("Tensor", "Parameter", "ndarray"):
+        known_types[found.device, found.framework].add(kind)
+        known_dtypes[dtypes.name_of(found.dtype)].add(found.source.dtype)
+        known_dtypes[ANY_DTYPE].add(found.source.dtype)
 
 
 def owners(value: Any) -> Iterator[object]:

@@ -135,13 +135,13 @@ class DeviceArray:
         from rawconv.runtime import foreign
 
         found = foreign.describe(source)
-        if found and (found.device, found.dtype, found.shape) == (self.device.spec, self.dtype, self.shape):
-            if found.contiguous and self.contiguous:
-                if stream is None:
-                    self.device.synchronize()
-                view = foreign.as_device_array(source, self.device)
-                self._queue("copy", self.address, view.address, stream, view.owner)
-                return self
+        alike = found and (found.device, found.dtype, found.shape) == (self.device.spec, self.dtype, self.shape)
+        if found and alike and found.contiguous and self.contiguous:
+            if stream is None:
+                self.device.synchronize()
+            owner = source.owner if isinstance(source, DeviceArray) else source
+            self._queue("copy", self.address, found.address, stream, owner)
+            return self
         host = foreign.to_host(source, self.dtype)
         if host.shape != self.shape:
             raise ArgumentError(f"got an array of shape {host.shape} to copy from, expected {self.shape}")
@@ -290,7 +290,7 @@ class DeviceArray:
         copy: bool | None = None,
     ) -> object:
         place = self.__dlpack_device__() if dl_device is None else tuple(dl_device)
-        if place == dlpack.HOST:
+        if place == dlpack.HOST and not self.device.info.emulated:
             if copy is False:
                 raise BufferError("a DeviceArray reaches the host only as a copy")
             host = self.numpy()

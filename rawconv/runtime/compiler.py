@@ -1,10 +1,11 @@
 """`rc.compile`: CUDA or HIP C++ to a code object, cached on disk."""
 
 import dataclasses
+import functools
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -62,6 +63,7 @@ def compile(
 
 
 def _check_output(target: str, output: str | None) -> Any:
+    allowed: tuple[str, ...]
     if re.fullmatch(r"sm_\d+[af]?", target):
         allowed = ("ptx", "cubin")
     elif re.fullmatch(r"gfx[\w:+-]+", target):
@@ -96,20 +98,20 @@ def _define_flags(defines: Mapping[str, Any]) -> list[str]:
 def _cached(
     source: str, filename: str, target: str, output: Any, flags: Sequence[str], names: Sequence[str]
 ) -> tuple[bytes, dict[str, str]]:
+    build: Callable[..., Any]
     if output == "hsaco":
         from rawconv.drivers import hiprtc
 
-        compiler, extra = (hiprtc.compile_source, f"hiprtc {hiprtc.version()}"), {}
+        build, identity = hiprtc.compile_source, f"hiprtc {hiprtc.version()}"
     else:
         identity = f"nvrtc {nvrtc.version()} {nvrtc.toolkit_includes()} {nvrtc.HEADERS}"
-        compiler, extra = (nvrtc.compile_source, identity), {"output": output}
-    build, identity = compiler
+        build = functools.partial(nvrtc.compile_source, output=output)
     headers = _user_headers(source, flags)
     key = storage.cache_key(identity, source, json.dumps([filename, target, output, flags, names]), *headers or ())
     if headers is not None and (entry := storage.cache_read(_CACHE_SECTION, key)):
         aliases, _, data = entry.partition(b"\n")
         return data, json.loads(aliases)
-    compiled = build(source, target=target, options=flags, names=names, filename=filename, **extra)
+    compiled = build(source, target=target, options=flags, names=names, filename=filename)
     if headers is not None:
         storage.cache_write(_CACHE_SECTION, key, json.dumps(compiled.aliases).encode() + b"\n" + compiled.data)
     return compiled.data, compiled.aliases

@@ -137,7 +137,11 @@ def _plan(kind: Type, device: "Device") -> tuple[str, str, dict[str, Any]]:
     if kind.size == Pointer().size and (maybe_pointer or isinstance(kind, Pointer)):
         pointee = kind.pointee if isinstance(kind, Pointer) else None
         if pointee is None or isinstance(pointee, Opaque):
-            return "Q", _ADDRESS.format(mark="_home"), {"mark": device, "dtypes": arguments.known_dtypes[""]}
+            return (
+                "Q",
+                _ADDRESS.format(mark="_home"),
+                {"mark": device, "dtypes": arguments.known_dtypes[arguments.ANY_DTYPE]},
+            )
         element = pointee.element if isinstance(pointee, Vector) else pointee
         if isinstance(element, Scalar):
             check = _ADDRESS.format(mark="_tag")

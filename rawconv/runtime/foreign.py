@@ -159,7 +159,7 @@ def _on_cpu_device(storage: Any, address: int) -> int:
         device = Device("cpu")
         known = place, Resource(device, device.backend.map_host(*place), device.backend.unmap_host)
         _mapped_storages[key] = known
-    return known[1].handle + address - place[0]
+    return known[1].handle + address - int(place[0])
 
 
 def _cupy(array: Any) -> ArrayInfo:

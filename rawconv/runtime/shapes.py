@@ -14,7 +14,7 @@ def integers(values: Shape, what: str) -> tuple[int, ...]:
     try:
         if hasattr(values, "__len__"):
             return tuple(map(operator.index, values))  # type: ignore[arg-type]
-        return (operator.index(values),)  # type: ignore[arg-type]
+        return (operator.index(values),)
     except TypeError:
         raise ArgumentError(f"{what} is an integer or a sequence of integers, not {values!r}") from None
 

@@ -1,0 +1,84 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import rawconv as rc
+from rawconv.drivers import nvrtc
+
+VALUE = 'extern "C" __global__ void value(int* out) { *out = VALUE; }\n'
+
+
+def result(device, code):
+    out = device.zeros(1, "int32")
+    device.load(code).kernel()[1, 1](out)
+    return out.numpy()[0]
+
+
+def test_defines_from_many_threads(device):
+    with ThreadPoolExecutor(3) as pool:
+        codes = list(pool.map(lambda value: rc.compile(VALUE, target=device, defines={"VALUE": value}), (5, 6, True)))
+    assert [result(device, code) for code in codes] == [5, 6, 1]
+
+
+def test_templates_are_found_as_they_were_written(device, build):
+    source = "typedef short word; template <class T, int N> __global__ void add(T* x) { *x += N; }"
+    for _ in range(2):  # compiled, then from the cache
+        module, x = build(source, names=["add<word, 1 + 2>", "add<float, 1>"]), device.zeros(1, "int16")
+        module.kernel("add<word, 1 + 2>")[1, 1](x)
+        assert x.numpy()[0] == 3
+
+
+def test_a_changed_header_is_noticed(device, tmp_path):
+    (tmp_path / "deep").mkdir()
+    (tmp_path / "deep" / "outer.h").write_text('#include "inner.h"')
+    (tmp_path / "kernel.cu").write_text('#include "deep/outer.h"\n' + VALUE)
+    by_macro = '#define HEADER "deep/inner.h"\n#include HEADER\n' + VALUE
+    for value in (1, 2):
+        (tmp_path / "deep" / "inner.h").write_text(f"#define VALUE {value}")
+        assert result(device, rc.compile(tmp_path / "kernel.cu", target=device)) == value
+        assert result(device, rc.compile(by_macro, target=device, include_dirs=[tmp_path])) == value
+
+
+def test_the_cache_is_used_and_survives_damage(monkeypatch, tmp_path):
+    monkeypatch.setenv("RAWCONV_CACHE", str(tmp_path))
+    calls, real = [], nvrtc.compile_source
+    monkeypatch.setattr(nvrtc, "compile_source", lambda *args, **options: calls.append(1) or real(*args, **options))
+
+    def build(target="sm_80"):
+        return rc.compile(VALUE, target=target, defines={"VALUE": 1}).images[0].data
+
+    assert (build(), len(calls)) == (build(), 1)
+    (entry,) = (tmp_path / "compiled-v1").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-9])
+    assert b"ret;" in build()
+    assert b"sm_86" in build("sm_86")
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("output", ["ptx", "cubin"])
+def test_a_named_target_needs_no_gpu(output):
+    source = "#include <cstdint>\n#include <cuda_fp16.h>\n__global__ void f(__half h, std::uint8_t* out) { *out = h; }"
+    (image,) = rc.compile(source, target="sm_90a", output=output).images
+    (signature,) = image.kernels.values()
+    assert (image.format, image.target, [param.offset for param in signature.params]) == (output, "sm_90a", [0, 8])
+
+
+def test_an_error_carries_the_log(device):
+    with pytest.raises(rc.CompileError, match=r"(?s)mine\.cu.*VALUE"):
+        rc.compile(VALUE, target=device, filename="mine.cu")
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "words"),
+    [
+        ("kernel.cu", {}, "pathlib.Path"),
+        (np.zeros(1), {}, "expected source text"),
+        (VALUE, {"target": "h100"}, "as the target"),
+        (VALUE, {"output": "hsaco"}, "expected 'ptx' or 'cubin'"),
+        (VALUE, {"defines": ["VALUE=1"]}, "expected a dict"),
+    ],
+)
+def test_misuse_is_refused(source, options, words):
+    with pytest.raises(rc.ArgumentError, match=words):
+        rc.compile(source, **{"target": "sm_80"} | options)
