@@ -54,6 +54,7 @@ class Call:
 
     device: Device
     uploads: Uploads
+    single: bool  # a launcher's: its parameters are the kernel's own, so it has no workspace
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     arrays: list[Found] = field(default_factory=list)
@@ -100,7 +101,7 @@ def prepare(
 ) -> Call:
     if not (callable(launch) and all(hasattr(launch, needed) for needed in ("device", "name", "params", "on"))):
         raise ArgumentError(f"got {type(launch).__name__}, expected a launcher (kernel[grid, block]) or a plan")
-    call, params = Call(launch.device, {} if uploads is None else uploads), launch.params
+    call, params = Call(launch.device, {} if uploads is None else uploads, isinstance(launch, Launcher)), launch.params
 
     def visit(value: Any, position: int | None) -> Any:
         if position is None or position >= len(params):

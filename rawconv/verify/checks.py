@@ -159,7 +159,12 @@ def _nondeterministic(difference: str) -> Finding:
 
 
 def _bits(buffer: Buffer, regions: Sequence[Bytes]) -> NDArray[Any]:
-    return numbers.bits(buffer.view.over(regions[buffer.view.region]))
+    values = buffer.view.over(regions[buffer.view.region])
+    if values.dtype.names:  # nobody writes a struct's padding
+        from numpy.lib.recfunctions import repack_fields
+
+        values = repack_fields(values, recurse=True)
+    return numbers.bits(values)
 
 
 def _holds(buffer: Buffer, regions: Sequence[Bytes], byte: int) -> Mask:

@@ -70,6 +70,8 @@ def working_type(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
     widest = np.result_type(np.float32, *(np.float32 if is_ml_dtype(dtype) else dtype for dtype in dtypes))
     if any(family(dtype) == "complex" for dtype in dtypes):
         return np.result_type(widest, np.complex128)
+    if any(family(dtype) == "float" for dtype in dtypes) and any(dtype in ("i8", "u8") for dtype in dtypes):
+        return np.dtype(np.longdouble)
     return widest if all(dtype.itemsize <= 2 for dtype in dtypes) else np.result_type(widest, np.float64)
 
 

@@ -13,6 +13,7 @@ Mask = NDArray[np.bool_]
 
 CHANCE = 1e-3  # a pattern is named only if scattered errors would form it less often than this
 SOLID = 0.75  # some elements of a missed tile are right by luck
+MIN_TILE = 8
 MAX_TILE = 1024
 MAX_PERIOD = 256
 PERIOD_WINDOW = 1 << 16
@@ -88,7 +89,7 @@ def _tile_before(first: int, length: int) -> int | None:
     if first and length - first <= tile:
         return tile
     return next(
-        (size for size in range(length - first, min(first, MAX_TILE) + 1) if first % size == 0 == size % 8), None
+        (size for size in range(length - first, min(first, MAX_TILE) + 1) if first % size == 0 == size % MIN_TILE), None
     )
 
 
@@ -119,7 +120,7 @@ def _tail(mask: Mask, wrong: int, axes: Sequence[_Axis]) -> Finding | None:
     first, stop = _span(mask.reshape(-1))
     length = mask.size - first
     whole_rows = len(axes) > 1 and first % (mask.size // len(axes[0].hit)) == 0
-    if stop < mask.size or whole_rows or wrong < SOLID * length or length > mask.size // 2:
+    if stop < mask.size or whole_rows or wrong < SOLID * length or length > mask.size // 2 or first < MIN_TILE:
         return None
     message = f"only the last tile is wrong: the last {counted(length, 'element')}, from position {first}"
     return Finding("last-tile", f"{message}, as if the tail were missed")

@@ -92,6 +92,7 @@ class _Slot:
     address: int
     certain: bool  # that it is a pointer, by its type
     label: str
+    position: int | None  # among the kernel's arguments
     recipe: dict[str, Any] | None = None
 
 
@@ -116,6 +117,7 @@ class _Recorder:
         self._known = [_Known(f.array, f.name, f.position, f.const, source=f.source) for f in call.arrays]
         self._raw = {address: (name, position) for name, position, address in call.addresses}
         self._has_arguments = bool(call.args or call.kwargs)  # a raw launch has only bytes
+        self._single = call.single
         self._hidden: list[str] = []
         self._notes: list[str] = []
         for number, module in enumerate(self._modules):
@@ -129,11 +131,12 @@ class _Recorder:
         extents = [known.array.extent for known in self._known]
         if any(low <= slot.address < high for low, high in extents):
             return True
-        name, position = self._raw.get(slot.address, (slot.label, None))
+        passed = slot.position if self._single and self._has_arguments else None
+        name, position = self._raw.get(slot.address, (slot.label, passed))
         title = Buffer.title_of(name, position)
         if allocation := self._device.allocation_at(slot.address):
             start, size = allocation
-            if slot.address in self._raw:
+            if position is not None:
                 self._notes.append(f"{title} is a raw address, which hides its buffer; its whole allocation was taken")
             elif self._has_arguments:
                 name = f"workspace {sum(known.private for known in self._known) + 1}"
@@ -208,15 +211,16 @@ def _values(launch: Launch) -> list[bytes]:
 def _slots(launch: Launch) -> Iterator[_Slot]:
     for number, (param, value) in enumerate(zip(launch.kernel.signature.explicit, _values(launch), strict=True)):
         taken = 0
+        position = launch.kernel.params.index(param) if param in launch.kernel.params else None
         for at, certain, path in _words(param.type, param.size, 0, ""):
-            label = (param.name or f"argument {number + 1}") + path
+            label = (param.name or f"argument {(number if position is None else position) + 1}") + path
             if at < taken:
                 continue
             if found := tensor_maps.find(value[at : at + TENSOR_MAP_SIZE]):
                 taken = at + TENSOR_MAP_SIZE
-                yield _Slot(number, at, found.address, True, label, found.recipe)
+                yield _Slot(number, at, found.address, True, label, position, found.recipe)
             elif address := int.from_bytes(value[at : at + POINTER_SIZE], "little"):
-                yield _Slot(number, at, address, certain, label)
+                yield _Slot(number, at, address, certain, label, position)
 
 
 def _words(kind: Type, size: int, start: int, path: str) -> Iterator[tuple[int, bool, str]]:

@@ -65,6 +65,10 @@ def test_wide_integers_are_not_rounded(first, second):
     assert rc.compare(np.array([2**62 + 1], first), np.array([2**62], second), ulps=1)
 
 
+def test_wide_integers_are_not_rounded_to_meet_floats():
+    assert not rc.compare(np.array([2**53 + 1]), np.array([2.0**53]))
+
+
 def test_integers_do_not_wrap():
     assert rc.compare(np.array([127], "int8"), np.array([-128], "int8"), atol=1).max_error == 255
     assert not rc.compare(np.array([0], "uint8"), np.array([255], "uint8"), ulps=1)

@@ -102,7 +102,8 @@ def test_pointers_in_a_ctypes_struct_are_followed(device, module):
 
     x, first, second = device.array(integers()), device.zeros(N, "f"), device.zeros(N - 1, "f")
     job = Job(x.address, N, (first.address, second.address))
-    assert rc.guard(launcher(module, "fan_out"), job, check=False).kinds == ("overrun",)
+    with pytest.warns(UserWarning, match=r"argument 1 \(byte \d+\) is a raw address"):
+        assert rc.guard(launcher(module, "fan_out"), job, check=False).kinds == ("overrun",)
     assert np.array_equal(first.numpy(), integers())
 
 
@@ -112,6 +113,18 @@ def test_a_raw_address_is_owned_up_to(device, saxpy):
         report = rc.guard(saxpy, 1.0, integers(), rc.ptr(y.address), N)
     assert "hides its buffer" in str(report)
     assert np.array_equal(y.numpy(), integers())
+
+
+def test_an_address_passed_as_a_number_is_owned_up_to(device, module):
+    x = device.array(integers())
+    with pytest.warns(UserWarning, match="argument 1 is a raw address"):
+        rc.guard(launcher(module, "copy"), x.address, np.zeros(N, "f"), N, 1, 1, outputs=[1], expected=integers())
+
+
+def test_a_structs_padding_need_not_be_written(module):
+    padded = np.zeros(N, np.dtype({"names": ["value"], "formats": ["f4"], "itemsize": 8}))
+    assert rc.guard(launcher(module, "copy"), integers(), padded, N, 1, 2, outputs=[1])
+    assert np.array_equal(padded["value"], integers())
 
 
 def test_a_foreign_raw_address_cannot_be_isolated(device, saxpy):
