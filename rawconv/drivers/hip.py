@@ -14,6 +14,7 @@ from rawconv.drivers.hip_launch import HipLaunch
 from rawconv.errors import ArgumentError, DeviceError, LoadError, NoDeviceError, OutOfMemoryError
 from rawconv.objects.image import Image
 
+_FIRST_WITH_GRAPHS = (5, 3)
 _MAX_ALLOCATION = 2**63 - 1  # ctypes would wrap a larger size silently
 
 
@@ -174,6 +175,8 @@ class HipBackend(Backend):
             return float(self._api.get("hipEventElapsedTime", start, stop))
 
     def begin_capture(self, stream: int) -> None:
+        if tuple(map(int, self.info.driver.split("."))) < _FIRST_WITH_GRAPHS:
+            raise DeviceError(f"HIP {self.info.driver} cannot capture launches in a graph: it runs them at once")
         # Relaxed, so that an array which the collector frees meanwhile does not spoil the capture.
         self._call("hipStreamBeginCapture", stream, Constant.hipStreamCaptureModeRelaxed)
 

@@ -1,5 +1,6 @@
 """hiprtc over ctypes: HIP C++ in, an HSACO out. It needs no GPU."""
 
+import contextlib
 import ctypes
 import functools
 import re
@@ -36,17 +37,20 @@ class Compiled(NamedTuple):
     log: str
 
 
+def _find() -> ctypes.CDLL:
+    try:
+        return hip_library.load("hiprtc")
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            runtime = hip_library.load("amdhip64")
+            if hasattr(runtime, "hiprtcCreateProgram"):  # HIP 5 has it there
+                return runtime
+        raise CompileError(f"there is no compiler for AMD GPUs: {error}") from None
+
+
 @functools.cache
 def _library() -> ctypes.CDLL:
-    try:
-        library = hip_library.load("hiprtc")
-    except OSError as error:
-        try:
-            library = hip_library.load("amdhip64")  # which holds hiprtc in HIP 5
-        except OSError:
-            library = None
-        if library is None or not hasattr(library, "hiprtcCreateProgram"):
-            raise CompileError(f"there is no compiler for AMD GPUs: {error}") from None
+    library = _find()
     for name, (result, *parameters) in PROTOTYPES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, parameters

@@ -1,4 +1,4 @@
-"""Tests run through the real libamdhip64 on gfx942, each group in a process of its own."""
+"""Tests run through the real libamdhip64, each group in a process of its own: 6.3 on gfx942, and 5.2 on gfx90a."""
 
 import subprocess
 import sys
@@ -12,11 +12,11 @@ from tests.amd.rig import installation
 ROOT = Path(__file__).parents[2]
 
 
-def on_the_rig(folder, *arguments, gpus=1):
+def on_the_rig(folder, *arguments, environment=None, gpus=1):
     """pytest's output, and the numbers of tests that passed and failed."""
     report = folder / "report.xml"
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"--junitxml={report}", *arguments]
-    environment = installation.emulating_environment() | {"RAWCONV_RIG_GPUS": str(gpus)}
+    environment = (environment or installation.emulating_environment()) | {"RAWCONV_RIG_GPUS": str(gpus)}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=280)
     output = done.stdout + done.stderr
     assert done.returncode in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED), output
@@ -33,6 +33,15 @@ def test_the_runtimes_tests(tmp_path):
 def test_the_back_ends_tests_with_two_gpus(tmp_path):
     output, passed, failed = on_the_rig(tmp_path, "tests/amd/on_hip", "tests/amd/on_stand_in", gpus=2)
     assert passed and not failed and "skipped" not in output, output
+
+
+def test_hip_5(tmp_path):
+    paths = ("tests/amd/on_hip", "tests/amd/on_stand_in/hip_5.py", "tests/runtime/test_array.py")
+    too_new = "(cooperative and hidden) or another_target or from_the_shipped_source"
+    output, passed, failed = on_the_rig(
+        tmp_path, *paths, "-k", f"not ({too_new})", environment=installation.hip_5_environment()
+    )
+    assert not failed and passed > 50, output
 
 
 def test_a_fault_in_the_interpreter_fails_a_test_that_checks_nothing(tmp_path):

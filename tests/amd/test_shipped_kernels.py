@@ -79,6 +79,24 @@ def test_real_numbers_and_activations_stay_within_the_reference_bound(target, dt
 
 
 @pytest.mark.parametrize("target", toolchain.TARGETS)
+def test_offsets_past_32_bits(target):
+    """The strides are so long that only the corners of a 9 GB input are read, and only their pages exist."""
+    side, device, rng = 66_000, emulated_device(target), np.random.default_rng(0)
+    problem = rc.ConvProblem(2, 1, 3, (side, side), (1, 1), stride=side - 1, dtype="int8")
+    corners, w = rng.integers(1, 100, (2, 1, 2, 2), "i1"), rng.integers(1, 100, problem.w_shape, "i1")
+    x, y = device.empty(problem.x_shape, "i1"), device.empty(problem.y_shape, "i4")
+    for n, c, row, column in np.ndindex(corners.shape):
+        x[n, c, row * (side - 1), column * (side - 1) :][:1].fill(corners[n, c, row, column])
+    for family, candidate in prebuilt_candidates(problem, device.info):
+        y.fill(0)
+        weights, program = device.array(w), family.build(problem, device, candidate.config)
+        for step in program.bind(Buffers(x.address, weights.address, y.address)):
+            step.launcher(*step.args)
+        assert np.array_equal(y.numpy(), corners.astype("i4") * w.reshape(3, 1, 1)), family.name
+    x.free()
+
+
+@pytest.mark.parametrize("target", toolchain.TARGETS)
 def test_the_public_functions_choose_a_shipped_kernel(target, monkeypatch):
     monkeypatch.setenv("RAWCONV_NO_COMPILE", "1")
     device, rng = emulated_device(target), np.random.default_rng(0)

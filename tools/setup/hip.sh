@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what the AMD tests run against, outside the tree: the HIP runtime, and the headers of HIP 5, 6 and 7.
+# Installs what the AMD tests run against, outside the tree: the runtimes of HIP 5 and 6, and the headers of HIP 5, 6 and 7.
 # A part that cannot be had is left out, and the tests that need it then skip.
 set -u
 rig=${RAWCONV_RIG:-${XDG_CACHE_HOME:-$HOME/.cache}/rawconv-rig}
@@ -11,9 +11,10 @@ hip_runtime() {
 }
 
 # Debian 12 has HIP 5.2. The library is unpacked, not installed, so that nothing else on the machine finds it.
+# It also needs libllvm15, which llvm.sh installs.
 debian_packages() {
   command -v apt-get >/dev/null || return 1
-  local packages=(libamdhip64-dev libamdhip64-5)
+  local packages=(libamdhip64-dev libamdhip64-5 libamd-comgr2 libnuma1)
   apt-get download -qq "${packages[@]}" 2>/dev/null || { apt-get update -qq && apt-get download -qq "${packages[@]}"; } ||
     return 1
   for package in ./*.deb; do dpkg-deb --extract "$package" . || return 1; done

@@ -2,7 +2,9 @@
 
 import bisect
 import collections
+import ctypes
 import mmap
+import sys
 import threading
 
 import numpy as np
@@ -12,6 +14,7 @@ from tests.amd.isa.errors import Fault
 # Flat addresses in these two 4 GiB windows mean LDS and scratch. No host pointer lies so high.
 LDS_APERTURE, SCRATCH_APERTURE = 1 << 60, 1 << 61
 _GAP = 1 << 20  # of unused addresses after each allocation, so that an overrun cannot land in the next
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # so that a huge array costs only the pages touched
 _POISON_BYTE = 0xFF
 _POISONED_UP_TO = 1 << 22
 
@@ -38,18 +41,27 @@ class Bytes:
 
 class Allocation(Bytes):
     def __init__(self, size):
-        self.pages = mmap.mmap(-1, size + _GAP, mmap.MAP_PRIVATE)
+        self.pages = mmap.mmap(-1, size + _GAP, mmap.MAP_PRIVATE | _MAP_NORESERVE)
         super().__init__(np.frombuffer(self.pages, np.uint8))
         self.start, self.size = self.data.ctypes.data, size
         self.data[: min(size + 4, _POISONED_UP_TO)] = _POISON_BYTE
 
 
+class PinnedRange(Bytes):
+    """Host memory that is someone else's, and that kernels may use."""
+
+    def __init__(self, start, size):
+        super().__init__(np.frombuffer((ctypes.c_char * size).from_address(start), np.uint8))
+        self.start, self.size = start, size
+
+
 class GlobalMemory:
-    """Device addresses are host addresses, but a kernel may touch only what was allocated here."""
+    """Device addresses are host addresses, but a kernel may touch only what was allocated or pinned here."""
 
     def __init__(self, capacity):
         self.capacity = capacity
         self._allocations = ()  # in order of address; replaced, never changed, since kernels run in other threads
+        self.pinned = {}  # by address
         self._lock = threading.RLock()
         self._freed = collections.deque(maxlen=256)  # kept mapped, so that their addresses are not soon used again
 
@@ -85,6 +97,9 @@ class GlobalMemory:
         index = bisect.bisect_right(allocations, address, key=lambda allocation: allocation.start) - 1
         if index >= 0 and address + size <= allocations[index].start + allocations[index].size:
             return allocations[index]
+        for pinned in list(self.pinned.values()):
+            if pinned.start <= address <= pinned.start + pinned.size - size:
+                return pinned
         near = min(allocations, key=lambda it: abs(it.start + it.size // 2 - address) - it.size // 2)
         raise Fault(
             f"out of bounds: {verb} {size} bytes at {address:#x}, "

@@ -28,7 +28,7 @@ def kernel(device):
     return device.load(rc.compile(SOURCE, target=device)).kernel("sizes", "unsigned* out, unsigned char extra")
 
 
-@pytest.mark.parametrize("cooperative", [False, True])
+@pytest.mark.parametrize("cooperative", [False, True], ids=["plain", "cooperative"])
 def test_hip_fills_the_hidden_arguments(device, kernel, cooperative):
     out = device.zeros(5, "u4")
     kernel.launcher((2, 3), (5, 1, 4), cooperative=cooperative)(out, 200)
@@ -38,7 +38,7 @@ def test_hip_fills_the_hidden_arguments(device, kernel, cooperative):
 def test_raw_takes_the_explicit_arguments_up_to_the_whole_segment(device, kernel):
     out, launch, segment = device.zeros(5, "u4"), kernel.launcher(3, 1), kernel.signature.segment_size
     explicit = struct.pack("<QB", out.address, 9)
-    for size in len(explicit), 16, segment:
+    for size in len(explicit), 12, segment:
         out.fill(0)
         launch.raw(explicit.ljust(size, b"\xff"))
         assert out.numpy().tolist() == [3, 1, 1, 1, 9]

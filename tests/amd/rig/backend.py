@@ -31,7 +31,7 @@ def describe(target):
         name=f"{target} interpreter",
         target=target if target == "gfx1100" else f"{target}:sramecc+:xnack-",
         driver="0.0",
-        memory=4 << 30,
+        memory=16 << 30,
         multiprocessors=compute_units,
         warp_size=32 if target == "gfx1100" else 64,
         max_threads=1024,

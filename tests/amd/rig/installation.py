@@ -1,5 +1,6 @@
 """What tools/setup/hip.sh installed, and the stand-in HSA runtime built against it."""
 
+import ctypes.util
 import os
 import re
 import tempfile
@@ -16,7 +17,7 @@ STAND_IN_NAME = "libhsa-runtime64.so.1"
 
 # HIP calls these, and there is nothing to do. Any other function that the stand-in lacks fails, and says so.
 _NOTHING_TO_DO = re.compile(
-    r"hsa_(shut_down|amd_agents_allow_access|amd_coherency_set_type|amd_memory_unlock|memory_(de)?register"
+    r"hsa_(shut_down|amd_agents_allow_access|amd_coherency_set_type|memory_(de)?register"
     r"|amd_profiling_(async_copy_enable|set_profiler_enabled)|amd_queue_set_priority|queue_destroy|signal_destroy"
     r"|code_object_reader_destroy|executable_freeze|executable_iterate_symbols)"
 )
@@ -84,3 +85,12 @@ def emulating_environment():
         "PYTEST_PLUGINS": "tests.amd.rig.plugin",
         "GPU_FORCE_BLIT_COPY_SIZE": "0",  # copies to and from the host go to the copy engine, not to a kernel
     }
+
+
+def hip_5_environment():
+    """Likewise with Debian's HIP 5.2, whose newest chip is gfx90a."""
+    if not ctypes.util.find_library("LLVM-15"):
+        toolchain.unavailable("HIP 5.2 needs libllvm15: run tools/setup/llvm.sh")
+    libraries = installed("hip-5") / "lib/x86_64-linux-gnu"
+    variables = {"ROCM_PATH": "", "LD_PRELOAD": "", "LD_LIBRARY_PATH": str(libraries), "RAWCONV_RIG_TARGET": "gfx90a"}
+    return emulating_environment() | variables

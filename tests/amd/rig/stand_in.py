@@ -9,9 +9,8 @@ import traceback
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_uint64, c_void_p
 
 from tests.amd.isa.dispatch import Machine, Packet
+from tests.amd.isa.memory import PinnedRange
 from tests.amd.rig.installation import stand_in_library
-
-TARGET = "gfx942:sramecc+:xnack-"
 
 
 class Hooks(ctypes.Structure):
@@ -23,6 +22,8 @@ class Hooks(ctypes.Structure):
         ("free_memory", CFUNCTYPE(c_uint64)),
         ("allocate", CFUNCTYPE(c_uint64, c_uint64)),
         ("free", CFUNCTYPE(None, c_uint64)),
+        ("pin", CFUNCTYPE(None, c_uint64, c_uint64)),
+        ("unpin", CFUNCTYPE(None, c_uint64)),
         ("load", CFUNCTYPE(c_uint64, c_void_p, c_uint64)),
         ("unload", CFUNCTYPE(None, c_uint64)),
         ("find_symbol", CFUNCTYPE(c_uint64, c_uint64, c_char_p, POINTER(c_uint64))),
@@ -33,11 +34,11 @@ class Hooks(ctypes.Structure):
 class StandIn:
     """An exception cannot pass through HIP, so each is kept in `failures` until `raise_failures`, or exit."""
 
-    def __init__(self, gpus):
+    def __init__(self, target, gpus):
         self.machine, self.failures, self.last_gpu = Machine(), [], None
         self._library = ctypes.CDLL(str(stand_in_library()), ctypes.RTLD_GLOBAL)
         self._hooks = Hooks.in_dll(self._library, "stand_in_hooks")
-        self._hooks.target, self._hooks.gpus = TARGET.encode(), gpus
+        self._hooks.target, self._hooks.gpus = f"{target}:sramecc+:xnack-".encode(), gpus
         self._functions = {name: kind(self._guarded(getattr(self, name))) for name, kind in Hooks._fields_[2:]}
         for name, function in self._functions.items():
             setattr(self._hooks, name, function)
@@ -75,6 +76,12 @@ class StandIn:
         if address:
             self.machine.memory.free(address)
 
+    def pin(self, address, size):
+        self.machine.memory.pinned[address] = PinnedRange(address, size)
+
+    def unpin(self, address):
+        self.machine.memory.pinned.pop(address, None)
+
     def load(self, image, size):
         return self.machine.load(ctypes.string_at(image, size)).base
 
@@ -94,4 +101,4 @@ class StandIn:
 def attach():
     # A collection inside a hook could free an array, and so call HIP from within HIP.
     gc.disable()
-    return StandIn(gpus=int(os.environ.get("RAWCONV_RIG_GPUS", "1")))
+    return StandIn(os.environ.get("RAWCONV_RIG_TARGET", "gfx942"), int(os.environ.get("RAWCONV_RIG_GPUS", "1")))

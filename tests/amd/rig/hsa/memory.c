@@ -63,7 +63,13 @@ hsa_status_t hsa_amd_memory_pool_free(void* address) {
 
 hsa_status_t hsa_amd_memory_lock_to_pool(void* host, size_t size, hsa_agent_t* agents, int count,
                                          hsa_amd_memory_pool_t pool, uint32_t flags, void** out) {
+  stand_in_hooks.pin((uint64_t)host, size);
   ANSWER(void*, host);
+}
+
+hsa_status_t hsa_amd_memory_unlock(void* host) {
+  if (stand_in_hooks.unpin) stand_in_hooks.unpin((uint64_t)host);
+  return HSA_STATUS_SUCCESS;
 }
 
 hsa_status_t hsa_amd_pointer_info(const void* address, hsa_amd_pointer_info_t* info, void* (*allocate)(size_t),

@@ -14,6 +14,8 @@ typedef struct {
   uint64_t (*free_memory)(void);
   uint64_t (*allocate)(uint64_t size);  // 0 if there is no room
   void (*free)(uint64_t address);
+  void (*pin)(uint64_t address, uint64_t size);
+  void (*unpin)(uint64_t address);
   uint64_t (*load)(const void* image, uint64_t size);  // the object's base, or 0
   void (*unload)(uint64_t base);
   uint64_t (*find_symbol)(uint64_t base, const char* name, uint64_t* size);  // its address, or 0
