@@ -18,7 +18,7 @@ from torch.nn import functional
 
 import rawconv as rc
 
-ROUNDS, CALLS = 31, 200  # few enough calls that the driver's queue never fills
+ROUNDS, CALLS = 21, 200  # few enough calls that the driver's queue never fills
 
 FIRST_CALL = """
 import time, torch
@@ -26,10 +26,11 @@ x = torch.randn(32, 64, 56, 56, device="cuda", dtype=torch.half).to(memory_forma
 w = torch.randn(64, 64, 3, 3, device="cuda", dtype=torch.half).to(memory_format=torch.channels_last)
 torch.cuda.synchronize()
 start = time.perf_counter()
-import rawconv as rc
-rc.conv(x, w, padding=1)
+from rawconv import conv
+imported = time.perf_counter()
+conv(x, w, padding=1)
 torch.cuda.synchronize()
-print(time.perf_counter() - start)
+print(f"import {imported - start:.3f} s, call {time.perf_counter() - imported:.3f} s")
 """
 
 
@@ -51,12 +52,13 @@ def repeated(memory_format: Any, with_bias: bool) -> list[float]:
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
-def first_calls() -> list[float]:
-    """Seconds from the import to the result: with our cache and the driver's empty, then in a later process."""
+def first_calls() -> list[str]:
+    """The times to import and to get a first result: with our cache and the driver's empty, then in a later process."""
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"RAWCONV_CACHE": f"{folder}/ours", "CUDA_CACHE_PATH": f"{folder}/driver"}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
         command = [sys.executable, "-c", FIRST_CALL]
-        return [float(subprocess.check_output(command, env=environment)) for _ in range(2)]
+        return [subprocess.check_output(command, env=environment, text=True).strip() for _ in range(2)]
 
 
 def main() -> None:
@@ -71,7 +73,7 @@ def main() -> None:
             print(f"{case:18} rawconv.conv {ours:5.1f}   F.conv2d {theirs:5.1f}", flush=True)
     if not options.skip_first_call:
         cold, later = first_calls()
-        print(f"first call, import included: {cold:.2f} s with empty caches, {later:.2f} s in a later process")
+        print(f"first call with empty caches: {cold}\nfirst call in a later process: {later}")
 
 
 if __name__ == "__main__":

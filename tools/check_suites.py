@@ -4,24 +4,33 @@ Reals must lie within the reference's bound and RMS model, and integers must mat
 compared, after being poisoned, and the bytes on both sides of it must stay as they were.
 
     python tools/check_suites.py [SUITE...] [--dtype fp16] [--layout nhwc] [--shard 0/2]
+
+With an empty cache, most of the time goes to compiling. RAWCONV_NO_COMPILE=1 checks the prebuilt kernels alone.
 """
 
 import argparse
 import contextlib
 import dataclasses
+import itertools
 import math
+import multiprocessing
 import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch.nn import functional
 
 import rawconv as rc
+from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops import choices, sources
+from rawconv.ops.choices import Choice
+from rawconv.ops.executable import Executable
+from rawconv.ops.family import Source
+from rawconv.ops.plan import Plan
 from rawconv.problems import suites
 from rawconv.problems.conv import LAYOUTS, ConvProblem
 from rawconv.problems.fields import INPUT_TYPES, NUMPY_NAMES
@@ -137,8 +146,8 @@ def variant(problem: ConvProblem, dtype: str, layout: str, kind: str) -> ConvPro
     return dataclasses.replace(problem, dtype=dtype, layout=layout, **requantised)
 
 
-def check(problem: ConvProblem, kind: str, device: Device, known: dict[str, Tensor]) -> tuple[str, str | None]:
-    """The kernel's name, and what is wrong. `known` holds the oracles that earlier checks of this data made."""
+def check(problem: ConvProblem, plan: Plan, kind: str, known: dict[str, Tensor]) -> str | None:
+    """What is wrong, if anything. `known` holds the oracles that earlier checks of this data made."""
     x = operand(problem.x_shape, problem, kind, 1)
     w = operand(problem.w_shape, problem, kind.removeprefix("wide "), 2)
     if "exact" not in known:
@@ -150,15 +159,14 @@ def check(problem: ConvProblem, kind: str, device: Device, known: dict[str, Tens
     memory = torch.full((size + 2 * MARGIN,), POISON, dtype=torch.uint8, device="cuda")
     y = memory[MARGIN:-MARGIN].view(torch_type(problem.out_dtype)).view(problem.y_shape)
     scale = 2.0 ** -math.ceil(math.log2(problem.depth) / 2 - 2) if problem.scaled else None
-    plan = rc.plan(problem, device)
     plan(x, w, y, scale=None if scale is None else torch.full((problem.k,), scale, device="cuda"))
 
     if (memory[:MARGIN] != POISON).any() or (memory[-MARGIN:] != POISON).any():
-        return plan.kernel, "it wrote outside the output"
+        return "it wrote outside the output"
     y = channels_first(y, problem.layout)
     if kind == "reals":
-        return plan.kernel, judge_reals(problem, y, known["exact"], known["magnitude"])
-    return plan.kernel, judge_integers(y, known["exact"], scale)
+        return judge_reals(problem, y, known["exact"], known["magnitude"])
+    return judge_integers(y, known["exact"], scale)
 
 
 def cases(problem: ConvProblem, options: argparse.Namespace) -> Iterator[tuple[str, list[ConvProblem]]]:
@@ -167,20 +175,31 @@ def cases(problem: ConvProblem, options: argparse.Namespace) -> Iterator[tuple[s
         yield kind, [variant(problem, dtype, layout, kind) for dtype in wanted for layout in options.layout or LAYOUTS]
 
 
-def warm_caches(problems: Sequence[ConvProblem], device: Device) -> None:
-    """Compile on every core what the plans will otherwise compile one by one."""
+def choose(problem: ConvProblem, info: DeviceInfo) -> Choice:
+    """What `rc.plan` would take."""
+    return choices.preferred(choices.offered(problem, info), info)[0]
 
-    def load(source: Any) -> None:
-        with contextlib.suppress(rc.Error):  # the check itself reports it
-            device.load(sources.prepare(source, device.info))
 
-    needed = set()
-    for problem in problems:
-        with contextlib.suppress(rc.Error):
-            needed |= set(choices.preferred(choices.offered(problem, device.info), device.info)[0].candidate.sources)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(load, needed))
-    print(f"{len(needed)} kernels are ready", file=sys.stderr)
+def compile_to_disk(source: Source, info: DeviceInfo) -> None:
+    with contextlib.suppress(rc.Error):  # the check itself reports it
+        sources.prepare(source, info)
+
+
+def choose_and_compile(problems: Sequence[ConvProblem], device: Device) -> dict[ConvProblem, Choice]:
+    """Use every core for what the plans would otherwise do one by one."""
+    start, infos = time.monotonic(), itertools.repeat(device.info)
+    sources.can_compile(device.info)  # once, before the workers are forked
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), multiprocessing.get_context("fork")) as pool:
+        chosen = dict(zip(problems, pool.map(choose, problems, infos, chunksize=4), strict=True))
+        needed = {source for choice in chosen.values() for source in choice.candidate.sources}
+        shipped = set(filter(sources.is_prebuilt, needed))
+        print(f"{len(shipped)} prebuilt kernels to load, and {len(needed - shipped)} to compile", file=sys.stderr)
+        compiling = pool.map(compile_to_disk, needed - shipped, infos)
+        with ThreadPoolExecutor() as threads:  # fills the driver's own cache
+            list(threads.map(lambda source: device.load(sources.object_path(source)), shipped))
+        list(compiling)
+    print(f"the kernels are ready after {time.monotonic() - start:.0f} s", file=sys.stderr)
+    return chosen
 
 
 def parse_options() -> argparse.Namespace:
@@ -199,7 +218,8 @@ def main() -> int:
     named = [item for suite in options.suites for item in suites.load(suite).items() if options.only in item[0]]
     named = named[first::step]
     device = Device("hip" if torch.version.hip else "cuda")
-    warm_caches([each for _, problem in named for _, group in cases(problem, options) for each in group], device)
+    problems = {each for _, problem in named for _, group in cases(problem, options) for each in group}
+    chosen = choose_and_compile(list(problems), device)
 
     checks = failures = 0
     for name, base in named:
@@ -208,15 +228,17 @@ def main() -> int:
             known.pop("exact", None)
             for problem in group:
                 try:
-                    kernel, fault = check(problem, kind, device, known)
+                    fault = check(problem, Plan(Executable(problem, device, [chosen[problem]], None)), kind, known)
                 except (rc.ProblemError, rc.CompileError, rc.LoadError, rc.ArgumentError) as error:
-                    kernel, fault = "no kernel", str(error)
+                    fault = str(error)
                 checks, failures = checks + 1, failures + (fault is not None)
                 if fault:
-                    print(f"FAILED {name} {problem.math} {problem.layout}, {kind}, {kernel}: {fault}", flush=True)
+                    print(
+                        f"FAILED {name} {problem.math} {problem.layout}, {kind}: {fault}\n  {chosen[problem].config}",
+                        flush=True,
+                    )
         print(f"{name}: {time.monotonic() - began:.1f} s", file=sys.stderr, flush=True)
         known.clear()
-        torch.cuda.empty_cache()
     seconds = time.monotonic() - start
     print(
         f"{checks - failures} of {checks} passed, over {len(named)} problems, in {seconds:.0f} s on {device.info.name}"

@@ -21,7 +21,7 @@ device_option = click.option(
 def safe(text: object, *, keep_newlines: bool = False) -> str:
     """The text with control and other unprintable characters escaped, so that it cannot drive a terminal."""
     text = str(text)
-    if text.isprintable():
+    if (text.replace("\n", "") if keep_newlines else text).isprintable():
         return text
     kept = "\n\t" if keep_newlines else ""
     return "".join(char if char.isprintable() or char in kept else ascii(char)[1:-1] for char in text)

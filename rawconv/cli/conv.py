@@ -118,6 +118,10 @@ def _run(entries: list[Entry], device_name: str | None, given: dict[str, Any], a
 
     device = Device(device_name)
     report = conv_report.Report(device.info, entries, as_json)
+    if len(entries) > 1 and not device.info.emulated:
+        with common.progress(len(entries)) as start:
+            for problem in trial.load_ahead([entry.problem for entry in entries], device, trial.Settings(**given)):
+                start(f"loading kernels: {problem.label}")
     status = 0
     try:
         with common.progress(len(entries)) as start:

@@ -12,13 +12,14 @@ from rawconv.errors import ArgumentError
 from rawconv.ops import planner
 from rawconv.ops.calls import INPUTS, Arrangement, Call
 from rawconv.ops.frameworks import framework_of, layout_of
-from rawconv.ops.strides import Layout
+from rawconv.ops.strides import Layout, memory_order
 from rawconv.problems.fields import INPUT_TYPES, listed, type_name
 from rawconv.runtime import foreign
 from rawconv.runtime.device import Device
 from rawconv.runtime.streams import stream_handle
 
 _ARRAYS = (*INPUTS, "out")
+_PER_CHANNEL = (_ARRAYS.index("bias"), _ARRAYS.index("scale"))
 _REMEMBERED_CALLS = 4096
 
 
@@ -40,7 +41,7 @@ def run(operation: Operation, options: tuple[Any, ...], arrays: Sequence[Any], d
     held, addresses, keys = [], [], []
     key: Hashable
     for slot, array in enumerate(arrays):
-        if array is None or (isinstance(array, float | int) and slot in (2, 3)):
+        if array is None or (slot in _PER_CHANNEL and isinstance(array, float | int)):
             keeper, address, key = None, 0, array
         elif slot and framework_of(array) is None:
             return _run_with_host_values(operation, options, arrays, slot, device, stream)
@@ -85,7 +86,7 @@ def _prepare(operation: Operation, options: tuple[Any, ...], arrays: Sequence[An
     if asked is not None and Device(asked) is not device:
         raise ArgumentError(f"the arrays are on {device}, but device={Device(asked)}. Move them, or pass NumPy arrays.")
     if arrays[1] is None:
-        raise ArgumentError("w: expected an array, got None")
+        raise ArgumentError("w: expected an array, got NoneType")
     if (out := foreign.describe(arrays[-1])) is not None and out.framework == "jax":
         raise ArgumentError("out is a JAX array, which must not be written to; use the result instead")
     numbers = {slot: value for slot, value in enumerate(arrays) if isinstance(value, float | int)}
@@ -122,7 +123,7 @@ def _run_with_host_values(
     operation: Operation, options: tuple[Any, ...], arrays: Sequence[Any], slot: int, device: Any, stream: Any
 ) -> Any:
     where = foreign.as_device_array(arrays[0]).device
-    if _ARRAYS[slot] not in ("bias", "scale"):
+    if slot not in _PER_CHANNEL:
         raise ArgumentError(f"x is on {where}, but {_ARRAYS[slot]} is in the host's memory. Put both in one place.")
     uploaded = _per_channel_from_host(_ARRAYS[slot], arrays[slot], where)
     return run(operation, options, [*arrays[:slot], uploaded, *arrays[slot + 1 :]], device, stream)
@@ -134,7 +135,10 @@ def _uploaded(name: str, array: Any, device: Device) -> Any:
     host = foreign.to_host(array)
     if type_name(host.dtype) not in INPUT_TYPES:
         raise ArgumentError(f"{name} is {host.dtype}; convert it to float16, bfloat16, float32 or int8")
-    return device.array(host)
+    order, back = memory_order(host.strides)
+    if host.flags.c_contiguous or not host.transpose(order).flags.c_contiguous:
+        return device.array(host)
+    return device.array(host.transpose(order)).transpose(*back)  # as it lies, so that its strides choose the kernel
 
 
 def _run_from_host(
@@ -149,7 +153,8 @@ def _run_from_host(
     result = run(operation, options, on_device, device, stream)
     if out is not None and not host_out:
         return out
-    host = result.numpy()
+    order, back = memory_order(result.strides)
+    host = result.transpose(*order).numpy().transpose(back)
     if out is None:
         return sys.modules["jax"].numpy.asarray(host) if type(arrays[0]).__module__.startswith("jax") else host
     out[...] = host

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from rawconv.errors import ArgumentError
-from rawconv.ops.strides import Layout, short_type_name
+from rawconv.ops.strides import Layout, memory_order, short_type_name
 from rawconv.problems.fields import ITEM_SIZES, NUMPY_NAMES
 from rawconv.runtime import foreign
 from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.device import Device
+from rawconv.runtime.pointers import ptr
 
 NO_CONTEXT = contextlib.nullcontext()
 
@@ -30,12 +31,9 @@ class Framework:
 
     def empty(self, layout: Layout, device: Device) -> tuple[Any, Any, int]:
         """A new array, what keeps its address valid, and that address."""
-        array = self._over(device.empty(math.prod(layout.shape), layout.dtype), layout)
+        order, back = memory_order(layout.strides)
+        array = device.empty(tuple(layout.shape[axis] for axis in order), layout.dtype).transpose(*back)
         return array, None, array.address
-
-    def _over(self, memory: DeviceArray, layout: Layout) -> DeviceArray:
-        order = sorted(range(len(layout.shape)), key=lambda axis: -layout.strides[axis])
-        return memory.reshape(*(layout.shape[axis] for axis in order)).transpose(*np.argsort(order).tolist())
 
     def current_stream(self, array: Any) -> int:
         return foreign.current_stream((array,)) or 0
@@ -115,7 +113,7 @@ class Jax(Framework):
 
 
 OURS = Framework()
-_BY_TYPE: dict[type, Framework | None] = {DeviceArray: OURS, np.ndarray: None}
+_BY_TYPE: dict[type, Framework | None] = {DeviceArray: OURS, np.ndarray: None, ptr: None}
 
 
 def framework_of(array: Any) -> Framework | None:

@@ -1,8 +1,9 @@
 """A problem made ready to run."""
 
+import contextlib
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from rawconv.abi.signature import Param
@@ -12,6 +13,7 @@ from rawconv.ops import strides
 from rawconv.ops.binding import Addresses, Bindings
 from rawconv.ops.executable import Executable
 from rawconv.ops.family import Buffers, Step
+from rawconv.ops.frameworks import OURS, Jax, framework_of
 from rawconv.problems.fields import ITEM_SIZES, NUMPY_NAMES
 from rawconv.runtime import foreign
 from rawconv.runtime.array import DeviceArray
@@ -84,6 +86,7 @@ class Plan:
         self.workspace_size = executable.program.workspace_size
         self.stream: Any = None
         self._tensors = _tensors(self.problem)
+        self._accepted: dict[str, Hashable] = {}  # the shape, strides, type and device that each last passed with
         device = self.device
         self._workspaces = Workspaces(executable, lambda size: device.zeros(size, "uint8"))
         self._bindings = Bindings(self._workspaces.bind)
@@ -134,13 +137,19 @@ class Plan:
             if value is not None:
                 field = "scaled" if name == "scale" else name
                 raise ArgumentError(f"{self.name}: got a {name}, but the problem was not planned with {field}=True")
-        if stream is None:
-            stream = foreign.current_stream((x, w, y)) if self.stream is None else self.stream
+        owners = [
+            (framework, array) for array in (x, w, y) if (framework := framework_of(array)) and framework is not OURS
+        ]
+        stream = self.stream if stream is None else stream
+        if stream is None and owners:
+            stream = owners[0][0].current_stream(owners[0][1])
         buffers = (addresses["x"], addresses["w"], addresses["y"], addresses.get("bias", 0), addresses.get("scale", 0))
         handle = stream_handle(stream, self.device)
         self._bindings.run(buffers, handle)
         if handle in self.device.captures:
             self.device.captures[handle].append((self, x, w, y, more, bias, scale))  # the graph keeps them alive
+        elif any(isinstance(framework, Jax) for framework, _ in owners):
+            self.device.backend.synchronize_stream(handle)  # JAX could free its arrays under the kernel
 
     def _take_positional(self, more: Sequence[Any], values: dict[str, Any]) -> None:
         """After y come the rest of `params`, then the stream."""
@@ -152,6 +161,12 @@ class Plan:
         values.update(zip(names, more, strict=False))
 
     def _address(self, tensor: _Tensor, value: Any) -> int:
+        key = None
+        if (framework := framework_of(value)) is not None:
+            with contextlib.suppress(ArgumentError):  # refused below, with the argument's name
+                _, address, key = framework.read(value)
+                if key == self._accepted.get(tensor.name):
+                    return address
         waived = isinstance(value, ptr)
         if waived:
             value = value.target
@@ -165,6 +180,7 @@ class Plan:
             raise self._refusal(tensor, "the array was freed")
         if not waived:
             self._check(tensor, array)
+            self._accepted[tensor.name] = key
         return array.address
 
     def _check(self, tensor: _Tensor, array: DeviceArray) -> None:

@@ -34,6 +34,13 @@ def dense_strides(shape: Ints, order: Sequence[int] | None = None) -> Ints:
     return tuple(result)
 
 
+def memory_order(strides: Ints) -> tuple[list[int], list[int]]:
+    """The order in which an array lies, and the transposition that undoes it."""
+    axes = range(len(strides))
+    order = sorted(axes, key=lambda axis: -strides[axis])
+    return order, sorted(axes, key=order.__getitem__)
+
+
 def axis_order(axes: int, named: str, stored: str) -> Ints:
     """The order of a tensor whose shape is in layout `named` and whose memory is in layout `stored`."""
     if named == stored:

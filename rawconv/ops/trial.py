@@ -1,8 +1,11 @@
 """Running one problem from start to end: its data, its plan, its check and its time."""
 
+import contextlib
 import math
 import os
 import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rawconv import reference, storage
-from rawconv.errors import ArgumentError, FormatError
+from rawconv.errors import ArgumentError, Error, FormatError
 from rawconv.ops import limits, planner
 from rawconv.ops.family import Config
 from rawconv.ops.plan import Plan
@@ -126,6 +129,22 @@ def check_limits(problem: Problem, device: Device, settings: Settings) -> None:
     limits.check_memory(problem, device)
     if device.info.emulated and not settings.force:
         limits.check_emulation(problem)
+
+
+def load_ahead(problems: Sequence[Problem], device: Device, settings: Settings) -> Iterator[Problem]:
+    """Compile and load a list's kernels on every core, yielding each problem when it is ready."""
+
+    def load(problem: Problem) -> Problem:
+        with contextlib.suppress(Error):  # its own run reports it
+            check_limits(problem, device, settings)
+            planner.load(problem, device, settings.algorithm, settings.config)
+        return problem
+
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        yield from pool.map(load, problems)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def run(problem: Problem, device: Device, settings: Settings) -> Trial:

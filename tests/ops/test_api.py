@@ -47,6 +47,9 @@ def test_the_output_follows_the_memory_format_of_x(device):
     y = rc.conv(channels_last, device.array(w), padding=1)
     assert y.transpose(0, 2, 3, 1).contiguous
     rc.assert_close(y, rc.reference.conv(x, w, padding=1))
+    from_host = rc.conv(x.transpose(0, 2, 3, 1).copy().transpose(0, 3, 1, 2), w, padding=1, device=device)
+    assert from_host.strides == y.strides
+    np.testing.assert_array_equal(from_host, y.numpy())
 
 
 def test_strided_views_in_and_out(device):

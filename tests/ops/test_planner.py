@@ -151,6 +151,7 @@ def test_a_plan_is_captured_guarded_and_tuned(device):
 def test_a_plan_refuses_wrong_arguments(device):
     plan = rc.plan(PROBLEM, device)
     good = {name: device.zeros(getattr(PROBLEM, f"{name}_shape"), "fp16") for name in "xwy"}
+    plan(**good)
     for change, message in [
         ({"x": device.zeros(PROBLEM.x_shape, "fp32")}, "argument x: .*got float32"),
         ({"w": device.zeros((8, 3, 3, 4), "fp16")}, r"got shape \(8, 3, 3, 4\)"),

@@ -11,7 +11,23 @@ from rawconv.problems.notations import entries
 from rawconv.problems.notations.entries import SPATIAL, Draft, Unsupported
 
 FIELDS = sorted({name for op in entries.KINDS for name in entries.names_of(op)} | {"op", "name", "direction"})
-REMARKS = ("", "comment", "comments", "note", "notes", "remark", "remarks", "model", "network", "source", "description", "id", "index", "count", "unnamed_0")
+REMARKS = (
+    "",
+    "comment",
+    "comments",
+    "note",
+    "notes",
+    "remark",
+    "remarks",
+    "model",
+    "network",
+    "source",
+    "description",
+    "id",
+    "index",
+    "count",
+    "unnamed_0",
+)
 
 _COUNTS = ("n", "c", "k", "m", "groups", "vector", "max_shift")
 _FLAGS = ("bias", "scaled", "trans_a", "trans_b")
