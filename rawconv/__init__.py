@@ -22,6 +22,7 @@ _EXPORTS = {
     "problems.conv": "ConvProblem",
     "problems.shift": "ShiftProblem",
     "problems.gemm": "GemmProblem",
+    "problems.packing": "pack_channels unpack_channels pack_filter unpack_filter",
     "runtime.device": "Device",
     "runtime.array": "DeviceArray",
     "runtime.streams": "Stream Event Graph",
@@ -37,6 +38,7 @@ _EXPORTS = {
     "verify.replay": "replay",
     "tuning.timing": "bench",
     "tuning.search": "tune",
+    "ops.plan": "Plan",
     "ops.planner": "plan algorithms",
     "ops.api": "conv shift_conv gemm",
 }
@@ -46,8 +48,8 @@ __all__ = [*_HOMES, "reference"]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "reference":
-        return importlib.import_module("rawconv.reference")
+    if name in ("reference", "torch"):
+        return importlib.import_module(f"rawconv.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'rawconv' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"rawconv.{_HOMES[name]}"), name)

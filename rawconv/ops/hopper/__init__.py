@@ -1,7 +1,9 @@
-"""Kernel families."""
+"""Kernels for Hopper (sm_90a): wgmma, fed by the tensor memory accelerator."""
 
 from typing import Any
 
 from rawconv.ops.family import Family
+from rawconv.ops.hopper.im2col import Im2colFamily
+from rawconv.ops.hopper.patch import PatchFamily
 
-FAMILIES: tuple[Family[Any], ...] = ()
+FAMILIES: tuple[Family[Any], ...] = (Im2colFamily(), PatchFamily())

@@ -1,0 +1,86 @@
+// Structs that the Hopper kernels take by value. The host parses this file for their layout, so it holds plain C only.
+#pragma once
+#include "common/arguments.h"
+
+// One spatial axis. Kernels list them fastest first: W, H, D.
+struct Axis {
+  Divisor outputs;
+  Divisor taps;
+  Divisor dilation;
+  int inputs;
+  int stride;
+  int pad;
+};
+
+struct Output {
+  void* y;
+  Epilogue epilogue;
+  Divisor plane;  // pixels in one image
+  int pixels;     // in all images
+  int channels;
+};
+
+struct Im2colShape {
+  Axis axis[3];
+  int rank;
+  int items;  // tiles times splits
+  Divisor splits;
+  Divisor channel_tiles;    // of the output
+  Divisor tiles_per_group;
+  Divisor channel_blocks;   // of one group's input
+  int group_channels;
+  // The slowest axis, whose taps are skipped where a whole tile would read only padding. `slice_steps` is 0 if none are.
+  Axis outer;
+  Divisor slice;    // output pixels for each position on it
+  int slice_steps;  // steps for each of its taps
+  int steps;
+  void* partials;
+  unsigned* arrivals;
+};
+
+// A tile is `rows` by `columns` output pixels. A flat one has a single row, which runs on through rows and images.
+struct PatchShape {
+  Axis axis[3];
+  int tiles;
+  Divisor channel_tiles;
+  int flat;
+  int rows;
+  Divisor columns;
+  Divisor tiles_across;
+  Divisor tiles_down;
+  int channel_blocks;
+  int pitch;       // pixels between input rows in shared memory
+  int runs;        // stretches of consecutive input pixels in a patch
+  int run_length;  // the longest
+  int stages;
+  int stage_bytes;
+  int weight_slots;
+  int resident;  // the weights fit, and are loaded once
+  int staggered;
+  int piece;  // channels-last: pixels that one copy brings of a run
+  // Channels-first only.
+  const void* x;
+  int images;
+  int channels;
+  Divisor plane;
+  Divisor plane_words;
+  Divisor run_words;
+  int batches;  // a warp's turns at loading that fill one stage
+};
+
+// A strided tensor to be written channels-last, each pixel's channels padded with zeros to `row`.
+struct RepackJob {
+  const void* source;
+  void* target;
+  long long image_stride;
+  long long channel_stride;
+  long long stride[3];
+  Divisor size[3];
+  Divisor channel_tiles;
+  int pixels;
+  int channels;
+  int row;
+  int even_first;  // each 16 channels are stored as the 8 even ones, then the 8 odd ones
+  int split;       // fp32 becomes two tf32 tensors, the second holding what the first lost
+  int blocks;
+};

@@ -1,0 +1,179 @@
+// Implicit GEMM over a channels-last input. For each filter tap and each ROW bytes of channels, one thread has the copy
+// engine gather a tile's pixels and its weights, and two warpgroups multiply them. Blocks persist over many tiles.
+//
+// The host defines STAGES; PINGPONG (each warpgroup has its own tile, and stores it while the other multiplies; else
+// they share one); CLUSTER (2 if neighbouring blocks each fetch half of the weights for both); and SPLIT_SUMS.
+#include "hopper/split_sums.cuh"
+#include "hopper/store.cuh"
+#include "hopper/tma.cuh"
+#include "hopper/window.cuh"
+
+using namespace rc;
+
+constexpr int kGroups = 2, kGroupsOnATile = PINGPONG ? 1 : kGroups, kGroupWarps = kWarpgroup / kWarp;
+constexpr int kGroupPixels = BLOCKS * kBlockPixels, kTilePixels = kGroupsOnATile * kGroupPixels;
+constexpr int kPixelBytes = kTilePixels * ROW, kStepBytes = kPixelBytes + kWeightStepBytes;
+constexpr int kStageBytes = (kStepBytes + 1023) / 1024 * 1024;
+
+static_assert(!(SPLIT_SUMS && CLUSTER > 1), "split sums are counted for single blocks");
+
+struct Shared {
+  u32 stages = shared_base(), staging = stages + STAGES * kStageBytes;
+  Barrier full{staging + kGroups * kStagingBytes}, empty = full[STAGES], turn = empty[STAGES];
+};
+
+// A tile, and the steps of its reduction that fall to this block.
+struct Item {
+  u32 tile, split, channel_tile;
+  int pixel, first_step, steps;
+};
+
+RC_DEVICE Item item_at(u32 index, const Im2colShape& shape, const Output& output) {
+  Item item;
+  item.split = SPLIT_SUMS ? peel(index, shape.splits) : 0;
+  item.tile = index;
+  item.channel_tile = peel(index, shape.channel_tiles);
+  item.pixel = (index * CLUSTER + blockIdx.x % CLUSTER) * kTilePixels;
+  item.first_step = 0, item.steps = shape.steps;
+  if (shape.slice_steps) {
+    const Axis& axis = shape.outer;
+    u32 first_image = quotient(index * CLUSTER * kTilePixels, shape.slice);
+    u32 last_image = quotient(lesser<int>((index + 1) * CLUSTER * kTilePixels, output.pixels) - 1, shape.slice);
+    const int first_corner = peel(first_image, axis.outputs) * axis.stride - axis.pad;
+    const int last_corner = peel(last_image, axis.outputs) * axis.stride - axis.pad;
+    const int begin = taps_before(0, last_corner, axis), end = taps_before(axis.inputs, first_corner, axis);
+    if (first_image == last_image && begin < end) item.first_step = begin * shape.slice_steps, item.steps = (end - begin) * shape.slice_steps;
+  }
+  if constexpr (SPLIT_SUMS) {
+    const int begin = quotient(item.steps * item.split, shape.splits), end = quotient(item.steps * (item.split + 1), shape.splits);
+    item.first_step += begin, item.steps = end - begin;
+  }
+  return item;
+}
+
+RC_DEVICE void load_weights(u32 to, const TensorMap& w, Barrier done, int channel, int tap, int filter) {
+  constexpr int kShare = TILE_K / CLUSTER;
+  const int first = blockIdx.x % CLUSTER * kShare;
+  if constexpr (CLUSTER == 1) load_box(to, w, done, channel, tap, filter);
+  else load_box_to_pair(to + first * ROW, w, done, channel, tap, filter + first);
+}
+
+RC_DEVICE void produce(const Shared& shared, const TensorMap& x, const TensorMap& w, const Im2colShape& shape, const Output& output) {
+  Cursor cursor;
+  for (int index = blockIdx.x / CLUSTER; index < shape.items; index += gridDim.x / CLUSTER) {
+    const Item item = item_at(index, shape, output);
+    const Window window = window_of(item.pixel, shape.axis);
+    const int filter = item.channel_tile * TILE_K, group_start = quotient(item.channel_tile, shape.tiles_per_group) * shape.group_channels;
+    u32 tap = item.first_step, block = peel(tap, shape.channel_blocks);
+    for (int left = item.steps; left > 0; ++tap, block = 0) {
+      u16 offset[3];
+      u32 rest = tap;
+      RC_UNROLL for (int i = 0; i < 3; ++i) offset[i] = peel(rest, shape.axis[i].taps) * shape.axis[i].dilation.value;
+      RC_ROLLED for (; block < shape.channel_blocks.value && left > 0; ++block, --left, cursor.advance(STAGES)) {
+        const u32 stage = shared.stages + cursor.slot * kStageBytes;
+        const Barrier full = shared.full[cursor.slot];
+        const int channel = block * kStepChannels;
+        shared.empty[cursor.slot].wait(cursor.lap ^ 1);
+        full.arrive_expecting(kStepBytes);
+        load_im2col(stage, x, full, shape.rank, group_start + channel, window.corner, window.image, offset);
+        load_weights(stage + kPixelBytes, w, full, channel, tap, filter);
+        if constexpr (kSplit) load_weights(stage + kPixelBytes + kWeightBytes, w, full, channel, tap, output.channels + filter);
+      }
+    }
+  }
+}
+
+RC_DEVICE void release(Barrier empty) {
+  if constexpr (CLUSTER == 1) empty.arrive_once_a_warp();
+  else if (lane_index() < CLUSTER) empty.arrive_in_block(lane_index());
+}
+
+// `issued` runs once the last products are under way.
+template <class Issued> RC_DEVICE void sum_steps(Sums (&sums)[BLOCKS], const Shared& shared, Cursor cursor, int steps, int first_pixel, Issued issued) {
+  if constexpr (kSplit) {
+    const u32 row = swizzled<ROW>((first_pixel + threadIdx.x % kWarpgroup / kWarp * kWarpPixels + fragment_pixel()) * ROW + fragment_byte());
+    clear(sums);
+    RC_ROLLED for (int step = 0; step < steps; ++step, cursor.advance(STAGES)) {
+      const u32 stage = shared.stages + cursor.slot * kStageBytes;
+      shared.full[cursor.slot].wait(cursor.lap);
+      RC_UNROLL for (int block = 0; block < BLOCKS; ++block) add_split_products(sums[block], stage + row + block * kBlockPixels * ROW, stage + kPixelBytes);
+      release(shared.empty[cursor.slot]);
+    }
+    issued();
+  } else {
+    if constexpr (SPLIT_SUMS) clear(sums);  // Ends the life of the last total, which ptxas would copy between wgmmas.
+    u32 previous = 0;
+    RC_ROLLED for (int step = 0; step < steps; ++step, cursor.advance(STAGES)) {
+      const u32 stage = shared.stages + cursor.slot * kStageBytes;
+      const u64 pixels = descriptor(stage + first_pixel * ROW), weights = descriptor(stage + kPixelBytes);
+      shared.full[cursor.slot].wait(cursor.lap);
+      begin_products();
+      RC_UNROLL for (int slice = 0; slice < kSlices; ++slice) {
+        RC_UNROLL for (int block = 0; block < BLOCKS; ++block) {
+          multiply(sums[block], pixels + block * kBlockPixels * ROW / kChunk + slice * kSliceChunks, weights + slice * kSliceChunks, step | slice);
+        }
+      }
+      commit_products();
+      await_products<1>();
+      if (step) release(shared.empty[previous]);
+      previous = cursor.slot;
+    }
+    issued();
+    await_products<0>();
+    release(shared.empty[previous]);
+    RC_UNROLL for (int block = 0; block < BLOCKS; ++block) pin(sums[block]);
+  }
+}
+
+RC_DEVICE void consume(const Shared& shared, const Im2colShape& shape, const Output& output, int group) {
+  const int place = PINGPONG ? 0 : group;
+  Writer writer(output, shared.staging, group);
+  Sums sums[BLOCKS];
+  u32 steps_before = 0, count = 0;
+  for (int index = blockIdx.x / CLUSTER; index < shape.items; index += gridDim.x / CLUSTER, ++count) {
+    const Item item = item_at(index, shape, output);
+    const Cursor cursor{steps_before % STAGES, steps_before / STAGES % 2};
+    steps_before = (steps_before + item.steps) % (2 * STAGES);
+    if constexpr (PINGPONG) {
+      if (count % kGroups != group) continue;
+      shared.turn[group].wait(count / kGroups % 2 ^ group ^ 1);
+    }
+    sum_steps(sums, shared, cursor, item.steps, place * kGroupPixels, [&] {
+      if constexpr (PINGPONG) shared.turn[group ^ 1].arrive_once_a_warp();
+    });
+    if constexpr (SPLIT_SUMS) {
+      if (!combine_splits(sums, shape.partials, shape.arrivals, item.tile * kGroupsOnATile + place, item.split, shape.splits.value, group)) continue;
+    }
+    const int first = item.pixel + place * kGroupPixels;
+    writer.write(sums, item.channel_tile * TILE_K, [&](int pixel) { return first + pixel < output.pixels ? first + pixel : -1; });
+  }
+}
+
+RC_KERNEL((kGroups + 1) * kWarpgroup, 1)
+#if CLUSTER > 1
+__cluster_dims__(CLUSTER, 1, 1)
+#endif
+hopper_im2col(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, const __grid_constant__ Im2colShape shape,
+              const __grid_constant__ Output output) {
+  const Shared shared;
+  const int group = warp_index() / kGroupWarps;
+  if (threadIdx.x < STAGES) {
+    shared.full[threadIdx.x].init(1);
+    shared.empty[threadIdx.x].init(kGroupsOnATile * kGroupWarps * CLUSTER);
+    if (threadIdx.x < kGroups) shared.turn[threadIdx.x].init(kGroupWarps);
+    publish_barriers();
+  }
+  if (threadIdx.x == kGroups * kWarpgroup) prefetch_map(x), prefetch_map(w);
+  if constexpr (CLUSTER > 1) sync_cluster();
+  else __syncthreads();
+  await_earlier_kernels();
+
+  if (group == kGroups) {
+    give_up_registers<40>();
+    if (threadIdx.x == kGroups * kWarpgroup) produce(shared, x, w, shape, output);
+  } else {
+    claim_registers<232>();
+    consume(shared, shape, output, group);
+  }
+  if constexpr (CLUSTER > 1) sync_cluster();  // A block's barriers must outlive its neighbour's last arrival.
+}

@@ -1,0 +1,227 @@
+"""The family of ptx/src/hopper/im2col.cu: the copy engine gathers each filter tap's pixels."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from rawconv.drivers.backend import DeviceInfo
+from rawconv.ops import sources
+from rawconv.ops.arguments import ceil_div, divisor, pointer
+from rawconv.ops.family import Buffers, Candidate, Config, Family, Program, Source, Step
+from rawconv.ops.hopper import common, cost, shipped
+from rawconv.ops.hopper.common import BLOCK_PIXELS, CHUNK, STAGING_BYTES, SWIZZLE_PERIOD, WARPGROUP, Format, round_up
+from rawconv.ops.hopper.operands import Operands, repack_source
+from rawconv.problems.conv import ConvProblem
+from rawconv.runtime.device import Device
+from rawconv.runtime.tensor_maps import im2col_map
+
+_GROUPS = 2
+_SHARED_LIMIT = 227 * 1024
+_BARRIER_BYTES = 512
+_MOST_STAGES = 16
+_MOST_STRIDE = 8
+_CORNER_BITS = {1: 16, 2: 8, 3: 5}
+_MOST_SUMS = 192  # a thread
+_SPLITS = (2, 3, 4, 6, 8, 12, 16)
+_PARAMETERS = "CUtensorMap x, CUtensorMap w, Im2colShape shape, Output output"
+
+
+class Tiling(NamedTuple):
+    """One configuration."""
+
+    tile_k: int
+    blocks: int
+    row: int
+    pingpong: int
+    cluster: int = 1
+    splits: int = 1
+    store_bytes: int = CHUNK
+
+    @property
+    def pixels(self) -> int:
+        return self.blocks * BLOCK_PIXELS * (1 if self.pingpong else _GROUPS)
+
+    def stage_bytes(self, numbers: Format) -> int:
+        return round_up((self.pixels + self.tile_k * numbers.weight_parts) * self.row, SWIZZLE_PERIOD)
+
+    def stages(self, numbers: Format) -> int:
+        return min(
+            _MOST_STAGES, (_SHARED_LIMIT - _GROUPS * STAGING_BYTES - _BARRIER_BYTES) // self.stage_bytes(numbers)
+        )
+
+    def shared_bytes(self, numbers: Format) -> int:
+        return self.stages(numbers) * self.stage_bytes(numbers) + _GROUPS * STAGING_BYTES + _BARRIER_BYTES
+
+    def source(self, numbers: Format) -> Source:
+        marks = "_pingpong" * self.pingpong + "_pairs" * (self.cluster > 1) + "_split" * (self.splits > 1)
+        return numbers.source(
+            "im2col",
+            f"{self.pixels}x{self.tile_k}x{self.row}{marks}",
+            TILE_K=self.tile_k,
+            BLOCKS=self.blocks,
+            ROW=self.row,
+            STAGES=self.stages(numbers),
+            PINGPONG=self.pingpong,
+            CLUSTER=self.cluster,
+            SPLIT_SUMS=int(self.splits > 1),
+        )
+
+
+class Schedule:
+    """How a tiling divides a problem."""
+
+    def __init__(self, problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> None:
+        self.channel_blocks = ceil_div(problem.c // problem.groups * problem.itemsize, tiling.row)
+        self.steps = self.channel_blocks * math.prod(problem.filter)
+        self.channel_tiles = ceil_div(problem.k, tiling.tile_k)
+        self.tiles = ceil_div(common.output_pixels(problem), tiling.pixels * tiling.cluster) * self.channel_tiles
+        self.items = self.tiles * tiling.splits
+        self.clusters = min(self.items, info.multiprocessors // tiling.cluster)
+
+
+def _corners(problem: ConvProblem) -> tuple[list[int], list[int], list[int]]:
+    """The lower and upper corners of the box that windows start in, and how far each window reaches."""
+    reach = [(taps - 1) * dilation for taps, dilation in zip(problem.filter, problem.dilation, strict=True)]
+    upper = [pad - far for pad, far in zip(problem.pad_right, reach, strict=True)]
+    return [-pad for pad in problem.pad_left], upper, reach
+
+
+def _tilings(problem: ConvProblem, info: DeviceInfo) -> Iterator[Tiling]:
+    group_bytes, group_filters = problem.c // problem.groups * problem.itemsize, problem.k // problem.groups
+    rows = [row for row in common.ROWS if round_up(group_bytes, row) <= 1.34 * round_up(group_bytes, common.SLICE)][:2]
+    widths = common.tile_widths(group_filters, problem)
+    if problem.groups > 1:
+        rows = [row for row in common.ROWS if group_bytes % row == 0][:1]
+        widths = [width for width in widths if group_filters % width == 0]
+    elif group_bytes % rows[0] == 0:
+        rows = rows[:1]
+    split_products = problem.math == "fp32"
+    for tile_k, blocks, row, pingpong in itertools.product(widths, (1, 2, 3, 4), rows, (0, 1)):
+        sums = (blocks + split_products) * tile_k // 2
+        tiling = Tiling(tile_k, blocks, row, pingpong)
+        if sums > (128 if split_products else _MOST_SUMS) or tiling.pixels > 256 or (pingpong and split_products):
+            continue
+        schedule = Schedule(problem, tiling, info)
+        for store_bytes in common.store_widths(problem):
+            single = tiling._replace(store_bytes=store_bytes)
+            yield single
+            if tile_k >= 96 and problem.groups == 1 and schedule.tiles > info.multiprocessors // 2:
+                yield single._replace(cluster=2)
+            for splits in _SPLITS:
+                if (
+                    not pingpong
+                    and sums <= 128
+                    and schedule.tiles * splits <= 3 * info.multiprocessors
+                    and schedule.steps >= 4 * splits
+                ):
+                    yield single._replace(splits=splits)
+
+
+def _work(operands: Operands, tiling: Tiling, numbers: Format, info: DeviceInfo) -> cost.Work:
+    schedule = Schedule(operands.problem, tiling, info)
+    weight_rows = tiling.tile_k * numbers.weight_parts
+    return cost.Work(
+        tiles=schedule.items * tiling.cluster,
+        multiprocessors=info.multiprocessors,
+        tile_pixels=tiling.pixels,
+        tile_k=tiling.tile_k,
+        row=tiling.row,
+        steps=schedule.steps / tiling.splits,
+        copied_rows=schedule.steps / tiling.splits * (tiling.pixels + weight_rows / tiling.cluster),
+        overlapped=bool(tiling.pingpong),
+        splits=tiling.splits,
+        paired=tiling.cluster > 1,
+        depth=tiling.stages(numbers),
+    )
+
+
+def _shape(problem: ConvProblem, tiling: Tiling, schedule: Schedule) -> dict[str, Any]:
+    """The `Im2colShape` struct, but for its pointers."""
+    axes = common.axes(problem)
+    slice_steps = schedule.steps // problem.filter[0]
+    skips_taps = bool(problem.pad_left[0] or problem.pad_right[0]) and slice_steps >= tiling.splits
+    return {
+        "axis": axes,
+        "rank": problem.dims,
+        "items": schedule.items,
+        "splits": divisor(tiling.splits),
+        "channel_tiles": divisor(schedule.channel_tiles),
+        "tiles_per_group": divisor(schedule.channel_tiles // problem.groups),
+        "channel_blocks": divisor(schedule.channel_blocks),
+        "group_channels": problem.c // problem.groups,
+        "outer": axes[problem.dims - 1],
+        "slice": divisor(math.prod(problem.out_size[1:])),
+        "slice_steps": slice_steps if skips_taps else 0,
+        "steps": schedule.steps,
+    }
+
+
+class Im2colFamily(Family[ConvProblem]):
+    name = "hopper_im2col"
+    algorithm = "implicit_gemm"
+    problem_type = ConvProblem
+
+    def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
+        if reason := common.refusal(problem, info):
+            return reason
+        remaining = Operands.channels_last(problem).problem
+        lower, upper, reach = _corners(remaining)
+        limit = 2 ** (_CORNER_BITS[problem.dims] - 1)
+        if (
+            max(remaining.stride) > _MOST_STRIDE
+            or max(reach) >= 2 * limit
+            or not all(-limit <= corner < limit for corner in lower + upper)
+        ):
+            return "the stride, the padding or the filter's reach is past the copy engine's limits"
+        if next(_tilings(remaining, info), None) is None:
+            return "its tiles do not divide the groups' channels"
+        return None
+
+    def candidates(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Candidate]:
+        operands = Operands.channels_last(problem)
+        found = []
+        for tiling in _tilings(operands.problem, info):
+            numbers = Format.of(problem, tiling.store_bytes)
+            estimate = cost.estimate_us(problem, operands, numbers, _work(operands, tiling, numbers, info))
+            found.append(Candidate(tiling._asdict(), estimate, (*operands.sources, tiling.source(numbers)), CHUNK))
+        return sorted(found, key=lambda candidate: candidate.estimate_us)
+
+    def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
+        tiling = Tiling(**{name: int(value) for name, value in config.items()})
+        operands = Operands.channels_last(problem)
+        remaining, numbers = operands.problem, Format.of(problem, tiling.store_bytes)
+        schedule = Schedule(remaining, tiling, device.info)
+        source = tiling.source(numbers)
+        kernel = sources.load(device, source, common.prototype(_PARAMETERS))
+        launcher = kernel.launcher(
+            schedule.clusters * tiling.cluster, (_GROUPS + 1) * WARPGROUP, tiling.shared_bytes(numbers), overlap=True
+        )
+        repacker = operands.launcher(device)
+        shape = _shape(remaining, tiling, schedule)
+        lower, upper, _ = _corners(remaining)
+        partial_bytes = 4 * schedule.items * tiling.pixels * tiling.tile_k if tiling.splits > 1 else 0
+        arrival_bytes = 4 * schedule.tiles * _GROUPS if tiling.splits > 1 else 0
+
+        def bind(buffers: Buffers) -> Sequence[Step]:
+            x = im2col_map(
+                operands.input_array(device, buffers, remaining.n, *remaining.size),
+                channels=tiling.row // problem.itemsize,
+                pixels=tiling.pixels,
+                lower=lower,
+                upper=upper,
+                element_strides=remaining.stride,
+                swizzle=tiling.row,
+                tf32=problem.math == "tf32",
+            )
+            w = operands.weight_map(device, buffers, tiling.tile_k // tiling.cluster, tiling.row)
+            partials = buffers.workspace + operands.workspace_size if partial_bytes else 0
+            splitting = {"partials": pointer(partials), "arrivals": pointer(partials + partial_bytes)}
+            main = Step(launcher, (x, w, shape | splitting, common.output(problem, buffers)))
+            return [*operands.steps(repacker, buffers), main]
+
+        return Program(source.name, bind, operands.workspace_size + partial_bytes + arrival_bytes)
+
+    def prebuilt(self) -> Sequence[Source]:
+        tiles = [Tiling(*tile).source(numbers) for numbers, tile in shipped.im2col()]
+        return [*map(repack_source, (1, 2, 4)), *tiles]
