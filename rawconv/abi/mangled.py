@@ -1,5 +1,6 @@
 """C++ symbols: their demangled text, split into a name and a parameter list."""
 
+import contextlib
 import functools
 import re
 from typing import NamedTuple
@@ -44,13 +45,12 @@ def _demangle(symbol: str) -> str:
     may_expand_pack = "J" in symbol  # which multiplies it
     is_short = len(symbol) <= _MAX_NATIVE_LENGTH and symbol.isascii() and symbol.isprintable()
     if is_short and not may_expand_pack and len(symbol) << references <= _MAX_NATIVE_GROWTH:
-        import pycxxfilt
+        # Where LLVM's has no wheel, or does not know the symbol, the other is asked.
+        with contextlib.suppress(ImportError, ValueError):
+            import pycxxfilt
 
-        try:
-            text = pycxxfilt.itanium_demangle(symbol) or symbol
-        except ValueError:
-            return symbol
-        return text if len(text) <= MAX_DEMANGLED_LENGTH else symbol
+            text: str = pycxxfilt.itanium_demangle(symbol) or symbol
+            return text if len(text) <= MAX_DEMANGLED_LENGTH else symbol
     import demangle
 
     return demangle.demangle(symbol, language="itanium", limits=demangle.Limits(max_output=MAX_DEMANGLED_LENGTH))

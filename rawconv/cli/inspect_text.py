@@ -42,8 +42,12 @@ def summary(code_object: CodeObject, symbols: list[str]) -> str:
     for image in code_object.images:
         for symbol, signature in stated_kernels(image).items():
             if symbol in wanted:
-                size = "?" if signature.size is None else signature.size
-                row = {"args": len(signature.explicit), "bytes": size, **_resources(image, signature)}
+                size = signature.size
+                row = {
+                    "args": len(signature.explicit),
+                    "bytes": "?" if size is None else size,
+                    **_resources(image, signature),
+                }
                 rows.setdefault(image_label(image), []).append({**row, "kernel": demangled_name(symbol).text})
     tables = [f"{printable(name)}\n{_table(target_rows, last='kernel')}" for name, target_rows in rows.items()]
     return "\n\n".join([_heading(code_object), *tables])

@@ -71,11 +71,14 @@ def _lz4(packed: memoryview, size: int) -> bytes:
 def _zstd(packed: memoryview, size: int) -> bytes:
     import zstandard
 
+    # Clang compresses bundles with windows as long as the bundle.
+    decompressor = zstandard.ZstdDecompressor(max_window_size=MAX_UNPACKED_BYTES)
     chunks = []
     wanted = size + 1  # one more, to notice data that is longer than stated
     try:
-        # Clang compresses bundles with windows as long as the bundle.
-        with zstandard.ZstdDecompressor(max_window_size=MAX_UNPACKED_BYTES).stream_reader(packed) as stream:
+        if size <= _CHUNK and zstandard.frame_content_size(packed) == size:
+            return decompressor.decompress(packed)  # which saves a copy through the window
+        with decompressor.stream_reader(packed) as stream:
             while wanted and (chunk := stream.read(min(wanted, _CHUNK))):
                 chunks.append(chunk)
                 wanted -= len(chunk)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from rawconv.errors import FormatError
 from rawconv.objects.binary import check_span, take, unpack
 from rawconv.objects.compression import Method, decompress
-from rawconv.objects.part import Part
+from rawconv.objects.part import Part, refusal
 
 MAGIC = (0xBA55ED50).to_bytes(4, "little")
 SIGNATURE = MAGIC + b"\x01\x00\x10\x00"  # with the version and the header's size: rare enough to search for
@@ -38,8 +38,8 @@ def fatbin_parts(data: memoryview) -> Iterator[Part]:
             searched = position + 1
         except FormatError as error:
             # Either this header is damaged or the size in the last one was, so look on from there.
-            part = Part("fatbin", functools.partial(_refuse, str(error)))
-            found = _ENTRY_START.search(data, searched)
+            part = refusal("fatbin", str(error))
+            found = next((m for m in _ENTRY_START.finditer(data, searched) if m.start() != position), None)
             following, searched = found.span() if found else (len(data), len(data))
         yield part
         position = following
@@ -55,15 +55,12 @@ def _entry(data: memoryview, position: int) -> tuple[Part, int]:
     place = f"fatbin entry for sm_{sm}{suffix} at offset {position:#x}"
     method: Method | None = "zstd" if flags & _ZSTD else "lz4" if flags & _LZ4 else None
     if kind == _LTO_IR:
-        part = Part(place, functools.partial(_refuse, "holds LTO-IR, which has no argument layout until it is linked"))
+        part = refusal(place, "holds LTO-IR, which has no argument layout until it is linked")
     elif kind not in (_PTX, _ELF):
-        part = Part(place, functools.partial(_refuse, f"is of kind {kind}, which is neither PTX nor a cubin"))
+        part = refusal(place, f"is of kind {kind}, which is neither PTX nor a cubin")
     elif method:
-        part = Part(place, functools.partial(decompress, method, payload[:packed_size], full_size), full_size, suffix)
+        packed = payload[:packed_size]
+        part = Part(place, functools.partial(decompress, method, packed, full_size), full_size, suffix, packed=packed)
     else:
         part = Part(place, payload.toreadonly, suffix=suffix)
     return part, position + header_size + padded_size
-
-
-def _refuse(reason: str) -> bytes:
-    raise FormatError(reason)

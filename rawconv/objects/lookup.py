@@ -31,9 +31,12 @@ def match_symbols(symbols: Iterable[str], query: str, aliases: Mapping[str, str]
     import fnmatch
 
     pattern = re.compile(fnmatch.translate(wanted))
-    return [
-        symbol for symbol in symbols if any(map(pattern.match, (symbol, *forms[symbol], _unscoped(forms[symbol][-1]))))
-    ]
+    found = []
+    for symbol in symbols:
+        scope = forms[symbol][-1].removesuffix(_unscoped(forms[symbol][-1]))
+        if any(map(pattern.match, (symbol, *forms[symbol], *(form.removeprefix(scope) for form in forms[symbol])))):
+            found.append(symbol)
+    return found
 
 
 def match_kernels(

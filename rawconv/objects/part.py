@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from rawconv.errors import FormatError
+
 
 class Part(NamedTuple):
     """One entry of a container, still packed."""
@@ -12,3 +14,13 @@ class Part(NamedTuple):
     expands_to: int = 0  # its stated size, if it is compressed
     suffix: str = ""  # the `a` or `f` that a fatbin records for its target
     optional: bool = False  # it may well hold no GPU code, as an archive's member may
+    packed: memoryview | None = None  # a fatbin entry's compressed bytes, by which to know a repeat of it
+
+
+def refusal(place: str, reason: str) -> Part:
+    """A part that cannot be read."""
+
+    def refuse() -> bytes:
+        raise FormatError(reason)
+
+    return Part(place, refuse)

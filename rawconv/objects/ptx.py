@@ -58,8 +58,8 @@ def decode(data: bytes) -> str:
     elif len(data) >= 4 and data[1] and data[3] and not data[0] and not data[2]:
         encoding = "utf-16-be"
     else:
-        encoding = "utf-8-sig"
-    if encoding != "utf-8-sig" and len(data) % 2 and not data[-1]:
+        encoding, data = "utf-8", data.removeprefix(codecs.BOM_UTF8)
+    if encoding != "utf-8" and len(data) % 2 and not data[-1]:
         data = data[:-1]
     text = data.decode(encoding, errors="replace").rstrip("\0")
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
@@ -70,7 +70,8 @@ def may_be_ptx(head: bytes) -> bool:
     text = decode(head)
     leading = _LEADING_COMMENTS.match(text)
     rest = text[leading.end() if leading else 0 :]
-    return rest.startswith((".version", ".target")) or (bool(text.strip()) and ".version".startswith(rest))
+    is_cut_short = bool(text.strip()) and (".version".startswith(rest) or rest == "/")
+    return is_cut_short or rest.startswith((".version", ".target"))
 
 
 def clean_ptx(data: bytes) -> bytes:
@@ -94,13 +95,19 @@ def _outline(data: bytes) -> bytes | None:
         return None
     pieces = [data[:header_end]]
     end = header_end
-    while (keyword := data.find(b".entry", end)) >= 0:
+    while (keyword := _find_entry(data, end)) >= 0:
         start = data.rfind(b"\n", end, keyword)
         end = data.find(b"{", keyword)
         if start < 0 or end < 0:
             return None
         pieces.append(data[start:end] + b"{}")
     return b"\n".join(pieces)
+
+
+def _find_entry(data: bytes, start: int) -> int:
+    """One byte is found many times faster than a word, so leap to a `y` first: tables of numbers have none."""
+    letter = data.find(b"y", start)
+    return -1 if letter < 0 else data.find(b".entry", max(letter - len(".entr"), start))
 
 
 def _read_text(text: str) -> Image:

@@ -22,6 +22,7 @@ Readable = str | os.PathLike[str] | bytes | bytearray | memoryview
 _Fetch = Callable[[], bytes | memoryview]
 
 _HEAD_BYTES = 4096
+_KEY_BYTES = 256
 _PIPE_CHUNK = 1 << 20
 _NOT_ZERO = re.compile(rb"[^\0]")
 _WINDOWS_EXECUTABLE = b"MZ"
@@ -153,6 +154,7 @@ class _Walk:
         self._units = itertools.count()
         self._allowance = max(limits.MAX_EXPANSION * file_size, limits.EXPANSION_ALLOWANCE)
         self._expanded = 0
+        self._repeatable: dict[object, tuple[memoryview, Image]] = {}
 
     def visit(self, source: Source, context: _Context) -> None:
         if len(context.path) > limits.MAX_NESTING:
@@ -237,17 +239,27 @@ class _Walk:
         for index, part in enumerate(parts):
             path = (*context.path, part.place)
             fetch = part.unpack if refetch is None else functools.partial(refetch, index)
+            decompressed = context.decompressed or part.expands_to > 0
             try:
-                if part.expands_to > self._allowance - self._expanded:
-                    raise FormatError(
-                        f"unpacks to {part.expands_to} bytes, past this file's limit of {self._allowance}"
-                    )
-                self._expanded += part.expands_to
-                decompressed = context.decompressed or part.expands_to > 0
-                self.visit(memoryview(part.unpack()), _Context(path, fetch, context.unit, part.suffix, decompressed))
+                self._visit_part(part, _Context(path, fetch, context.unit, part.suffix, decompressed))
             except FormatError as error:
                 if not (part.optional and isinstance(error, _ForeignError)):
                     self._note(path, error)
+
+    def _visit_part(self, part: Part, context: _Context) -> None:
+        """Units that only include the same headers compile to the same image, so a repeat is not unpacked again."""
+        packed = part.packed
+        key = packed and (part.expands_to, part.suffix, len(packed), bytes(packed[-_KEY_BYTES:]))
+        if packed and key in self._repeatable and bytes(self._repeatable[key][0]) == bytes(packed):
+            self._add(self._repeatable[key][1], context)
+            return
+        if part.expands_to > self._allowance - self._expanded:
+            raise FormatError(f"unpacks to {part.expands_to} bytes, past this file's limit of {self._allowance}")
+        self._expanded += part.expands_to
+        before = len(self.images), len(self.unreadable)
+        self.visit(memoryview(part.unpack()), context)
+        if packed and (len(self.images) - 1, len(self.unreadable)) == before:
+            self._repeatable[key] = packed, self.images[-1]
 
 
 def _refetch(fetch: _Fetch, position: int, container: _Container, index: int) -> bytes | memoryview:

@@ -1,0 +1,62 @@
+import string
+
+import demangle
+import pytest
+
+import rawconv as rc
+from rawconv.abi.mangled import demangled_name
+from rawconv.abi.mangled_types import with_mangled_types
+from rawconv.abi.spelling import spell
+from rawconv.abi.types import Integer, Opaque, Scalar
+
+SOURCE = """
+#include <cuda_bf16.h>
+#include <cuda_fp8.h>
+struct alignas(64) CUtensorMap_st { char bytes[128]; };
+enum class Mode { plain };
+template <class A, class B> struct Pair { A a; B b; };
+template <class T> struct Traits { typedef T type; };
+__global__ void narrow(__half, const __nv_bfloat16*, __nv_fp8_e4m3*, __half2, bool, char, dim3) {}
+__global__ void compound(Pair<int, Pair<char, char>>, void (*)(int, int), const float (*)[4], volatile int*, Mode) {}
+__global__ void mapped(const __grid_constant__ CUtensorMap_st map, float**) {}
+template <class... T> __global__ void variadic(short, T...) {}
+template __global__ void variadic<float, const int*>(short, float, const int*);
+template <class T> __global__ void dependent(typename Traits<T>::type, T) {}
+template __global__ void dependent<double>(double, double);
+"""
+
+
+def test_types_in_the_names_that_the_compiler_writes():
+    kernels = rc.compile(SOURCE, target="sm_80", output="ptx").images[0].kernels
+    assert {kernel.short_name: [spell(param.type) for param in kernel.params] for kernel in kernels.values()} == {
+        "narrow": ["half", "const bfloat16*", "float8_e4m3fn*", "half2", "bool", "int8_t", "uint3"],
+        "compound": ["Pair<int, Pair<char, char>>", "void*", "const float*", "int*", "32-bit integer"],
+        "mapped": ["CUtensorMap", "float**"],
+        "variadic<float, int const*>": ["int16_t", "float", "const int*"],
+        "dependent<double>": ["double", "double"],
+    }
+    for symbol in kernels:  # whichever demangler a symbol goes to, it reads the same
+        assert demangled_name(symbol).text == demangle.demangle(symbol)
+
+
+@pytest.mark.parametrize(
+    ("symbol", "types"),
+    [
+        ("_ZN5aiter6kernelE", [Opaque(8)]),  # no parameter list
+        ("_Z1kv", [Opaque(8)]),  # too few
+        ("_Z1kfd", [Opaque(4), Opaque(4)]),  # another size
+        ("_Z1kf", [Integer(4)]),
+        ("_Z1ki", [Scalar("float32", 4)]),
+        ("_Znonsense", [Opaque(4)]),
+    ],
+)
+def test_a_name_that_does_not_fit_the_slots_says_nothing(symbol, types):
+    signature = rc.Signature(symbol, tuple(rc.Param(8 * n, type_.size, type_) for n, type_ in enumerate(types)))
+    assert with_mangled_types(signature) == signature
+
+
+def test_symbols_that_would_explode_stay_mangled():
+    doubling = "_Z1k1AIiiE" + "".join(f"S_IS{digit}_S{digit}_E" for digit in string.digits + string.ascii_uppercase)
+    for symbol in (doubling, "_Z1k" + "P" * 60000 + "i"):
+        assert demangled_name(symbol) == (symbol, symbol, None)
+    assert demangled_name(doubling[:30]).text.startswith("k(A<int, int>, A<A<int, int>, A<int, int>>, A<")

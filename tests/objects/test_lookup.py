@@ -1,0 +1,48 @@
+import pytest
+
+import rawconv as rc
+from rawconv.objects.lookup import find_kernel, match_kernels
+
+FLOAT, DOUBLE = "_ZN2ns5scaleIfLj4EEEvPKT_i", "_ZN2ns5scaleIdLj4EEEvPKT_i"
+SYMBOLS = [FLOAT, DOUBLE, "_Z3addPf", "_Z3addPi", "_ZN2ns4copyEv", "copy", "_ZN12_GLOBAL__N_16hiddenEv"]
+KERNELS = {symbol: rc.Signature(symbol, ()) for symbol in SYMBOLS}
+
+
+@pytest.mark.parametrize(
+    ("query", "symbol"),
+    [
+        (FLOAT, FLOAT),
+        ("void ns::scale<float, 4u>(float const*, int)", FLOAT),
+        ("ns::scale<double,4>(const double *, int)", DOUBLE),
+        ("scale<float, 4>", FLOAT),
+        ("scale<d*", DOUBLE),
+        ("*IfLj*", FLOAT),
+        ("add(int*)", "_Z3addPi"),
+        ("copy", "copy"),
+        ("ns::copy", "_ZN2ns4copyEv"),
+        ("hidden", SYMBOLS[-1]),
+        ("hid?en", SYMBOLS[-1]),
+    ],
+)
+def test_ways_to_name_a_kernel(query, symbol):
+    assert find_kernel(KERNELS, query).name == symbol
+
+
+def test_aliases_patterns_and_the_only_kernel():
+    assert find_kernel(KERNELS, "scale<real>", aliases={"scale<real>": FLOAT}).name == FLOAT
+    assert [kernel.name for kernel in match_kernels(KERNELS, "sc*")] == [FLOAT, DOUBLE]
+    assert find_kernel({"copy": KERNELS["copy"]}, None).name == "copy"
+
+
+@pytest.mark.parametrize(
+    ("query", "message"),
+    [
+        ("add", r"matches 2 kernels.*\n  add\(float\*\)\n  add\(int\*\)$"),
+        ("scael", r"no kernel 'scael'. The nearest:\n  void ns::scale<float.*\n  void ns::scale<double.*$"),
+        ("cale<float, 4>", "no kernel"),
+        (None, "has 7 kernels"),
+    ],
+)
+def test_failures_list_the_candidates(query, message):
+    with pytest.raises(rc.LoadError, match=message):
+        find_kernel(KERNELS, query)
