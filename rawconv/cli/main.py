@@ -1,6 +1,7 @@
 """The `rawconv` command. Each subcommand is imported only when it runs."""
 
 import importlib
+import warnings
 from typing import Any
 
 import click
@@ -40,7 +41,9 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: common.note(f"warning: {message}")
+                return super().invoke(ctx)
         except Error as error:
             common.note(f"{type(error).__name__}: {error}")
             ctx.exit(error.exit_code)
