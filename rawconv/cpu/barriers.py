@@ -17,7 +17,7 @@ class _Waiter(NamedTuple):
     group: Group
     barrier: Barrier
     number: int
-    count: int | None
+    expected: int | None  # threads; None is all
 
 
 class Barriers:
@@ -53,7 +53,7 @@ class Barriers:
 
     def release(self) -> list[Group]:
         going = self._release_warps() if self.warp_waiters else []
-        for number, count in dict.fromkeys((waiter.number, waiter.count) for waiter in self.waiters):
+        for number, count in dict.fromkeys((waiter.number, waiter.expected) for waiter in self.waiters):
             going += self._release_blocks(number, count)
         return going
 
@@ -70,7 +70,7 @@ class Barriers:
         return union
 
     def _release_blocks(self, number: int, count: int | None) -> list[Group]:
-        waiters = [waiter for waiter in self.waiters if (waiter.number, waiter.count) == (number, count)]
+        waiters = [waiter for waiter in self.waiters if (waiter.number, waiter.expected) == (number, count)]
         waiting = self._union([waiter.group for waiter in waiters])
         absent = self._warps(self._alive() & ~waiting)
         whole = self._warps(waiting) & ~absent
@@ -91,7 +91,7 @@ class Barriers:
             races.synchronize(passing, passing | heard | ~self._warps(self._alive()))
         lanes = for_each_lane(passing)
         self._reduce(waiters, lanes)
-        self.waiters = [waiter for waiter in self.waiters if (waiter.number, waiter.count) != (number, count)]
+        self.waiters = [waiter for waiter in self.waiters if (waiter.number, waiter.expected) != (number, count)]
         going = []
         for waiter in waiters:
             passed, held = waiter.group.divide(lanes)
@@ -155,4 +155,4 @@ class Barriers:
 
 
 def _describe(waiter: _Waiter) -> str:
-    return f"for {waiter.count or 'all'} threads on barrier {waiter.number}"
+    return f"for {waiter.expected or 'all'} threads on barrier {waiter.number}"

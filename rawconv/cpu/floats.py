@@ -16,8 +16,8 @@ TO_INTEGER = {"rn": np.rint, "rz": np.trunc, "rm": np.floor, "rp": np.ceil}
 NAN32 = np.uint32(0x7FFFFFFF).view(F32)  # every float32 NaN that a GPU computes
 NAN16 = np.uint16(0x7FFF)
 
-_DROPPED_BITS = 52 - 23  # from float64 to float32
-_HALFWAY = np.uint32(1 << 31)
+_DROPPED_BITS = np.uint64((1 << 29) - 1)  # from float64 to float32
+_HALFWAY = np.uint64(1 << 28)
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,8 @@ class Format:
 
 HALF = Format("f16", 11, -14)
 BFLOAT = Format("bf16", 8, -126)
-TENSOR_FLOAT = Format("tf32", 11, -126)
 SINGLE = Format("f32", 24, -126)
-FORMATS = {"f16": HALF, "f16x2": HALF, "bf16": BFLOAT, "bf16x2": BFLOAT, "tf32": TENSOR_FLOAT, "f32": SINGLE}
+FORMATS = {"f16": HALF, "f16x2": HALF, "bf16": BFLOAT, "bf16x2": BFLOAT, "f32": SINGLE}
 
 
 class _Underflows:
@@ -76,31 +75,30 @@ def to_single(value: Value, form: Format) -> Value:
 
 def from_exact(value: Value, form: Format) -> Value:
     """The register that holds this value, rounded to nearest if the format is half or single."""
-    if form is SINGLE or form is TENSOR_FLOAT:
+    if form is SINGLE:
         return canonical(value.astype(F32))
     bits = value.astype(F16).view(U16) if form is HALF else (value.astype(F32).view(U32) >> 16).astype(U16)
     is_nan = value != value
     return np.where(is_nan, NAN16, bits) if any_set(is_nan) else bits
 
 
-def round_to(value: Value, form: Format, mode: str) -> Value:
-    """The register that holds a float32 or float64 value after one rounding."""
-    if mode == "rn" and (form is SINGLE or form is HALF):
+def round_to(value: Value, form: Format, mode: str, *, flushes: bool = False) -> Value:
+    """The register that holds a float32 or float64 value after one rounding.
+
+    A result is flushed if it is subnormal when rounded to full precision, even where it would round up to a normal one.
+    """
+    if mode == "rn" and not flushes and (form is SINGLE or form is HALF):
         return from_exact(value, form)
     value = value.astype(F64)
-    exponent = np.maximum(np.frexp(value)[1] - 1, form.min_exponent) - (form.precision - 1)
+    exponent = np.maximum(np.frexp(value)[1] - 1, form.min_exponent - flushes) - (form.precision - 1)
     scaled = np.ldexp(value, -exponent)
-    if mode == "rna":
-        whole = np.copysign(np.floor(np.abs(scaled) + 0.5), scaled)
-    else:
-        whole = TO_INTEGER[mode](scaled)
-    rounded = np.ldexp(whole, exponent)
+    rounded = np.ldexp(TO_INTEGER[mode](scaled), exponent)
     overflowed = (np.abs(rounded) > form.largest) & np.isfinite(value)
     if any_set(overflowed):
         highest = form.largest if mode in ("rz", "rm") else np.inf
         lowest = -form.largest if mode in ("rz", "rp") else -np.inf
         rounded = np.where(overflowed, np.where(value > 0, highest, lowest), rounded)
-    return from_exact(rounded, form)
+    return from_exact(flush(rounded, form) if flushes else rounded, form)
 
 
 def canonical(value: Value) -> Value:
@@ -142,13 +140,13 @@ def odd_sum(a: Value, b: Value, mode: str) -> Value:
 
 def fused_multiply_add(a: Value, b: Value, c: Value) -> Value:
     """fma.rn.f32, the commonest instruction. Rounding twice errs only on an exact tie, or in the subnormal range."""
-    product = np.multiply(a, b, dtype=F64)
-    total = product + c
+    product, addend = a.astype(F64) * b.astype(F64), c.astype(F64)
+    total = product + addend
     underflows = _underflows.count
     result = total.astype(F32)
-    dropped = total.view(U64).astype(U32) << 32 - _DROPPED_BITS
-    if underflows != _underflows.count or (any_set(dropped == _HALFWAY) and _is_inexact(total, product, c)):
-        result = odd_sum(product, c.astype(F64), "rn").astype(F32)
+    dropped = total.view(U64) & _DROPPED_BITS
+    if underflows != _underflows.count or (any_set(dropped == _HALFWAY) and _is_inexact(total, product, addend)):
+        result = odd_sum(product, addend, "rn").astype(F32)
     return canonical(result)
 
 

@@ -18,6 +18,7 @@ class Decoded:
     guard: Operand | None
     reads: list[Register]
     writes: list[Register]
+    run: list[Decoded] | None = None  # the like instructions that are done as one, this first
 
 
 @dataclass(eq=False)

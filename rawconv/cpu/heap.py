@@ -49,7 +49,7 @@ class Allocation(Region):
         start = ctypes.addressof(ctypes.c_char.from_buffer(self.mapping)) + _GAP
         self.host = host or start
         if host:
-            data = np.frombuffer((ctypes.c_char * size).from_address(host), U8)
+            data = np.frombuffer(memoryview((ctypes.c_char * size).from_address(host)), U8)
         else:
             data = np.frombuffer(self.mapping, U8, size, _GAP)
         super().__init__("global", start, size, data[None])

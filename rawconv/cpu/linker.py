@@ -12,6 +12,7 @@ from rawconv.cpu.instructions.families import look_up
 from rawconv.cpu.parser import parse
 from rawconv.cpu.program import Program
 from rawconv.cpu.site import encode_immediate
+from rawconv.cpu.special import RESERVED_REGISTERS, RESERVED_SHARED
 from rawconv.cpu.syntax import Address, Immediate, Name, Unit, Unsupported, Variable, align_up
 from rawconv.cpu.system_calls import SYSTEM_CALLS
 from rawconv.cpu.values import TYPES
@@ -171,7 +172,7 @@ class LinkedKernel:
         used = {symbol for program in self.programs.values() for symbol in program.layout.symbols}
         variables = [variable for variable in self.module.unit.variables if variable in used]
         dynamic = [variable for variable in variables if variable.space == "shared" and variable.external]
-        size = 0
+        size = RESERVED_SHARED if any(Name(name) in used for name in RESERVED_REGISTERS) else 0
         for variable in variables:
             if variable.space == "shared" and not variable.external:
                 self.addresses[variable] = align_up(size, variable.align)

@@ -13,6 +13,7 @@ from rawconv.cpu.decode import blaming, build_graph, refusal
 from rawconv.cpu.flow import Decoded, Node, assign_slots, find_live, schedule, set_bits
 from rawconv.cpu.instructions.control import Branch, Ending, bind_ending
 from rawconv.cpu.instructions.table import WHOLE_WARP
+from rawconv.cpu.runs import bind_run, gather_runs
 from rawconv.cpu.site import Layout, Reader, Site
 from rawconv.cpu.syntax import Function, Immediate, Instruction, Register, Unit, Unsupported, Variable, align_up
 from rawconv.cpu.values import PRED, TYPES, U32, blend, both
@@ -47,6 +48,7 @@ class Program:
         nodes = schedule(build_graph(function))
         results = [result for result in function.results if isinstance(result, Register)]
         for node in nodes:
+            node.code = gather_runs(node.code)
             if node.code and node.code[-1].opcode.name == "ret":
                 node.code[-1].reads += results
         numbered = find_live(nodes)
@@ -77,7 +79,7 @@ class Program:
                 elif step.semantics.steers:
                     block.ending = bind_ending(step.opcode, site)
                 elif step.semantics.bind:
-                    bound = step.semantics.bind(site)
+                    bound = bind_run(step.run, self.layout) if step.run else step.semantics.bind(site)
                     block.steps.append(_guarded(bound, step, site) if step.guard else bound)
                     block.instructions.append(step.instruction)
             except Unsupported as reason:

@@ -1,9 +1,9 @@
 """Find races in shared memory, although the threads run in lockstep.
 
-Each cell of shared memory remembers its last write and its last reads by two different threads, as stamps. Two
-accesses race if one writes, they come from different threads, and no barrier lies between them. Three things keep this
-cheap: accesses are first compared as coarse address ranges; reads are only listed until a write comes near them; and
-one block's stamps stand for all blocks' until they behave differently.
+Each cell of shared memory remembers, as stamps, its last write, and its last reads and atomic updates by two different
+threads. Two accesses race if one writes, they come from different threads, and no barrier lies between them. Three
+things keep this cheap: accesses are first compared as coarse address ranges; reads are only listed until a write comes
+near them; and one block's stamps stand for all blocks' until they behave differently.
 """
 
 from collections.abc import Callable
@@ -14,13 +14,18 @@ import numpy as np
 from rawconv.cpu.faults import Fault
 from rawconv.cpu.values import S64, WARP, Mask, Shape, Value, any_set, by_warp, common_shape, first_set, spread
 
-# A stamp, from its low bits: the thread, whether the access was atomic, the PTX line, the time.
+# A stamp, from its low bits: the thread, the PTX line, the time.
 _THREAD_MASK = (1 << 10) - 1
-_ATOMIC = 1 << 10
-_LINE_SHIFT = 11
-_LINE_MASK = (1 << 21) - 1
+_LINE_SHIFT = 10
+_LINE_MASK = (1 << 22) - 1
 _TIME_SHIFT = 32
 _IN_FLIGHT = (1 << 31) - 1  # the time of an asynchronous copy that has not been waited for
+
+# The tables of stamps.
+_WRITER = 0
+_READERS = (1, 2)
+_UPDATERS = (3, 4)
+_TABLES = 5
 
 _CHUNK = 16  # bytes a bit in a coarse range
 _MOST_LISTED_READS = 512
@@ -54,19 +59,20 @@ class RaceDetector:
         self._blocks, self._threads = shape
         self._bytes = shared_bytes
         self._grain = _CHUNK  # bytes a stamp: the smallest access so far
-        self._stamps = np.zeros((3, 1, shared_bytes // self._grain), S64)  # the writer's, then two readers'
+        self._stamps = np.zeros((_TABLES, 1, shared_bytes // self._grain), S64)
         self._time = 1
         self._floor = 1  # everything earlier lies behind a barrier of all threads
         warps = self._threads // WARP
         self._seen = np.zeros((1, warps, warps), S64)  # [block, a, b]: warp a is behind b's accesses before this time
         self._listed_reads: list[tuple[Touch, int]] = []
-        self._written = self._listed = self._stamped = 0  # coarse ranges since the floor
+        self._written = self._listed = self._stamped = self._updated = 0  # coarse ranges since the floor
         self.in_flight = 0  # the coarse range of asynchronous copies, which no barrier completes
 
     def read(self, touch: Touch) -> None:
-        if touch.chunks & (self._written | self.in_flight):
+        if touch.chunks & (self._written | self.in_flight | self._updated):
             threads = self._locate(touch)
-            self._check(threads, self._table(0, touch).take(threads.position, axis=0), "reads", "wrote", touch)
+            self._check(touch, threads, "reads", (_WRITER,), self._written | self.in_flight)
+            self._check(touch, threads, "reads", _UPDATERS, self._updated)
         self._listed_reads.append((touch, self._time))
         self._listed |= touch.chunks
         if len(self._listed_reads) > _MOST_LISTED_READS:
@@ -74,8 +80,9 @@ class RaceDetector:
 
     def write(self, touch: Touch, new: Value, old: Callable[[], Value], *, asynchronous: bool = False) -> None:
         """Call this before memory changes. Threads that all write the same value do not race."""
-        threads = self._check_against_reads(touch)
-        writers = self._table(0, touch)
+        threads = self._check_against_reads(touch, "writes")
+        self._check(touch, threads, "writes", _UPDATERS, self._updated)
+        writers = self._table(_WRITER, touch)
         if touch.chunks & (self._written | self.in_flight):
             stamps = writers.take(threads.position, axis=0)
             if any_set(self._unordered(threads, stamps)):
@@ -89,24 +96,22 @@ class RaceDetector:
 
     def update(self, touch: Touch) -> None:
         """An atomic operation, which races only with plain accesses."""
-        threads = self._check_against_reads(touch)
-        writers = self._table(0, touch)
-        stamps = writers.take(threads.position, axis=0)
-        self._check(threads, np.where(stamps & _ATOMIC, 0, stamps), "updates", "wrote", touch)
-        writers[threads.position] = (self._stamp(touch, threads, self._time) | _ATOMIC)[:, None]
-        self._written |= touch.chunks
+        threads = self._check_against_reads(touch, "updates")
+        self._check(touch, threads, "updates", (_WRITER,), self._written | self.in_flight)
+        self._remember_two(touch, threads, self._time, _UPDATERS)
+        self._updated |= touch.chunks
 
     def land(self, touch: Touch) -> None:
         """An asynchronous copy was waited for: from now it is a plain write."""
         threads = self._locate(touch)
-        self._table(0, touch)[threads.position] = self._stamp(touch, threads, self._time)[:, None]
+        self._table(_WRITER, touch)[threads.position] = self._stamp(touch, threads, self._time)[:, None]
         self._written |= touch.chunks
 
     def synchronize_all(self) -> None:
         self._time += 1
         self._floor = self._time
         self._listed_reads.clear()
-        self._written = self._listed = self._stamped = 0
+        self._written = self._listed = self._stamped = self._updated = 0
 
     def synchronize(self, waited: Value, arrived: Value) -> None:
         """Put the warps that waited behind those that arrived. Both have shape (blocks or 1, warps)."""
@@ -141,11 +146,12 @@ class RaceDetector:
             self._rebuild(self._blocks, self._grain)
 
     def _rebuild(self, blocks: int, grain: int) -> None:
-        stamps = np.zeros((3, blocks, self._bytes // self._grain, self._grain // grain), S64)
-        for table, in_use in enumerate((self._written | self.in_flight, self._stamped, self._stamped)):
+        stamps = np.zeros((_TABLES, blocks, self._bytes // self._grain, self._grain // grain), S64)
+        ranges = (self._written | self.in_flight, self._stamped, self._stamped, self._updated, self._updated)
+        for table, in_use in enumerate(ranges):
             if in_use:
                 stamps[table] = self._stamps[table, :, :, None]
-        self._stamps, self._grain = stamps.reshape(3, blocks, -1), grain
+        self._stamps, self._grain = stamps.reshape(_TABLES, blocks, -1), grain
 
     def _table(self, which: int, touch: Touch) -> Value:
         return self._stamps[which].reshape(-1, touch.size // self._grain)
@@ -176,28 +182,27 @@ class RaceDetector:
         for touch, _ in self._listed_reads:
             self._listed |= touch.chunks
         for touch, time in near:
-            threads = self._locate(touch)
-            latest, earlier = self._table(1, touch), self._table(2, touch)
-            stamps = self._stamp(touch, threads, time)
-            displaced = latest.take(threads.position, axis=0)
-            latest[threads.position] = stamps[:, None]
-            winners = latest[:, 0][threads.position]
-            by_another = ((displaced ^ winners[:, None]) & _THREAD_MASK != 0) & (
-                displaced >> _TIME_SHIFT >= self._floor
-            )
-            if any_set(by_another):
-                earlier[threads.position] = np.where(by_another, displaced, earlier.take(threads.position, axis=0))
-            lost = np.flatnonzero(winners != stamps)[::-1]  # reversed, to keep the thread furthest from the winner
-            earlier[threads.position[lost]] = stamps[lost, None]
+            self._remember_two(touch, self._locate(touch), time, _READERS)
             self._stamped |= touch.chunks
 
-    def _check_against_reads(self, touch: Touch) -> _Threads:
+    def _remember_two(self, touch: Touch, threads: _Threads, time: int, tables: tuple[int, int]) -> None:
+        """Keep the latest access to each cell, and the latest by another thread."""
+        latest, earlier = (self._table(table, touch) for table in tables)
+        stamps = self._stamp(touch, threads, time)
+        displaced = latest.take(threads.position, axis=0)
+        latest[threads.position] = stamps[:, None]
+        winners = latest[:, 0][threads.position]
+        by_another = ((displaced ^ winners[:, None]) & _THREAD_MASK != 0) & (displaced >> _TIME_SHIFT >= self._floor)
+        if any_set(by_another):
+            earlier[threads.position] = np.where(by_another, displaced, earlier.take(threads.position, axis=0))
+        lost = np.flatnonzero(winners != stamps)[::-1]  # reversed, to keep the thread furthest from the winner
+        earlier[threads.position[lost]] = stamps[lost, None]
+
+    def _check_against_reads(self, touch: Touch, does: str) -> _Threads:
         if touch.chunks & self._listed:
             self._stamp_reads(touch.chunks)
         threads = self._locate(touch)
-        if touch.chunks & self._stamped:
-            for table in (1, 2):
-                self._check(threads, self._table(table, touch).take(threads.position, axis=0), "writes", "read", touch)
+        self._check(touch, threads, does, _READERS, self._stamped)
         return threads
 
     def _unordered(self, threads: _Threads, stamps: Value) -> Value:
@@ -210,12 +215,13 @@ class RaceDetector:
             return suspect
         return suspect & (self._seen[threads.block[:, None], threads.thread[:, None] // WARP, other // WARP] <= time)
 
-    def _check(self, threads: _Threads, stamps: Value, does: str, did: str, touch: Touch) -> None:
-        racing = self._unordered(threads, stamps)
-        if any_set(racing):
-            row, column = first_set(racing)
-            where = int(threads.block[row]), int(threads.thread[row])
-            raise self._race(touch, where, int(stamps[row, column]), does, did)
+    def _check(self, touch: Touch, threads: _Threads, does: str, tables: tuple[int, ...], chunks: int) -> None:
+        for table in tables if touch.chunks & chunks else ():
+            stamps = self._table(table, touch).take(threads.position, axis=0)
+            if any_set(racing := self._unordered(threads, stamps)):
+                row, column = first_set(racing)
+                where = int(threads.block[row]), int(threads.thread[row])
+                raise self._race(touch, where, int(stamps[row, column]), does, "read" if table in _READERS else "wrote")
 
     def _bytes_of(self, cells: Value, threads: _Threads, thread: Value) -> Value:
         """What the given threads hold, as bytes: [blocks that these stamps stand for, thread, byte]."""

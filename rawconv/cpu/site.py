@@ -97,6 +97,9 @@ class Site:
             return self.source(operand.items[0], dtype)
         raise Unsupported("an operand has a form that this instruction does not take")
 
+    def sources(self, operand: Operand, dtype: DType) -> list[int]:
+        return [self.source(item, dtype) for item in items(operand)]
+
     def reader(self, operand: Operand, dtype: DType) -> Reader:
         if isinstance(operand, Negated):
             predicate = self.source(operand.register, PRED)

@@ -13,6 +13,11 @@ from rawconv.cpu.values import U32, WARP, Value, lane_bits
 MULTIPROCESSORS = 4  # few, so that kernels which size their grid by it stay quick
 _WARPS_A_MULTIPROCESSOR = 64
 
+# Cooperative groups keeps the scratch of tiles larger than a warp in the first bytes of shared memory.
+RESERVED_SHARED = 1024
+_RESERVED_OFFSETS = {"begin": 0, "0": 0, "1": 64, "end": RESERVED_SHARED, "cap": RESERVED_SHARED}
+RESERVED_REGISTERS = {f"%reserved_smem_offset_{name}": offset for name, offset in _RESERVED_OFFSETS.items()}
+
 Reader = Callable[[Batch], Value]
 
 
@@ -28,6 +33,10 @@ def _block(batch: Batch) -> Value:
     if batch.blocks == 1:
         return np.uint64(batch.first_block)
     return np.arange(batch.first_block, batch.first_block + batch.blocks, dtype=np.uint64)[:, None]
+
+
+def _constant(value: int) -> Reader:
+    return lambda batch: np.uint32(value)
 
 
 def _axis(axis: int, name: str) -> dict[str, Reader]:
@@ -51,11 +60,12 @@ SPECIAL_REGISTERS: dict[str, Reader] = {
     **_axis(0, "x"),
     **_axis(1, "y"),
     **_axis(2, "z"),
+    **{name: _constant(offset) for name, offset in RESERVED_REGISTERS.items()},
     "%laneid": lambda batch: _thread(batch) % WARP,
     "%warpid": lambda batch: _thread(batch) // WARP,
-    "%nwarpid": lambda batch: np.uint32(_WARPS_A_MULTIPROCESSOR),
+    "%nwarpid": _constant(_WARPS_A_MULTIPROCESSOR),
     "%smid": lambda batch: (_block(batch) % MULTIPROCESSORS).astype(U32),
-    "%nsmid": lambda batch: np.uint32(MULTIPROCESSORS),
+    "%nsmid": _constant(MULTIPROCESSORS),
     "%gridid": lambda batch: np.uint64(1),
     "%lanemask_eq": lambda batch: lane_bits(batch.threads),
     "%lanemask_lt": lambda batch: lane_bits(batch.threads) - 1,

@@ -56,20 +56,21 @@ def _manage(opcode: Opcode) -> Semantics:
             if action != "wait_group":
                 threads.batch.commits = threads.batch.commits + (1 if threads.mask is None else threads.mask)
             if action != "commit_group":
-                _wait(threads, left_open)
+                complete_copies(threads, left_open)
 
         return step
 
     return Semantics(bind, writes=False)
 
 
-def _wait(threads: Threads, left_open: int) -> None:
+def complete_copies(threads: Threads, left_open: int | None) -> None:
+    """Those of all but the latest `left_open` groups; with None, all, in a group or not."""
     batch = threads.batch
     if not (races := batch.memory.races):
         return
     copies, batch.copies, in_flight = batch.copies, [], 0
     for touch, group in copies:
-        done = both(threads.mask, group < batch.commits - left_open)
+        done = threads.active if left_open is None else both(threads.mask, group < batch.commits - left_open)
         if np.count_nonzero(done) == done.size:
             races.land(touch)
             continue

@@ -1,5 +1,7 @@
 """atom and red. Threads that meet at an address take their turns in the order of their numbers."""
 
+import functools
+
 import numpy as np
 
 from rawconv.cpu.batch import Registers, Step, Threads
@@ -7,6 +9,7 @@ from rawconv.cpu.floats import FORMATS, canonical, flush, odd_sum, round_to, to_
 from rawconv.cpu.instructions.half import HALVES, high_half, low_half, pair_of
 from rawconv.cpu.instructions.moves import CACHE_HINTS, SCOPES, SPACES, bind_access, space_of
 from rawconv.cpu.instructions.table import Opcode, Operation, Semantics, instruction
+from rawconv.cpu.memory import Access
 from rawconv.cpu.site import Site
 from rawconv.cpu.values import F32, F64, Value, any_set, spread
 
@@ -35,6 +38,11 @@ class _Queues:
         self.index = index[self.order]
         self.starts = np.flatnonzero(np.diff(self.index, prepend=-1))
         self.lengths = np.diff(self.starts, append=len(index))
+
+    def unsorted(self, in_order: Value) -> Value:
+        values = np.empty_like(in_order)
+        values[self.order] = in_order
+        return values
 
 
 def _in_rounds(memory: Value, queues: _Queues, update: Operation, operand: Value) -> Value:
@@ -104,16 +112,18 @@ def _update_for(opcode: Opcode, space: str, current: Value, operand: Value) -> O
         if space == "global":
             return lambda a, b: canonical(flush(flush(a) + flush(b)))
         return lambda a, b: canonical(a + b)
+    if opcode.dtype is F64 and space == "global" and not (_is_plain(operand) and _is_plain(current)):
+        return lambda a, b: np.where(b != b, b, np.where(a != a, a, a + b))  # a signalling NaN stays one
     return _UPDATES[opcode.choice(_NAMES)]
 
 
-def _apply(opcode: Opcode, space: str, memory: Value, index: Value, operands: list[Value], wanted: bool) -> Value:
+def _apply(opcode: Opcode, wanted: bool, space: str, memory: Value, index: Value, operands: list[Value]) -> Value:
     """Update memory, and return what each thread found there if that is wanted."""
     name = opcode.choice(_NAMES)
     update = None if name == "cas" else _update_for(opcode, space, memory[index], operands[0])
     if isinstance(update, np.ufunc) and not wanted:
         update.at(memory, index, operands[0])
-        return None
+        return 0
     queues = _Queues(index)
     operands = [operand[queues.order] for operand in operands]
     if update is None:
@@ -124,9 +134,35 @@ def _apply(opcode: Opcode, space: str, memory: Value, index: Value, operands: li
         in_order = _by_address(memory, queues, update, *operands)
     else:
         in_order = _in_rounds(memory, queues, update, *operands)
-    old = np.empty_like(in_order)
-    old[queues.order] = in_order
-    return old
+    return queues.unsorted(in_order)
+
+
+def _at_each_address(
+    threads: Threads, access: Access, base: Value, values: list[Value], apply: Operation, *, tracked: bool
+) -> Value:
+    """Call `apply(space, memory, index, operands)` with the active threads of each region, flat."""
+    memory, dtype = threads.batch.memory, values[0].dtype
+    shape = memory.shape
+    found = np.zeros(shape, dtype)
+    for piece in memory.resolve(access, base, threads.mask):
+        region = piece.region
+        if tracked and memory.races and region.space == "shared":
+            memory.races.update(piece.touch(access))
+        active = spread(np.True_ if piece.mask is None else piece.mask, shape)
+        index = spread(piece.flat_cell(access.size), shape)[active]
+        cells = region.cells(access.size).reshape(-1).view(dtype)
+        found[active] = apply(region.space, cells, index, [spread(value, shape)[active] for value in values])
+    return found
+
+
+def update_in_turns(threads: Threads, access: Access, base: Value, update: Operation, operand: Value) -> Value:
+    """Any atomic `update(old, operand)`, unseen by the race check. Returns the old values."""
+
+    def apply(space: str, memory: Value, index: Value, operands: list[Value]) -> Value:
+        queues = _Queues(index)
+        return queues.unsorted(_in_rounds(memory, queues, update, operands[0][queues.order]))
+
+    return _at_each_address(threads, access, base, [operand], apply, tracked=False)
 
 
 @instruction("atom red", f"b16 b32 b64 u32 u64 s32 s64 f32 f64 {HALVES}", _MODIFIERS)
@@ -141,26 +177,14 @@ def _atomic(opcode: Opcode) -> Semantics:
         base, access = bind_access(site, space_of(opcode), address, dtype.itemsize, "atomic update", True)
         readers = [site.reader(source, dtype) for source in sources[:count]]
         target = site.target(site.operands[0]) if has_result else site.layout.add(None)
-        wanted = has_result and site.operands[0] not in site.layout.unread
+        apply = functools.partial(_apply, opcode, has_result and site.operands[0] not in site.layout.unread)
 
         def step(registers: Registers, threads: Threads) -> None:
-            memory = threads.batch.memory
-            shape = memory.shape
-            values = [spread(read(registers), shape) for read in readers]
-            found = np.zeros(shape, dtype)
-            if releases and memory.races:
-                memory.races.publish(threads.mask)
-            for piece in memory.resolve(access, registers[base], threads.mask):
-                region = piece.region
-                if memory.races and region.space == "shared":
-                    memory.races.update(piece.touch(access))
-                active = spread(np.True_ if piece.mask is None else piece.mask, shape)
-                index = spread(piece.flat_cell(access.size), shape)[active]
-                cells = region.cells(access.size).reshape(-1).view(dtype)
-                old = _apply(opcode, region.space, cells, index, [value[active] for value in values], wanted)
-                if wanted:
-                    found[active] = old
-            registers[target] = found
+            races = threads.batch.memory.races
+            if releases and races:
+                races.publish(threads.mask)
+            values = [read(registers) for read in readers]
+            registers[target] = _at_each_address(threads, access, registers[base], values, apply, tracked=True)
 
         return step
 

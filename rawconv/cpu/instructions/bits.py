@@ -1,5 +1,6 @@
 """Logic, shifts and bit fields."""
 
+import functools
 import operator
 
 import numpy as np
@@ -7,10 +8,11 @@ import numpy as np
 from rawconv.cpu.batch import Step
 from rawconv.cpu.instructions.table import Opcode, Semantics, bind_operation, instruction, pure
 from rawconv.cpu.site import Site
-from rawconv.cpu.values import S32, S64, U8, U32, U64, UNSIGNED, WARP, Value
+from rawconv.cpu.values import S32, S64, U8, U32, U64, UNSIGNED, WARP, Value, any_set
 
 _LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 _REVERSED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], U8)
+_SIGN_SELECTORS = 0x8888  # prmt's bits for filling a byte with its sign
 # For each of prmt's special modes, the selector that each value of its two control bits stands for.
 _PERMUTATIONS = {
     "f4e": (0x3210, 0x4321, 0x5432, 0x6543),
@@ -120,12 +122,17 @@ def _low_ones(count: Value, like: Value) -> Value:
     return ~(~like.dtype.type(0) << count)
 
 
+def _field_limit(count: Value, bits: int) -> Value:
+    """PTX takes the low 8 bits of a field's start and length. In the 64-bit forms, the hardware takes them all."""
+    return count & 0xFF if bits == 32 else np.minimum(count, 0xFF)
+
+
 @instruction("bfe", "u32 u64 s32 s64")
 def _extract(opcode: Opcode) -> Semantics:
     bits, signed = opcode.bits, opcode.dtype.kind == "i"
 
     def operation(a: Value, start: Value, length: Value) -> Value:
-        start, length = start & 0xFF, length & 0xFF
+        start, length = _field_limit(start, bits), _field_limit(length, bits)
         if not signed:
             return a >> start & _low_ones(length, a)
         kept = _low_ones(np.minimum(length, bits - np.minimum(start, bits)), a)
@@ -138,8 +145,9 @@ def _extract(opcode: Opcode) -> Semantics:
 @instruction("bfi", "b32 b64")
 def _insert(opcode: Opcode) -> Semantics:
     def operation(field: Value, base: Value, start: Value, length: Value) -> Value:
-        place = _low_ones(length & 0xFF, base) << (start & 0xFF)
-        return base & ~place | field << (start & 0xFF) & place
+        start, length = _field_limit(start, opcode.bits), _field_limit(length, opcode.bits)
+        place = _low_ones(length, base) << start
+        return base & ~place | field << start & place
 
     return pure(operation, opcode.dtype, opcode.dtype, U32, U32)
 
@@ -175,20 +183,27 @@ def _find_nth_set(opcode: Opcode) -> Semantics:
     return pure(operation, U32, U32, S32)
 
 
+@functools.lru_cache(maxsize=1024)
+def _byte_moves(selector: int) -> list[tuple[int, int, Value]]:
+    """The source, the left shift and the mask for each set of bytes that move together."""
+    masks: dict[tuple[int, int], int] = {}
+    for place in range(4):
+        source, byte = divmod(selector >> 4 * place & 7, 4)
+        masks[source, 8 * (place - byte)] = masks.get((source, 8 * (place - byte)), 0) | 0xFF << 8 * place
+    return [(source, shift, np.uint32(mask)) for (source, shift), mask in masks.items()]
+
+
 def _permute(a: Value, b: Value, selector: Value) -> Value:
+    if selector.ndim == 0 and not int(selector) & _SIGN_SELECTORS:
+        moved = ((b if source else a, shift, mask) for source, shift, mask in _byte_moves(int(selector)))
+        return functools.reduce(operator.or_, [(x << by if by >= 0 else x >> -by) & mask for x, by, mask in moved])
     result = np.uint32(0)
-    if selector.ndim == 0:
-        for place in range(4):
-            choice = int(selector) >> 4 * place & 15
-            source, lowest = b if choice & 4 else a, 8 * (choice & 3)
-            byte = (source >> lowest + 7 & 1) * 0xFF if choice & 8 else source >> lowest & 0xFF
-            result = result | byte << 8 * place
-        return result
     pool = _concatenate(a, b)
+    has_signs = any_set(selector & _SIGN_SELECTORS)
     for place in range(4):
         choice = selector >> 4 * place
         byte = (pool >> (choice & 7) * 8).astype(U32) & 0xFF
-        result = result | np.where(choice & 8, (byte >> 7) * 0xFF, byte) << 8 * place
+        result = result | (np.where(choice & 8, (byte >> 7) * 0xFF, byte) if has_signs else byte) << 8 * place
     return result
 
 

@@ -2,15 +2,29 @@
 
 import numpy as np
 
-from rawconv.cpu.floats import FORMATS, SINGLE, TO_INTEGER, flush, odd_sum, round_to, saturate, to_single, two_sum
+from rawconv.cpu.floats import (
+    FORMATS,
+    SINGLE,
+    TO_INTEGER,
+    Format,
+    canonical,
+    flush,
+    odd_sum,
+    round_to,
+    saturate,
+    to_single,
+    two_sum,
+)
 from rawconv.cpu.instructions.half import pair_of, relu
 from rawconv.cpu.instructions.table import Opcode, Operation, Semantics, instruction, pure
-from rawconv.cpu.values import F32, F64, S32, TYPES, U32, DType, Value, any_set
+from rawconv.cpu.syntax import Unsupported
+from rawconv.cpu.values import F32, F64, S32, TYPES, U32, U64, UNSIGNED, DType, Value, any_set
 
 _INTEGERS = "u8 u16 u32 u64 s8 s16 s32 s64"
 _FLOATS = "f16 bf16 f32 f64"
-_ROUNDINGS = "rn rna rz rm rp"
+_ROUNDINGS = "rn rz rm rp"
 _WHOLE_ROUNDINGS = "rni rzi rmi rpi"
+_TF32_ULP = np.uint32(1 << 13)
 _NARROW_RANGES = {"u4": (4, 0, 15), "s4": (4, -8, 7), "u2": (2, 0, 3), "s2": (2, -2, 1)}
 
 
@@ -69,8 +83,8 @@ def _decoder(opcode: Opcode) -> Operation:
         mode = opcode.choice(_ROUNDINGS, "rn") if result == "f64" else None
         return lambda a: _integer_to_double(a, mode)
     form = FORMATS[source]
-    if opcode.has("ftz") and form is SINGLE:
-        return flush
+    if opcode.has("ftz") and form is SINGLE and result != "f16":
+        return lambda a: canonical(flush(a))
     return lambda a: to_single(a, form)
 
 
@@ -87,14 +101,42 @@ def _encoder(opcode: Opcode) -> Operation:
     form, mode = FORMATS[result], opcode.choice(_ROUNDINGS, "rn")
     if opcode.has("satfinite"):
         return lambda value: round_to(np.clip(value.astype(F64), -form.largest, form.largest), form, mode)
-    if opcode.has("ftz") and form is SINGLE:
-        return lambda value: flush(round_to(value, form, mode))
-    return lambda value: round_to(value, form, mode)
+    flushes = opcode.has("ftz") and form is SINGLE
+    if source == "f64":
+        return lambda value: _keep_payload(value, round_to(value, form, mode, flushes=flushes), form)
+    if (result, source) == ("f32", "bf16"):  # only a shift, which leaves a NaN as it is
+        return lambda value: value
+    return lambda value: round_to(value, form, mode, flushes=flushes)
+
+
+def _keep_payload(double: Value, rounded: Value, form: Format) -> Value:
+    """A float64 NaN keeps its sign and the top of its payload, and becomes quiet."""
+    if not any_set(is_nan := double != double):
+        return rounded
+    width, fraction = 8 * rounded.itemsize, form.precision - 1
+    bits = double.view(U64)
+    quiet = (1 << width - 1) - (1 << fraction - 1)
+    nan = bits >> 63 << width - 1 | quiet | bits >> 52 - fraction & (1 << fraction) - 1
+    return np.where(is_nan, nan.astype(UNSIGNED[rounded.itemsize]).view(rounded.dtype), rounded)
+
+
+@instruction("cvt", "tf32 f32", "rna satfinite", type_counts=(2,))
+def _to_tensor_float(opcode: Opcode) -> Semantics:
+    """The hardware does this on the bits, which shows in what becomes of a NaN."""
+    if opcode.types != ("tf32", "f32"):
+        raise Unsupported("the CPU device lacks this instruction")
+    saturates = opcode.has("satfinite")
+
+    def operation(bits: Value) -> Value:
+        rounded = bits + np.isfinite(bits.view(F32)) * (_TF32_ULP >> 1) & -_TF32_ULP
+        return rounded - ~np.isfinite(rounded.view(F32)) * _TF32_ULP if saturates else rounded
+
+    return pure(operation, U32, costly=True)
 
 
 @instruction(
     "cvt",
-    f"{_INTEGERS} {_FLOATS} f16x2 bf16x2 tf32",
+    f"{_INTEGERS} {_FLOATS} f16x2 bf16x2",
     f"{_ROUNDINGS} {_WHOLE_ROUNDINGS} ftz sat relu satfinite",
     type_counts=(2,),
 )
@@ -115,5 +157,5 @@ def _with_floats(opcode: Opcode) -> Semantics:
         return value
 
     if result.endswith("x2"):
-        return pure(lambda high, low: pair_of(convert(low), convert(high)), F32, F32)
-    return pure(convert, TYPES[source], widens=True)
+        return pure(lambda high, low: pair_of(convert(low), convert(high)), F32, F32, costly=True)
+    return pure(convert, TYPES[source], widens=True, costly=True)

@@ -24,7 +24,7 @@ _APPROXIMATE_NAN = np.uint64(0x7FFFFFFF << 32).view(F64)
 _SMALLEST_NORMAL = 2.0**-1022
 
 
-def _with_nans(operation: Operation, count: int) -> Semantics:
+def _with_nans(operation: Operation, count: int, *, first_wins: bool = False) -> Semantics:
     """Unlike float32, a float64 NaN keeps its payload. Which operand's is set here, as hosts differ."""
 
     def propagating(*values: Value) -> Value:
@@ -32,11 +32,11 @@ def _with_nans(operation: Operation, count: int) -> Semantics:
         if not any_set(is_nan := result != result):
             return result
         result = np.where(is_nan, _DEFAULT_NAN, result)
-        for value in values:
+        for value in reversed(values) if first_wins else values:
             result = np.where(is_nan & (value != value), (value.view(U64) | _QUIET).view(F64), result)
         return result
 
-    return pure(propagating, *[F64] * count)
+    return pure(propagating, *[F64] * count, costly=count == 3)
 
 
 @instruction("rcp", "f64", "approx ftz")
@@ -62,7 +62,7 @@ def _arithmetic(opcode: Opcode) -> Semantics:
     if name in ("fma", "mad"):
         return _with_nans(lambda a, b, c: fused_multiply_add(a, b, c, mode), 3)
     if mode == "rn":
-        return _with_nans(_OPERATIONS[name], OPERAND_COUNTS[name])
+        return _with_nans(_OPERATIONS[name], OPERAND_COUNTS[name], first_wins=name == "div")
     if name in ("add", "sub"):
         sign = np.float64(1 if name == "add" else -1)
         return _with_nans(lambda a, b: fused_multiply_add(sign, b, a, mode), 2)
@@ -74,7 +74,7 @@ def _arithmetic(opcode: Opcode) -> Semantics:
             ordinary = ordinary & np.isfinite(value) & (value != 0)
         return exactly(exact_root if name == "sqrt" else _OPERATIONS[name], mode, nearest, ordinary, *values)
 
-    return _with_nans(directed, OPERAND_COUNTS[name])
+    return _with_nans(directed, OPERAND_COUNTS[name], first_wins=name == "div")
 
 
 @instruction("abs neg", "f64")

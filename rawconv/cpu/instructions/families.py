@@ -8,11 +8,14 @@ from rawconv.cpu.instructions import (  # noqa: F401
     control,
     convert,
     double,
+    fragments,
     half,
     integer,
     moves,
+    phases,
     single,
     tensor,
+    video,
     warp,
 )
 from rawconv.cpu.instructions.table import look_up, names

@@ -9,9 +9,6 @@ from rawconv.cpu.values import F64, U16, U32, Value
 
 HALVES = "f16 f16x2 bf16 bf16x2"
 
-_SIGN = 0x8000
-_EXPONENT_MASKS = {"f16": 0x7C00, "bf16": 0x7F80}
-
 
 def low_half(pair: Value) -> Value:
     return pair.astype(U16)
@@ -33,19 +30,17 @@ def relu(value: Value) -> Value:
 def _on_halves(opcode: Opcode, function: Operation, count: int) -> Semantics:
     """An instruction from a function that takes float32 values, and gives one that needs only its last rounding."""
     form, flushes = FORMATS[opcode.types[0]], opcode.has("ftz")
-    exponent_mask = _EXPONENT_MASKS[form.name]
     limit = saturate if opcode.has("sat") else relu if opcode.has("relu") else None
 
     def one(*halves: Value) -> Value:
         values = [to_single(half, form) for half in halves]
         result = function(*(flush(value, form) if flushes else value for value in values))
-        bits = round_to(limit(result) if limit else result, form, "rn")
-        return np.where(bits & exponent_mask, bits, bits & _SIGN) if flushes else bits
+        return round_to(limit(result) if limit else result, form, "rn", flushes=flushes)
 
     def two(*pairs: Value) -> Value:
         return pair_of(one(*map(low_half, pairs)), one(*map(high_half, pairs)))
 
-    return pure(two if opcode.dtype is U32 else one, *[opcode.dtype] * count)
+    return pure(two if opcode.dtype is U32 else one, *[opcode.dtype] * count, costly=True)
 
 
 @instruction("add sub mul fma", HALVES, "rn ftz sat relu")

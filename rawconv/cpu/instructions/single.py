@@ -1,4 +1,4 @@
-"""float32 arithmetic. Approximate instructions give the correctly rounded result, which is within their stated error."""
+"""float32 arithmetic. Approximate instructions give the correctly rounded result."""
 
 import operator
 
@@ -52,20 +52,26 @@ def _finish(opcode: Opcode, operation: Operation, count: int) -> Semantics:
     inner = flushed if opcode.has("ftz") else operation
     if opcode.has("sat"):
         return pure(lambda *values: saturate(inner(*values)), *[F32] * count)
-    return pure(inner, *[F32] * count)
+    return pure(inner, *[F32] * count, costly=count == 3)
 
 
 @instruction("add sub mul fma mad", "f32", f"{ROUNDINGS} ftz sat")
 @instruction("div rcp sqrt", "f32", f"{ROUNDINGS} ftz approx full")
 def _arithmetic(opcode: Opcode) -> Semantics:
-    name, mode = opcode.name, opcode.choice(ROUNDINGS, "rn")
+    name, mode, flushes = opcode.name, opcode.choice(ROUNDINGS, "rn"), opcode.has("ftz")
     if name == "div" and opcode.has("approx"):
         return _finish(opcode, _approximate_quotient, 2)
 
     def rounded(*values: Value) -> Value:
-        return round_to(EXACT[name](*(value.astype(F64) for value in values), mode), SINGLE, mode)
+        return round_to(EXACT[name](*(value.astype(F64) for value in values), mode), SINGLE, mode, flushes=flushes)
 
-    return _finish(opcode, _NEAREST.get(name, rounded) if mode == "rn" else rounded, OPERAND_COUNTS[name])
+    def nearest_flushed(*values: Value) -> Value:
+        result = _NEAREST[name](*values)
+        return rounded(*values) if any_set(np.abs(result) == SINGLE.smallest_normal) else result
+
+    if mode != "rn" or name not in _NEAREST:
+        return _finish(opcode, rounded, OPERAND_COUNTS[name])
+    return _finish(opcode, nearest_flushed if flushes else _NEAREST[name], OPERAND_COUNTS[name])
 
 
 def _approximate_quotient(a: Value, b: Value) -> Value:

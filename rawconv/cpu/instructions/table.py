@@ -50,6 +50,7 @@ class Semantics:
     steers: bool = False  # it ends a basic block, and the scheduler carries it out
     carry_in: bool = False  # the carry flag is one more source
     carry_out: bool = False  # and one more result
+    elementwise: tuple[Operation, tuple[DType, ...]] | None = None  # so that a run of it can be done at once
 
 
 Builder = Callable[[Opcode], Semantics]
@@ -101,10 +102,14 @@ def pure(
     *inputs: DType,
     pair: Operation | None = None,
     widens: bool = False,
+    costly: bool = False,
     carry_in: bool = False,
     carry_out: bool = False,
 ) -> Semantics:
-    """An instruction whose result is `operation(*sources)`. With two results, `d|p`, they are `pair(*sources)`."""
+    """An instruction whose result is `operation(*sources)`. With two results, `d|p`, they are `pair(*sources)`.
+
+    `costly` marks an elementwise operation of many NumPy calls, which is worth doing for several instructions at once.
+    """
 
     def bind(site: Site) -> Step:
         site.expect(len(inputs) + 1)
@@ -116,7 +121,7 @@ def pure(
             return bind_operation(site, lambda *values: widen(operation(*values), size), inputs)
         return bind_operation(site, operation, inputs)
 
-    return Semantics(bind, carry_in=carry_in, carry_out=carry_out)
+    return Semantics(bind, carry_in=carry_in, carry_out=carry_out, elementwise=(operation, inputs) if costly else None)
 
 
 def _bind_pair(site: Site, operation: Operation, inputs: tuple[DType, ...]) -> Step:

@@ -47,7 +47,7 @@ ELEMENTS: dict[str, tuple[int, Callable[[Value], Value]]] = {
 }
 
 
-def round_sums(sums: Value, type_name: str, saturates: bool) -> Value:
+def _round_sums(sums: Value, type_name: str, saturates: bool) -> Value:
     """Contiguous float64 sums as elements of the accumulator's type."""
     if type_name == "f32":
         return canonical((sums.view(U64) & _SINGLE_BITS).view(F64).astype(F32))
@@ -106,7 +106,7 @@ def _transpose_matrix(opcode: Opcode) -> Semantics:
     return Semantics(bind, members=WHOLE_WARP)
 
 
-def _factor(batch: Batch, values: list[Value], type_name: str, rows: int, transposes: bool) -> Value:
+def factor(batch: Batch, values: list[Value], type_name: str, rows: int, transposes: bool) -> Value:
     """A or B as float64 [block, warp, row, column]. Neighbouring instructions share operands, so they are kept."""
     key = (type_name, rows, transposes, *map(id, values))
     if kept := batch.fragments.get(key):
@@ -126,20 +126,26 @@ def _factor(batch: Batch, values: list[Value], type_name: str, rows: int, transp
     return matrix
 
 
-def _accumulate(products: Value, values: list[Value], type_name: str, batch: Batch) -> Value:
-    """Add C to products [block, warp, row, 8], giving [tile, column in the pair, block, thread]."""
-    blocks = max(len(products), common_shape(batch.threads, *values)[0])
-    by_lane = products.reshape(len(products), products.shape[1], -1, WARP, 2).transpose(2, 4, 0, 1, 3)
-    sums = np.empty((len(by_lane), 2, blocks, batch.threads // WARP, WARP))
+def multiply(opcode: Opcode, a: Value, b: Value) -> Value:
+    return a @ (1 - b) + (1 - a) @ b if opcode.has("xor") else a @ b
+
+
+def accumulate(opcode: Opcode, products: Value, values: list[Value], type_c: str, type_d: str) -> Value:
+    """The registers of D, from products [block, warp, row, 8] and the registers of C."""
+    warps = products.shape[1]
+    blocks = max(len(products), common_shape(0, *values)[0])
+    by_lane = products.reshape(len(products), warps, -1, WARP, 2).transpose(2, 4, 0, 1, 3)
+    sums = np.empty((len(by_lane), 2, blocks, warps, WARP))
     sums[...] = by_lane
-    flat = sums.reshape(-1, blocks, batch.threads)
-    if type_name == "f16":
+    sums = sums.reshape(-1, blocks, warps * WARP)
+    if type_c == "f16":
         values = [to_single((value.view(U32) >> shift).astype(U16), HALF) for value in values for shift in (0, 16)]
     else:
-        values = [ELEMENTS[type_name][1](value) for value in values]
-    for total, value in zip(flat, values, strict=True):
+        values = [ELEMENTS[type_c][1](value) for value in values]
+    for total, value in zip(sums, values, strict=True):
         total += value
-    return flat
+    results = _round_sums(sums, type_d, opcode.has("satfinite"))
+    return results[1::2].astype(U32) << 16 | results[::2] if type_d == "f16" else results
 
 
 @instruction(
@@ -158,24 +164,19 @@ def _multiply_matrices(opcode: Opcode) -> Semantics:
     word_bits = max(ELEMENTS[type_a][0], 32) * WARP
     counts = [rows // (8 if name == "f16" else 4) for name in (type_d, type_c)]
     counts[1:1] = [extent * depth * ELEMENTS[type_a][0] // word_bits for extent in (rows, TILE_ROWS)]
-    saturates, is_xor = opcode.has("satfinite"), opcode.has("xor")
 
     def bind(site: Site) -> Step:
         if [len(items(operand)) for operand in site.operands] != counts:
             raise Unsupported(f"its operands need {counts} registers")
         targets = site.targets(site.operands[0])
         word = F64 if type_d == "f64" else U32
-        slots_a, slots_b, slots_c = ([site.source(item, word) for item in items(part)] for part in site.operands[1:])
+        slots_a, slots_b, slots_c = (site.sources(operand, word) for operand in site.operands[1:])
 
         def step(registers: Registers, threads: Threads) -> None:
             batch = threads.batch
-            a = _factor(batch, [registers[slot] for slot in slots_a], type_a, rows, False)
-            b = _factor(batch, [registers[slot] for slot in slots_b], type_b, TILE_ROWS, True)
-            products = a @ (1 - b) + (1 - a) @ b if is_xor else a @ b
-            sums = _accumulate(products, [registers[slot] for slot in slots_c], type_c, batch)
-            results = round_sums(sums, type_d, saturates)
-            if type_d == "f16":
-                results = results[1::2].astype(U32) << 16 | results[::2]
+            a = factor(batch, [registers[slot] for slot in slots_a], type_a, rows, False)
+            b = factor(batch, [registers[slot] for slot in slots_b], type_b, TILE_ROWS, True)
+            results = accumulate(opcode, multiply(opcode, a, b), [registers[slot] for slot in slots_c], type_c, type_d)
             for target, result in zip(targets, results, strict=True):
                 registers[target] = result
 
