@@ -1,6 +1,6 @@
 """Build the objects that ship: PTX with NVRTC, and AMD code objects with the clang in ziglang.
 
-Each object carries a fingerprint of all that went into it, so only stale ones are rebuilt, and --check needs no compiler.
+Each object carries a fingerprint of its inputs, so only stale ones are rebuilt, and --check needs no compiler.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from rawconv.ops.portable import copy, targets
 # The package and the release of each compiler. Another release would give other bytes.
 NVRTC = ("nvidia-cuda-nvrtc", "13.0")
 ZIG = ("ziglang", "0.17")
-CODE_OBJECT = "-mcode-object-version=5"
+CODE_OBJECT = "-mcode-object-version=4"  # HIP 5 refuses later ones
 HIP_FLAGS = (
     *("-x", "hip", "--offload-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-nogpulib", "-fuse-cuid=none"),
     *("-std=c++17", "-O3", "-Wall", "-Werror", CODE_OBJECT),

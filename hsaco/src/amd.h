@@ -17,6 +17,7 @@ namespace rc {
 
 constexpr int kStages = 2;
 constexpr bool kCopiesAsync = false;
+constexpr int kMostBandRows = 64;  // so that the epilogue needs no more LDS than the main loop
 
 template <int Bytes> RC_DEVICE u8* tile_memory() {
   RC_SHARED Chunk tiles[Bytes / kChunkBytes];
@@ -24,15 +25,21 @@ template <int Bytes> RC_DEVICE u8* tile_memory() {
 }
 
 __attribute__((device)) void copy_chunk_async(u8*, const void*, bool);  // named only in discarded branches
+RC_DEVICE u32 thread_index_afresh() { return thread_index(); }
 RC_DEVICE void commit_copies() {}
 template <int Pending> RC_DEVICE void await_copies() {}
+
+// Has the value worked out here, in a vector register. Otherwise the conditions behind it stay in scalar ones, which run out.
+RC_DEVICE void settle(u32& value) { asm volatile("" : "+v"(value)); }
 
 // Up to four bytes, zero-extended; zero unless `present`. An absent element is read from `safe` and dropped, since a
 // branch would keep loads from overlapping.
 template <int Bytes> RC_DEVICE u32 load_or_zero(const void* from, bool present, const void* safe) {
   using Bits = Choose<Bytes == 1, u8, Choose<Bytes == 2, u16, u32>>;
   const u32 value = *static_cast<const Bits*>(present ? from : safe);
-  return present ? value : 0;
+  u32 mask = present ? ~0u : 0;
+  settle(mask);
+  return value & mask;
 }
 
 }  // namespace rc

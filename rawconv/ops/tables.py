@@ -1,4 +1,4 @@
-"""Tables of pointer steps and padding masks, which let a kernel walk a convolution's windows without knowing its shape."""
+"""Pointer steps and padding masks, with which a kernel walks a convolution's windows without knowing its shape."""
 
 from dataclasses import dataclass
 

@@ -94,12 +94,17 @@ struct ShiftShape {
   Output output;
 };
 
-// How the direct kernel's threads share out a block's outputs.
+// How the direct kernel's threads share out a block's outputs, and walk a window.
 struct DirectBlock {
   unsigned channels_a_thread;
   Divisor channel_lanes;
   Divisor runs_a_group;  // of channels_a_thread channels each
   unsigned outer_channels;
+  Divisor dilations[3];
+  // In the weights, from one outer channel, tap or inner channel to the next.
+  long long outer_step;
+  long long tap_step;
+  long long inner_step;
 };
 
 // A strided copy. Blocks cover `near`, along which the target is densest, and `far`; `rest` has the other dimensions.

@@ -9,50 +9,76 @@ using Element = RC_TYPE;
 constexpr int kThreads = 256;
 constexpr int kManyChannels = 4;
 
-// Adds the products at one tap, over the channels of the group. `depth` is that of the tap's first channel.
-template <int Channels>
-RC_DEVICE void add_tap(Sum<Element> (&sums)[Channels], const Element* x, const Element* const (&filters)[Channels],
-                       const ConvShape& shape, u32 outer_channels, u32 depth) {
-  const Image& image = shape.image;
-  const u32 outer_depth = image.d.taps.value * image.h.taps.value * image.w.taps.value * image.inner.value;
-  const i64 weight_step = shape.filter.run.value == 1 ? shape.filter.run_pitch : 1;  // from one inner channel to the next
-  RC_ROLLED for (u32 outer = 0; outer < outer_channels; ++outer, x += image.outer_pitch, depth += outer_depth) {
-    i64 offset = filter_offset(shape.filter, depth);
-    RC_ROLLED for (u32 inner = 0; inner < image.inner.value; ++inner, offset += weight_step) {
-      const auto value = widen(InputElements<Element>::transform(x[inner]));
-      RC_UNROLL for (int i = 0; i < Channels; ++i) {
-        sums[i] += value * widen(WeightElements<Element>::transform(filters[i][offset]));
-      }
-    }
-  }
+// The taps along one axis that fall inside the image.
+struct Taps {
+  u32 first, stop;
+};
+
+RC_DEVICE Taps taps_inside(const Axis& axis, const Divisor& dilation, i32 corner) {
+  const auto taps_before = [&](i32 edge) {
+    return edge > corner ? lesser(quotient(edge - corner - 1, dilation) + 1, axis.taps.value) : 0;
+  };
+  return {taps_before(0), taps_before(axis.size)};
 }
 
-template <int Channels>
-RC_DEVICE void sum_window(Sum<Element> (&sums)[Channels], const Element* x, const Element* w, const ConvShape& shape,
-                          u32 outer_channels, u32 row, u32 channel, u32 count) {
-  const Image& image = shape.image;
-  const Corner corner = corner_of(image, output_position(image, row));
+// One thread's outputs, and its window.
+template <int Channels> class Window {
+  const Image& image;
+  const DirectBlock& layout;
   const Element* filters[Channels];
-  RC_UNROLL for (u32 i = 0; i < Channels; ++i) filters[i] = w + (channel + lesser(i, count - 1)) * shape.filter.row_pitch;
+  Taps d, h, w;
 
-  RC_ROLLED for (u32 t = 0; t < image.d.taps.value; ++t) {
-    const u32 d = t * image.d.dilation;
-    if (corner.d + d >= image.d.size) continue;
-    RC_ROLLED for (u32 r = 0; r < image.h.taps.value; ++r) {
-      const u32 h = r * image.h.dilation;
-      if (corner.h + h >= image.h.size) continue;
-      const Element* line = x + corner.offset + d * image.d.pitch + h * image.h.pitch;
-      const u32 first_tap = (t * image.h.taps.value + r) * image.w.taps.value;
-      RC_ROLLED for (u32 s = 0; s < image.w.taps.value; ++s) {
-        const u32 along = s * image.w.dilation;
-        if (corner.w + along >= image.w.size) continue;
-        add_tap(sums, line + along * image.w.pitch, filters, shape, outer_channels, (first_tap + s) * image.inner.value);
+ public:
+  Sum<Element> sums[Channels] = {};
+
+  RC_DEVICE Window(const Element* x, const Element* weights, const ConvShape& shape, const DirectBlock& layout, u32 row,
+                   u32 channel, u32 count)
+      : image(shape.image), layout(layout) {
+    const Corner corner = corner_of(image, output_position(image, row));
+    d = taps_inside(image.d, layout.dilations[0], corner.d);
+    h = taps_inside(image.h, layout.dilations[1], corner.h);
+    w = taps_inside(image.w, layout.dilations[2], corner.w);
+    RC_UNROLL for (u32 i = 0; i < Channels; ++i) filters[i] = weights + (channel + lesser(i, count - 1)) * shape.filter.row_pitch;
+
+    x += corner.offset + w.first * image.w.dilation * image.w.pitch;
+    i64 weight = w.first * layout.tap_step;
+    RC_ROLLED for (u32 outer = 0; outer < layout.outer_channels; ++outer, x += image.outer_pitch, weight += layout.outer_step) {
+      RC_ROLLED for (u32 inner = 0; inner < image.inner.value; ++inner) add_channel(x + inner, weight + inner * layout.inner_step);
+    }
+  }
+
+ private:
+  RC_DEVICE void add_channel(const Element* x, i64 weight) {
+    RC_ROLLED for (u32 t = d.first; t < d.stop; ++t) {
+      const Element* line = x + t * image.d.dilation * image.d.pitch + h.first * image.h.dilation * image.h.pitch;
+      i64 line_weight = weight + (t * image.h.taps.value + h.first) * image.w.taps.value * layout.tap_step;
+      RC_ROLLED for (u32 r = h.first; r < h.stop; ++r) {
+        add_line(line, line_weight);
+        line += image.h.dilation * image.h.pitch;
+        line_weight += image.w.taps.value * layout.tap_step;
       }
     }
   }
-}
 
-RC_KERNEL(kThreads, 2)
+  // Three taps at a time, the commonest width, so that their loads overlap.
+  RC_DEVICE void add_line(const Element* x, i64 weight) {
+    constexpr int kAtOnce = 3;
+    u32 left = w.stop - w.first;
+    RC_ROLLED for (; left >= kAtOnce; left -= kAtOnce) {
+      RC_UNROLL for (int tap = 0; tap < kAtOnce; ++tap) add_tap(x, weight);
+    }
+    RC_ROLLED for (; left; --left) add_tap(x, weight);
+  }
+
+  RC_DEVICE void add_tap(const Element*& x, i64& weight) {
+    const auto value = widen(InputElements<Element>::transform(*x));
+    RC_UNROLL for (int i = 0; i < Channels; ++i) sums[i] += value * widen(WeightElements<Element>::transform(filters[i][weight]));
+    x += image.w.dilation * image.w.pitch;
+    weight += layout.tap_step;
+  }
+};
+
+RC_KERNEL(kThreads, 3)
 RC_NAME(const Element* x, const Element* w, void* y, ConvShape shape, Epilogue epilogue, DirectBlock layout) {
   RC_FIX_SIZES(shape, epilogue);
   const Product& product = shape.product;
@@ -67,14 +93,14 @@ RC_NAME(const Element* x, const Element* w, void* y, ConvShape shape, Epilogue e
   x += group * shape.image.group_pitch;
   Sum<Element> sums[kManyChannels] = {};
   if (layout.channels_a_thread == 1) {
-    Sum<Element> sum[1] = {};
-    sum_window(sum, x, w, shape, layout.outer_channels, row, channel, count);
-    sums[0] = sum[0];
+    sums[0] = Window<1>(x, w, shape, layout, row, channel, count).sums[0];
   } else {
-    sum_window(sums, x, w, shape, layout.outer_channels, row, channel, count);
+    const Window<kManyChannels> window(x, w, shape, layout, row, channel, count);
+    RC_UNROLL for (int i = 0; i < kManyChannels; ++i) sums[i] = window.sums[i];
   }
+  const auto late = read_again(Parameters<Element, ConvShape>{x, w, y, shape, epilogue});
   RC_ROLLED for (u32 i = 0; i < count; ++i) {
-    store_output(epilogue, y, output_offset(shape.output, row, channel + i), sums[0], channel + i);
+    store_output(late.epilogue, late.y, output_offset(late.shape.output, row, channel + i), sums[0], channel + i);
     RC_UNROLL for (int next = 1; next < kManyChannels; ++next) sums[next - 1] = sums[next];  // an index would need a stack
   }
 }

@@ -49,7 +49,8 @@ RC_KERNEL(kThreads, RC_BLOCKS) RC_NAME(const Element* x, const Element* w, void*
   RC_FIX_SIZES(shape, epilogue);
   const Place place = place_of_block(shape.product);
   Windows windows = {{}, x + place.group * shape.image.group_pitch, shape.image, shape.product.depth};
-  multiply_tile(windows, shape.image.access, w, y, shape, epilogue, place);
+  multiply_tile(windows, shape.image.access, Parameters<Element, ConvShape>{x, w, y, shape, epilogue}, place,
+                Patterns<kChunks, kChunks>(), Patterns<kElements, kChunks>());
 }
 
 }  // namespace rc

@@ -2,7 +2,7 @@
 #pragma once
 #include "common/divisor.h"
 #include "common/elements.h"
-#include "portable/arguments.h"
+#include "portable/parameters.h"
 
 namespace rc {
 
@@ -41,6 +41,8 @@ RC_DEVICE i64 output_offset(const Output& output, u32 row, u32 channel) {
 // What operands have in common. See loader.h for the rest of their interface.
 template <class T> struct InputElements {
   using Element = T;
+  static constexpr bool kWalks = false;
+  template <class Row> static RC_DEVICE void drop(Row&) {}
 #ifdef RC_INPUT_OP
   static constexpr bool kTransforms = true;
   static RC_DEVICE T transform(T value) { return from_float<T>(RC_INPUT_OP(to_float(value))); }
@@ -69,6 +71,8 @@ template <class T> struct Weights : WeightElements<T> {
     u32 exists;
   };
 
+  static constexpr bool kWalks = false;
+
   const T* base;
   const Filter& filter;
   u32 depth;
@@ -76,13 +80,10 @@ template <class T> struct Weights : WeightElements<T> {
   RC_DEVICE Row row(u32 index) const { return base + index * filter.row_pitch; }
   RC_DEVICE Column column(u32 k) const { return {filter_offset(filter, k), k < depth}; }
   RC_DEVICE void enter(Row&, u32) const {}
-  RC_DEVICE bool holds(Row, const Column& column) const { return column.exists; }
+  // With few channels every block would read the last row many times over, and they would queue at one line of the cache.
+  RC_DEVICE void drop(Row& row) const { row = nullptr; }
+  RC_DEVICE bool holds(Row row, const Column& column) const { return column.exists && row; }
   RC_DEVICE const T* address(Row row, const Column& column) const { return row + column.offset; }
 };
 
 }  // namespace rc
-
-// To compile sizes in, the host defines this as assignments to the arguments' fields, which the compiler propagates.
-#ifndef RC_FIX_SIZES
-#define RC_FIX_SIZES(shape, epilogue)
-#endif

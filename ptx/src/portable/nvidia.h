@@ -2,15 +2,12 @@
 #pragma once
 #include "portable/tile.h"
 
-#ifndef RC_STAGES
-#define RC_STAGES 4
-#endif
-
 namespace rc {
 
 constexpr int kWarpSize = 32;
 constexpr int kStages = RC_STAGES;
 constexpr bool kCopiesAsync = true;
+constexpr int kMostBandRows = 128;  // a whole tile, which frees the sums' registers for the epilogue
 
 // The host passes `Bytes` at the launch, since static shared memory ends at 48 KB.
 template <int Bytes> RC_DEVICE u8* tile_memory() {
@@ -30,6 +27,15 @@ RC_DEVICE void copy_chunk_async(u8* to, const void* from, bool present) {
 RC_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int Pending> RC_DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
+
+// What is computed from it cannot be moved out of a loop.
+RC_DEVICE u32 thread_index_afresh() {
+  u32 thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
+RC_DEVICE void settle(u32&) {}
 
 // Up to four bytes, zero-extended; zero unless `present`. Predicated, since a branch would keep loads from overlapping.
 template <int Bytes> RC_DEVICE u32 load_or_zero(const void* from, bool present, const void*) {

@@ -23,64 +23,114 @@ RC_DEVICE Place place_of_block(const Product& product) {
   return {block * kRows, column_tile * kColumns, group};
 }
 
-// Columns are costly to work out, so a few threads do it for all, one tile ahead, through shared memory.
-// `input.column(k)` is called by thread k % kDepth, once for each tile, in order.
-template <class Input, class Shape>
-RC_DEVICE void multiply_tile(Input& input, const Access& input_access, const Element* w, void* y, const Shape& shape,
-                             const Epilogue& epilogue, const Place& place) {
-  using Writer = TileWriter<Sum<Element>, kRows, kColumns>;
-  RC_SHARED typename Input::Column x_columns[2][kDepth];
-  RC_SHARED typename Weights<Element>::Column w_columns[2][kDepth];
-  u8* const shared = tile_memory<greater(kStages * kStageBytes, Writer::kBytes)>();
+// How the input and the weights are loaded.
+template <u32 X, u32 W> struct Patterns {};
 
-  const Product& product = shape.product;
-  const u32 tiles = (product.depth + kDepth - 1) / kDepth, thread = thread_index();
-  const Weights<Element> weights = {{}, w + place.group * product.columns * shape.filter.row_pitch, shape.filter, product.depth};
-  TileLoader<Input, kRows> x_loader(input, input_access, place.row, product.rows);
-  TileLoader<Weights<Element>, kColumns> w_loader(weights, shape.filter.access, place.column, product.columns);
-  Core<Element, RC_TF32, kRows, kColumns> core;
+// Columns are costly to work out, so kDepth threads do it for all, ahead of time, into one of two lists in shared
+// memory. A list of every Spacing-th Column lasts for that many tiles.
+template <class Operand, int Spacing, u32 FirstThread> struct ColumnLists {
+  using Column = typename Operand::Column;
+  Column (&lists)[2][kDepth];
 
-  const auto describe = [&](u32 tile) {
-    const u32 k = thread % kDepth;
-    if (thread < kDepth) x_columns[tile % 2][k] = input.column(tile * kDepth + k);
-    if (thread >= kThreads - kDepth) w_columns[tile % 2][k] = weights.column(tile * kDepth + k);
-  };
-  describe(0);
-  // Turn t loads tile t and multiplies tile t - (kStages - 1), whose stage is the next to be overwritten.
-  u32 stage = 0;
-  RC_ROLLED for (u32 turn = 0; turn < tiles + kStages - 1; ++turn) {
-    await_copies<kStages - 2>();
-    sync_block();
-    u8* const x_to = shared + stage * kStageBytes;
-    u8* const w_to = x_to + kRows * kRowBytes;
-    stage = stage + 1 == kStages ? 0 : stage + 1;
-    const u8* const ready = shared + stage * kStageBytes;
-    const bool loads = turn < tiles, multiplies = turn >= kStages - 1;
-
-    if constexpr (kCopiesAsync) {
-      if (loads) {
-        w_loader.load(weights, turn, w_columns[turn % 2], w_to);
-        x_loader.load(input, turn, x_columns[turn % 2], x_to);
-      }
-      commit_copies();
-      if (turn + 1 < tiles) describe(turn + 1);
-      if (multiplies) core.multiply(ready, ready + kRows * kRowBytes);
-    } else {  // the loads travel to registers during the multiplication
-      typename decltype(x_loader)::Staged x_staged = {};
-      typename decltype(w_loader)::Staged w_staged = {};
-      if (turn + 1 < tiles) describe(turn + 1);
-      if (loads) {
-        w_staged = w_loader.fetch(weights, turn, w_columns[turn % 2]);
-        x_staged = x_loader.fetch(input, turn, x_columns[turn % 2]);
-      }
-      if (multiplies) core.multiply(ready, ready + kRows * kRowBytes);
-      if (loads) {
-        w_loader.deposit(w_staged, w_to);
-        x_loader.deposit(x_staged, x_to);
-      }
+  RC_DEVICE void prepare(Operand& operand, u32 tile, u32 tiles) const {
+    const u32 entry = thread_index() - FirstThread;
+    if (tile % Spacing == 0 && tile < tiles && entry < kDepth) {
+      lists[tile / Spacing % 2][entry] = operand.column(tile * kDepth + entry * Spacing);
     }
   }
-  Writer(product, shape.output, epilogue, y, shared).write(core, place);
+
+  RC_DEVICE const Column* of(u32 tile) const { return lists[tile / Spacing % 2] + tile % Spacing * (kDepth / Spacing); }
+};
+
+template <class Operand> RC_DEVICE auto& column_memory() {
+  RC_SHARED typename Operand::Column lists[2][kDepth];
+  return lists;
+}
+
+template <class Input> class TileProduct {
+  using Writer = TileWriter<Element, kRows, kColumns>;
+
+  Input& input;
+  Weights<Element> weights;
+  TileLoader<Input, kRows> x_loader;
+  TileLoader<Weights<Element>, kColumns> w_loader;
+  Core<Element, RC_TF32, kRows, kColumns> core;
+  u8* const shared = tile_memory<greater(kStages * kStageBytes, Writer::kBytes)>();
+
+ public:
+  RC_DEVICE TileProduct(Input& input, const Access& access, const Element* w, const Filter& filter, const Product& product,
+                        const Place& place)
+      : input(input),
+        weights{{}, w + place.group * product.columns * filter.row_pitch, filter, product.depth},
+        x_loader(input, access, place.row, product.rows),
+        w_loader(weights, filter.access, place.column, product.columns) {}
+
+  // Each of the usual patterns has its own copy of the loop, with no choices in it. One more takes all the others.
+  template <u32 X, u32 W, class... Others> RC_DEVICE void sum(Patterns<X, W>, Others... others) {
+    if (kHasOwnLoop<X> && x_loader.template has<kAny>(X) && w_loader.template has<kAny>(W)) loop<X, W>();
+    else sum(others...);
+  }
+
+  RC_DEVICE void sum() { loop<kAny, kAny>(); }
+
+  template <class Shape> RC_DEVICE void write(const Parameters<Element, Shape>& parameters, const Place& place) const {
+    Writer(parameters.shape.product, parameters.shape.output, parameters.epilogue, parameters.y, shared).write(core, place);
+  }
+
+ private:
+  // Where copies are asynchronous the choices cost little beside a gather, and fp32's loop is long enough to hide them.
+  template <u32 X> static constexpr bool kHasOwnLoop = !kCopiesAsync || (X == kChunks && MatrixInstruction<Element, RC_TF32>::kExists);
+
+  RC_DEVICE void multiply(const u8* stage) { core.multiply(stage, stage + kRows * kRowBytes); }
+
+  // Turn t loads tile t and multiplies tile t - (kStages - 1), whose stage is the next to be overwritten.
+  template <u32 X, u32 W> RC_DEVICE void loop() {
+    const u32 tiles = (weights.depth + kDepth - 1) / kDepth;
+    const ColumnLists<Input, decltype(x_loader)::template kSpacing<X>, 0> x_columns = {column_memory<Input>()};
+    const ColumnLists<decltype(weights), decltype(w_loader)::template kSpacing<W>, kThreads - kDepth> w_columns = {
+        column_memory<decltype(weights)>()};
+    const auto prepare = [&](u32 tile) {
+      x_columns.prepare(input, tile, tiles);
+      w_columns.prepare(weights, tile, tiles);
+    };
+    prepare(0);
+    u32 stage = 0;
+    RC_ROLLED for (u32 turn = 0; turn < (kCopiesAsync ? tiles + kStages - 1 : tiles); ++turn) {
+      await_copies<kStages - 2>();
+      sync_block();
+      u8* const x_to = shared + stage * kStageBytes;
+      u8* const w_to = x_to + kRows * kRowBytes;
+      stage = stage + 1 == kStages ? 0 : stage + 1;
+      if constexpr (kCopiesAsync) {
+        if (turn < tiles) {
+          w_loader.template load<W>(weights, turn, w_columns.of(turn), w_to);
+          x_loader.template load<X>(input, turn, x_columns.of(turn), x_to);
+        }
+        commit_copies();
+        prepare(turn + 1);
+        if (turn >= kStages - 1) multiply(shared + stage * kStageBytes);
+      } else {  // the loads travel to registers during the multiplication
+        prepare(turn + 1);
+        const auto x_staged = x_loader.template fetch<X>(input, turn, x_columns.of(turn));
+        const auto w_staged = w_loader.template fetch<W>(weights, turn, w_columns.of(turn));
+        if (turn) multiply(shared + stage * kStageBytes);
+        x_loader.template deposit<X>(x_staged, x_to);
+        w_loader.template deposit<W>(w_staged, w_to);
+      }
+    }
+    if constexpr (!kCopiesAsync) {  // that loop ends with its last load, and leaves one tile
+      sync_block();
+      multiply(shared + (tiles - 1) % kStages * kStageBytes);
+    }
+  }
+};
+
+template <class Input, class Shape, class... Usual>
+RC_DEVICE void multiply_tile(Input& input, const Access& access, const Parameters<Element, Shape>& parameters,
+                             const Place& place, Usual... usual) {
+  TileProduct<Input> tile(input, access, parameters.w, parameters.shape.filter, parameters.shape.product, place);
+  tile.sum(usual...);
+  tile.write(read_again(parameters), place);
 }
 
 }  // namespace rc

@@ -1,57 +1,15 @@
 // Shift convolution in one kernel: a GEMM over the channels, each of which is moved as it is loaded.
 #include "portable/product.h"
+#include "portable/shifted_planes.h"
 
 namespace rc {
-
-// x is C,H,W,N: one row for each (h, w, n), and one column a channel.
-struct ShiftedPlanes : InputElements<Element> {
-  struct Row {
-    u32 index, h, w;
-    u32 moves;  // all ones, or zero for a pixel that is not shifted
-  };
-  struct alignas(16) Column {
-    u32 channel;
-    u32 rows, h, w;  // the shift, which wraps if it is negative
-  };
-
-  const Element* base;
-  const Planes& planes;
-  const Product& product;
-  const i32* shifts;  // (h, w) for each channel, no larger than the image
-
-  RC_DEVICE Row row(u32 index) const {
-    u32 h = index;
-    peel(h, planes.batch);
-    const u32 w = peel(h, planes.width);
-    const bool inner_h = h >= planes.margin_h && h + planes.margin_h < planes.height;
-    const bool inner_w = w >= planes.margin_w && w + planes.margin_w < planes.width.value;
-    return {index, h, w, inner_h && inner_w ? ~0u : 0};
-  }
-
-  RC_DEVICE Column column(u32 k) const {
-    const auto shift = reinterpret_cast<const Pack<u32, 2>*>(shifts)[lesser(k, product.depth - 1)];
-    return {k, (shift.at[0] * planes.width.value + shift.at[1]) * planes.batch.value, shift.at[0], shift.at[1]};
-  }
-
-  RC_DEVICE void enter(Row&, u32) const {}
-
-  RC_DEVICE bool holds(const Row& row, const Column& column) const {
-    const bool h = row.h + (column.h & row.moves) < planes.height, w = row.w + (column.w & row.moves) < planes.width.value;
-    return h && w && column.channel < product.depth;
-  }
-
-  RC_DEVICE const Element* address(const Row& row, const Column& column) const {
-    return base + u64(column.channel) * product.rows + (row.index + (column.rows & row.moves));
-  }
-};
 
 RC_KERNEL(kThreads, RC_BLOCKS)
 RC_NAME(const Element* x, const Element* w, void* y, ShiftShape shape, Epilogue epilogue, const i32* shifts) {
   RC_FIX_SIZES(shape, epilogue);
-  epilogue.plain = 1;  // so that the rest of the epilogue is left out of the object
-  epilogue.activation = kIdentity;
-  ShiftedPlanes planes = {{}, x, shape.planes, shape.product, shifts};
-  multiply_tile(planes, shape.planes.access, w, y, shape, epilogue, place_of_block(shape.product));
+  ShiftedPlanes<Element> planes = {{}, x, shape.planes, shape.product, shifts};
+  multiply_tile(planes, shape.planes.access, Parameters<Element, ShiftShape>{x, w, y, shape, epilogue},
+                place_of_block(shape.product), Patterns<kAcross, kAcross>());
 }
 
 }  // namespace rc

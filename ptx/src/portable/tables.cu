@@ -6,6 +6,7 @@ namespace rc {
 
 struct TabledWindows : InputElements<Element> {
   using Mask = Choose<(kDepth > 32), u64, u32>;
+  static constexpr bool kWalks = true;
   struct Row {
     const Element* corner;
     u32 d, h, w;  // where its masks for each axis start
@@ -44,7 +45,8 @@ RC_NAME(const Element* x, const Element* w, void* y, ConvShape shape, Epilogue e
   RC_FIX_SIZES(shape, epilogue);
   const Place place = place_of_block(shape.product);
   TabledWindows windows = {{}, x + place.group * shape.image.group_pitch, shape.image, tables, 0};
-  multiply_tile(windows, shape.image.access, w, y, shape, epilogue, place);
+  multiply_tile(windows, shape.image.access, Parameters<Element, ConvShape>{x, w, y, shape, epilogue}, place,
+                Patterns<kChunks, kChunks>(), Patterns<kElements, kChunks>());
 }
 
 }  // namespace rc

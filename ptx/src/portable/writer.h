@@ -12,8 +12,10 @@ struct Place {
   u32 row, column, group;
 };
 
-template <class S, int Rows, int Columns> class TileWriter {
-  static constexpr int kBand = 64, kWide = 4;
+template <class T, int Rows, int Columns> class TileWriter {
+  using S = Sum<T>;
+  static constexpr u32 kUsualType = same<T, f16> ? kF16 : same<T, bf16> ? kBf16 : same<T, f32> ? kF32 : kI32;
+  static constexpr int kBand = lesser(Rows, kMostBandRows), kWide = 4;
   static constexpr int kSkew = 4;  // spreads a fragment's rows over the banks, and keeps 16-byte alignment
 
   const Product& product;
@@ -34,8 +36,16 @@ template <class S, int Rows, int Columns> class TileWriter {
       if (output.along_rows) spread<1, kBand + kSkew>(core, first);
       else spread<Columns + kSkew, 1>(core, first);
       sync_block();
-      if (output.wide) drain<kWide>(place.row + first, place);
-      else drain<1>(place.row + first, place);
+      if (!output.wide) {
+        drain<1>(epilogue, output.along_rows, place.row + first, place);
+      } else if (epilogue.out_type != kUsualType || epilogue.activation > kRelu) {
+        drain<kWide>(epilogue, output.along_rows, place.row + first, place);
+      } else {  // the usual case has loops of its own, from which the compiler drops the other choices
+        const Epilogue usual = {epilogue.bias, epilogue.scale, epilogue.activation ? kRelu : kIdentity,
+                                kUsualType,    epilogue.ties_away, epilogue.plain};
+        if (output.along_rows) drain<kWide>(usual, true, place.row + first, place);
+        else drain<kWide>(usual, false, place.row + first, place);
+      }
     }
   }
 
@@ -53,16 +63,18 @@ template <class S, int Rows, int Columns> class TileWriter {
     }
   }
 
-  template <int Width> RC_DEVICE void drain(u32 first_row, const Place& place) const {
-    const bool along_rows = output.along_rows;
-    RC_ROLLED for (u32 i = thread_index() * Width; i < kBand * Columns; i += kThreads * Width) {
-      const u32 line = along_rows ? i / kBand : i / Columns;
-      const u32 row = first_row + (along_rows ? i % kBand : line);
-      const u32 column = place.column + (along_rows ? line : i % Columns);
-      if (row >= product.rows || column >= product.columns) continue;
-      const auto sums = *reinterpret_cast<const Pack<S, Width>*>(band + i + line * kSkew);
-      const u32 channel = place.group * product.columns + column;
-      store_outputs(epilogue, y, output_offset(output, row, channel), sums.at, channel, !along_rows);
+  // The band is lines of contiguous outputs. A thread keeps its place along them, and takes every few lines.
+  template <int Width> RC_DEVICE void drain(const Epilogue& chosen, bool along_rows, u32 first_row, const Place& place) const {
+    const u32 length = along_rows ? kBand : Columns, step = along_rows ? kThreads * Width / kBand : kThreads * Width / Columns;
+    const u32 along = thread_index() * Width & (length - 1);
+    const u32 rows = lesser<u32>(kBand, product.rows - first_row), columns = lesser<u32>(Columns, product.columns - place.column);
+    if (along >= (along_rows ? rows : columns)) return;
+    const u32 first_channel = place.group * product.columns + place.column;
+    u32 line = along_rows ? thread_index() * Width / kBand : thread_index() * Width / Columns;
+    RC_ROLLED for (; line < (along_rows ? columns : rows); line += step) {
+      const u32 row = first_row + (along_rows ? along : line), channel = first_channel + (along_rows ? line : along);
+      const auto sums = *reinterpret_cast<const Pack<S, Width>*>(band + line * (length + kSkew) + along);
+      store_outputs(chosen, y, output_offset(output, row, channel), sums.at, channel, !along_rows);
     }
   }
 };

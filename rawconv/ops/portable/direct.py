@@ -1,5 +1,6 @@
 """A plain direct convolution for few channels and for depthwise: any type, shape and layout, on both vendors."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -53,11 +54,18 @@ class _Division:
     def fields(self) -> Fields:
         """A `DirectBlock`."""
         problem = self.layout.problem
+        inner = input_pitches(problem).inner
+        # In C,*filter,K the K filters lie between one depth and the next, or between one vector and the next.
+        spread = problem.k if problem.filter_layout == "crsk" else 1
         return {
             "channels_a_thread": self.channels_a_thread,
             "channel_lanes": divisor(self.channel_lanes),
             "runs_a_group": divisor(self.runs_a_group),
-            "outer_channels": problem.c // problem.groups // input_pitches(problem).inner,
+            "outer_channels": problem.c // problem.groups // inner,
+            "dilations": [divisor(dilation) for dilation in problem.dilation],
+            "outer_step": math.prod(problem.filter) * inner * spread,
+            "tap_step": inner * spread,
+            "inner_step": spread if problem.vector == 1 else 1,
         }
 
     def source(self, info: DeviceInfo, specialize: bool) -> Source:

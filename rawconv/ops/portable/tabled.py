@@ -1,5 +1,6 @@
 """Implicit GEMM driven by the tables of rawconv.ops.tables."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -33,14 +34,15 @@ class TabledGemm(ImplicitGemm):
 
     def further_arguments(self, problem: ConvProblem, device: Device) -> Callable[[Slab], tuple[Any, ...]]:
         tables = build_tables(problem, tile_depth=tiles.tile_depth(problem.math))
-        steps, masks = device.array(tables.steps), device.array(tables.masks)
         # The kernel wants each row's first mask, which saves it a multiplication.
-        starts = [device.array(rows * np.uint32(tables.masks.shape[1])) for rows in tables.rows]
+        starts = [rows * np.uint32(tables.masks.shape[1]) for rows in tables.rows]
+        parts = [part.reshape(-1).view(np.uint8) for part in (tables.steps, tables.masks, *starts)]
+        memory = device.array(np.concatenate(parts))
+        offsets = list(itertools.accumulate((part.size for part in parts[:-1]), initial=0))
 
         def for_slab(slab: Slab) -> tuple[Any, ...]:
-            fields = {"steps": pointer(steps.address), "masks": pointer(masks.address)}
-            for axis, rows, first in zip("dhw", starts, slab.origin[1:], strict=True):
-                fields[f"rows_{axis}"] = pointer(rows.address + first * rows.itemsize)
-            return (fields,)
+            skipped = (0, 0, *(first * starts[0].itemsize for first in slab.origin[1:]))
+            fields = zip(("steps", "masks", "rows_d", "rows_h", "rows_w"), offsets, skipped, strict=True)
+            return ({name: pointer(memory.address + offset + skip) for name, offset, skip in fields},)
 
         return for_slab

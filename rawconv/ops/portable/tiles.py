@@ -14,6 +14,7 @@ from rawconv.problems.base import Problem
 
 ROW_BYTES = 64
 STAGES = 4  # on NVIDIA
+_SKEW = 4  # sums between the epilogue's lines
 MATHS = ("fp16", "bf16", "tf32", "fp32", "int8")
 
 
@@ -72,8 +73,9 @@ def shipped_sources(kernel: str, maths: Sequence[str], nvidia_tiles: Sequence[Ti
 
 
 def dynamic_shared(tile: Tile, info: DeviceInfo) -> int:
-    """The stages, which the epilogue's band never exceeds. AMD's are static."""
-    return STAGES * (tile.rows + tile.columns) * ROW_BYTES if sources.sm_number(info) else 0
+    """The stages, or the sums that later take their place; see ptx/src/portable/writer.h. AMD's are static."""
+    sums = tile.rows * tile.columns + _SKEW * max(tile)
+    return max(STAGES * (tile.rows + tile.columns) * ROW_BYTES, 4 * sums) if sources.sm_number(info) else 0
 
 
 def estimate_us(
