@@ -1,60 +1,152 @@
 """Launch prebuilt GPU kernels through the raw driver, with the ABI read from the binary."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    pass
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-# Imported on first use, so that `import rawconv` costs nothing and loads no driver.
-_EXPORTS = {
-    "errors": (
-        "Error ArgumentError FormatError ProblemError CompileError LoadError DeviceError NoDeviceError "
-        "OutOfMemoryError KernelError VerificationError"
-    ),
-    "abi.signature": "Param Signature",
-    "objects.image": "CodeObject Image",
-    "objects.reader": "read",
-    "objects.diff": "diff",
-    "objects.explain": "explain",
-    "problems.conv": "ConvProblem",
-    "problems.shift": "ShiftProblem",
-    "problems.gemm": "GemmProblem",
-    "problems.packing": "pack_channels unpack_channels pack_filter unpack_filter",
-    "runtime.device": "Device",
-    "runtime.array": "DeviceArray",
-    "runtime.streams": "Stream Event Graph",
-    "runtime.module": "Module",
-    "runtime.kernel": "Kernel",
-    "runtime.launcher": "Launcher",
-    "runtime.pointers": "ptr",
-    "runtime.compiler": "compile",
-    "runtime.tensor_maps": "tensor_map im2col_map",
-    "verify.compare": "compare assert_close",
-    "verify.guard": "guard",
-    "verify.capture": "capture",
-    "verify.replay": "replay",
-    "tuning.timing": "bench",
-    "tuning.search": "tune",
-    "ops.plan": "Plan",
-    "ops.planner": "plan algorithms",
-    "ops.api": "conv shift_conv gemm",
-}
-_HOMES = {name: home for home, names in _EXPORTS.items() for name in names.split()}
+__all__ = [
+    "ArgumentError",
+    "CodeObject",
+    "CompileError",
+    "ConvProblem",
+    "Device",
+    "DeviceArray",
+    "DeviceError",
+    "Error",
+    "Event",
+    "FormatError",
+    "GemmProblem",
+    "Graph",
+    "Image",
+    "Kernel",
+    "KernelError",
+    "Launcher",
+    "LoadError",
+    "Module",
+    "NoDeviceError",
+    "OutOfMemoryError",
+    "Param",
+    "Plan",
+    "ProblemError",
+    "ShiftProblem",
+    "Signature",
+    "Stream",
+    "VerificationError",
+    "algorithms",
+    "assert_close",
+    "bench",
+    "build_tables",
+    "capture",
+    "compare",
+    "compile",
+    "conv",
+    "diff",
+    "explain",
+    "gemm",
+    "guard",
+    "im2col_map",
+    "pack_channels",
+    "pack_filter",
+    "plan",
+    "ptr",
+    "read",
+    "reference",
+    "replay",
+    "shift_conv",
+    "tensor_map",
+    "tune",
+    "unpack_channels",
+    "unpack_filter",
+]
 
-__all__ = [*_HOMES, "reference"]
+if TYPE_CHECKING:
+    from rawconv import reference
+    from rawconv.abi.signature import Param, Signature
+    from rawconv.errors import (
+        ArgumentError,
+        CompileError,
+        DeviceError,
+        Error,
+        FormatError,
+        KernelError,
+        LoadError,
+        NoDeviceError,
+        OutOfMemoryError,
+        ProblemError,
+        VerificationError,
+    )
+    from rawconv.objects.diff import diff
+    from rawconv.objects.explain import explain
+    from rawconv.objects.image import CodeObject, Image
+    from rawconv.objects.reader import read
+    from rawconv.ops.api import conv, gemm, shift_conv
+    from rawconv.ops.plan import Plan
+    from rawconv.ops.planner import algorithms, plan
+    from rawconv.ops.tables import build_tables
+    from rawconv.problems.conv import ConvProblem
+    from rawconv.problems.gemm import GemmProblem
+    from rawconv.problems.packing import pack_channels, pack_filter, unpack_channels, unpack_filter
+    from rawconv.problems.shift import ShiftProblem
+    from rawconv.runtime.array import DeviceArray
+    from rawconv.runtime.compiler import compile
+    from rawconv.runtime.device import Device
+    from rawconv.runtime.kernel import Kernel
+    from rawconv.runtime.launcher import Launcher
+    from rawconv.runtime.module import Module
+    from rawconv.runtime.pointers import ptr
+    from rawconv.runtime.streams import Event, Graph, Stream
+    from rawconv.runtime.tensor_maps import im2col_map, tensor_map
+    from rawconv.tuning.search import tune
+    from rawconv.tuning.timing import bench
+    from rawconv.verify.capture import capture
+    from rawconv.verify.compare import assert_close, compare
+    from rawconv.verify.guard import guard
+    from rawconv.verify.replay import replay
+else:
+    import importlib
 
+    # Names are imported on first use, so that `import rawconv` costs nothing and loads no driver.
+    _EXPORTS = {
+        "errors": "Error ArgumentError FormatError ProblemError CompileError LoadError "
+        "DeviceError NoDeviceError OutOfMemoryError KernelError VerificationError",
+        "abi.signature": "Param Signature",
+        "objects.image": "CodeObject Image",
+        "objects.reader": "read",
+        "objects.diff": "diff",
+        "objects.explain": "explain",
+        "problems.conv": "ConvProblem",
+        "problems.shift": "ShiftProblem",
+        "problems.gemm": "GemmProblem",
+        "problems.packing": "pack_channels unpack_channels pack_filter unpack_filter",
+        "runtime.device": "Device",
+        "runtime.array": "DeviceArray",
+        "runtime.streams": "Stream Event Graph",
+        "runtime.module": "Module",
+        "runtime.kernel": "Kernel",
+        "runtime.launcher": "Launcher",
+        "runtime.pointers": "ptr",
+        "runtime.compiler": "compile",
+        "runtime.tensor_maps": "tensor_map im2col_map",
+        "verify.compare": "compare assert_close",
+        "verify.guard": "guard",
+        "verify.capture": "capture",
+        "verify.replay": "replay",
+        "tuning.timing": "bench",
+        "tuning.search": "tune",
+        "ops.plan": "Plan",
+        "ops.planner": "plan algorithms",
+        "ops.api": "conv shift_conv gemm",
+        "ops.tables": "build_tables",
+    }
+    _HOMES = {name: home for home, names in _EXPORTS.items() for name in names.split()}
 
-def __getattr__(name: str) -> Any:
-    if name in ("reference", "torch"):
-        return importlib.import_module(f"rawconv.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'rawconv' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"rawconv.{_HOMES[name]}"), name)
-    return value
+    def __getattr__(name: str) -> object:
+        if name in ("reference", "torch"):
+            return importlib.import_module(f"rawconv.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'rawconv' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"rawconv.{_HOMES[name]}"), name)
+        return value
 
-
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
