@@ -98,8 +98,10 @@ def _unwrap(value: Any) -> Any:
 def as_integer(value: Any) -> int | None:
     if type(value) is int:
         return value
+    if isinstance(value, np.integer) and not isinstance(value, np.timedelta64):
+        return int(value)
     value = _unwrap(value)
-    if isinstance(value, numbers.Integral):
+    if isinstance(value, numbers.Integral) and not isinstance(value, np.timedelta64):
         return operator.index(value)
     if isinstance(value, np.generic) and (isinstance(value, np.bool_) or dtypes.is_integer(value.dtype)):
         return int(value.item())
@@ -138,15 +140,20 @@ def _encode_bool(value: Any) -> bytes:
 
 
 def _float_encoder(dtype: str) -> Callable[[Any], bytes]:
+    pack = struct.Struct(f"<{_FLOAT_CODES[dtype]}").pack if dtype in _FLOAT_CODES else None
+    largest = _FLOAT_FORMATS[dtype].largest
+
     def encode(value: Any) -> bytes:
+        if pack and type(value) is float and abs(value) <= largest:
+            return pack(value)
         if isinstance(value, np.generic) and dtypes.name_of(value.dtype) == dtype:
             return value.tobytes()  # a NaN keeps its payload
         number = _as_real(value)
         if number is None:
             raise Refusal(mention(value), "a real number")
         rounded = round_float(number, dtype)
-        if dtype in _FLOAT_CODES:
-            return struct.pack(f"<{_FLOAT_CODES[dtype]}", rounded)
+        if pack:
+            return pack(rounded)
         if dtype == "bfloat16":
             return struct.pack("<f", rounded)[2:]
         return np.array(rounded, dtypes.resolve(dtype)).tobytes()

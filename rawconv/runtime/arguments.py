@@ -38,6 +38,10 @@ class Arguments:
         self.must_wait = False  # an array's library cannot be told to wait for the kernel, so the host does
 
     def address(self, value: Any, kind: Pointer) -> int | None:
+        if type(value) is DeviceArray and value._home is self.device:
+            pointee = kind.pointee
+            if pointee is None or (type(pointee) is Scalar and value._tag is self.device.tag(pointee.dtype)):
+                return value._address
         waived = isinstance(value, ptr)
         if waived:
             value = value.target
@@ -54,6 +58,8 @@ class Arguments:
     def tensor_map(self, value: Any) -> bytes | None:
         if not isinstance(value, TensorMap):
             return None
+        if type(value.array) is DeviceArray and value.device is self.device and not value.array.freed:
+            return value.data
         found = self._admit(value.array)
         if found is None or found.address != value.address:
             raise Refusal("a tensor map whose array has moved", "one made since", "Make it again.")

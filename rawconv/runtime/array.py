@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from rawconv.abi import dtypes
 from rawconv.errors import ArgumentError
-from rawconv.runtime import dlpack, shapes
+from rawconv.runtime import dlpack, foreign, shapes
 from rawconv.runtime.shapes import Shape
 from rawconv.runtime.streams import StreamLike, stream_handle
 
@@ -132,8 +132,6 @@ class DeviceArray:
 
     def copy_from(self, source: Any, *, stream: StreamLike = None) -> Self:
         """Copy in a host or device array of the same shape. Host values are converted as NumPy would assign them."""
-        from rawconv.runtime import foreign
-
         found = foreign.describe(source)
         alike = found and (found.device, found.dtype, found.shape) == (self.device.spec, self.dtype, self.shape)
         if found and alike and found.contiguous and self.contiguous:
@@ -142,6 +140,8 @@ class DeviceArray:
             owner = source.owner if isinstance(source, DeviceArray) else source
             self._queue("copy", self.address, found.address, stream, owner)
             return self
+        if self._takes_bytes_of(source):
+            source = np.frombuffer(source if isinstance(source, bytes) else source.tobytes(), np.uint8)
         host = foreign.to_host(source, self.dtype)
         if host.shape != self.shape:
             raise ArgumentError(f"got an array of shape {host.shape} to copy from, expected {self.shape}")
@@ -154,6 +154,14 @@ class DeviceArray:
             self._within(staged)[...] = host
             span.copy_from(staged, stream=stream)
         return self
+
+    def _takes_bytes_of(self, source: Any) -> bool:
+        """A row of bytes, as a module's variable is until given a type, takes any host array of as many bytes."""
+        if self.dtype != np.uint8 or self.ndim != 1:
+            return False
+        if isinstance(source, np.ndarray | np.generic):
+            return source.shape != self.shape and source.nbytes == self.size and not source.dtype.hasobject
+        return isinstance(source, bytes)
 
     def copy(self, *, stream: StreamLike = None) -> "DeviceArray":
         """A contiguous copy. That of a strided view goes through the host."""
@@ -173,8 +181,6 @@ class DeviceArray:
         return self
 
     def fill(self, value: Any, *, stream: StreamLike = None) -> Self:
-        from rawconv.runtime import foreign
-
         element = foreign.to_host(value, self.dtype)
         if element.ndim:
             raise ArgumentError(f"got an array of shape {element.shape} to fill with, expected one value")
@@ -209,6 +215,13 @@ class DeviceArray:
                 raise ArgumentError(f"a DeviceArray takes integers and slices as indices, not {type(part).__name__}")
         # With an ellipsis NumPy gives a view even of a single element, and so reads nothing.
         return self._like(self._stand_in()[parts if any(part is Ellipsis for part in parts) else (*parts, ...)])
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        view = self[index]
+        if np.isscalar(values) and not view._takes_bytes_of(values):
+            view.fill(values)
+        else:
+            view.copy_from(values)
 
     def reshape(self, *shape: Shape) -> "DeviceArray":
         if not self.contiguous:
@@ -302,7 +315,8 @@ class DeviceArray:
         array = self.copy() if copy else self
         if stream != dlpack.NO_SYNCHRONISATION:
             self.device.synchronize()
-        tensor = dlpack.Tensor(array.address, array.shape, array.strides, array.dtype, self.__dlpack_device__())
+        address = foreign.host_address(array.address) if self.device.info.emulated else array.address
+        tensor = dlpack.Tensor(address, array.shape, array.strides, array.dtype, self.__dlpack_device__())
         return dlpack.export(tensor, array.owner)
 
     def __len__(self) -> int:

@@ -13,8 +13,8 @@ import numpy.typing as npt
 from rawconv.abi import dtypes
 from rawconv.abi.refusal import mention
 from rawconv.errors import ArgumentError
+from rawconv.runtime import array as ours  # which imports this module too
 from rawconv.runtime import dlpack, shapes
-from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.resources import Resource
 
 if TYPE_CHECKING:
@@ -59,12 +59,12 @@ def describe(value: Any) -> ArrayInfo | None:
 
 
 def is_device_array(value: Any) -> bool:
-    return isinstance(value, DeviceArray) or describe(value) is not None
+    return isinstance(value, ours.DeviceArray) or describe(value) is not None
 
 
-def as_device_array(value: Any, device: "Device | None" = None) -> DeviceArray:
+def as_device_array(value: Any, device: "Device | None" = None) -> "ours.DeviceArray":
     """A view that shares the array's memory and keeps it alive."""
-    if isinstance(value, DeviceArray) and device in (None, value.device):
+    if isinstance(value, ours.DeviceArray) and device in (None, value.device):
         return value
     found = describe(value)
     if found is None:
@@ -75,7 +75,7 @@ def as_device_array(value: Any, device: "Device | None" = None) -> DeviceArray:
         device = Device(found.device)
     if found.device != device.spec:
         raise ArgumentError(f"got an array on {found.device}, expected one on {device}")
-    return DeviceArray(device, found.address, found.shape, found.dtype, found.strides, value)
+    return ours.DeviceArray(device, found.address, found.shape, found.dtype, found.strides, value)
 
 
 def to_host(value: Any, dtype: np.dtype[Any] | None = None) -> npt.NDArray[Any]:
@@ -92,14 +92,14 @@ def to_host(value: Any, dtype: np.dtype[Any] | None = None) -> npt.NDArray[Any]:
 def current_stream(values: Iterable[Any]) -> int | None:
     """The stream that a launch on these values takes when it is given none."""
     for value in values:
-        if not isinstance(value, DeviceArray) and (found := describe(value)) and found.stream is not None:
+        if not isinstance(value, ours.DeviceArray) and (found := describe(value)) and found.stream is not None:
             return found.stream
     return None
 
 
 @functools.lru_cache(maxsize=1024)
 def _reader(kind: type) -> Callable[[Any], ArrayInfo | None] | None:
-    if issubclass(kind, DeviceArray):
+    if issubclass(kind, ours.DeviceArray):
         return _ours
     if issubclass(kind, np.ndarray | np.generic | int | float | bytes | dict | tuple | list | type(None)):
         return None
@@ -110,7 +110,7 @@ def _reader(kind: type) -> Callable[[Any], ArrayInfo | None] | None:
     return _jax if hasattr(kind, "unsafe_buffer_pointer") and "jax" in sys.modules else _by_protocol
 
 
-def _ours(array: DeviceArray) -> ArrayInfo:
+def _ours(array: "ours.DeviceArray") -> ArrayInfo:
     return ArrayInfo(array.address, array.shape, array.strides, array.dtype, "rawconv", array.device.spec, None, array)
 
 
@@ -160,6 +160,14 @@ def _on_cpu_device(storage: Any, address: int) -> int:
         known = place, Resource(device, device.backend.map_host(*place), device.backend.unmap_host)
         _mapped_storages[key] = known
     return known[1].handle + address - int(place[0])
+
+
+def host_address(address: int) -> int:
+    """Where an address of the CPU device really lies. Only those of mapped tensors are not the host's own."""
+    for (start, size), mapping in list(_mapped_storages.values()):
+        if 0 <= address - mapping.handle < size:
+            return start + address - mapping.handle
+    return address
 
 
 def _cupy(array: Any) -> ArrayInfo:

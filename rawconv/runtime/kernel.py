@@ -24,6 +24,8 @@ Extent = int | Sequence[int]
 
 _MOST_SITES = 64  # remembered for each kernel; a launcher keeps its own alive
 _ONE_BLOCK = (1, 1, 1)
+_ONES = {1: (1, 1), 2: (1,), 3: ()}  # what completes a grid of so many numbers
+_LEFT_OUT = {2: (0, None), 3: (None,), 4: ()}  # the shared bytes and the stream
 
 
 class Kernel:
@@ -51,7 +53,7 @@ class Kernel:
         self.scratch_sizes = {offset: size for offset, size in wanted if size}  # bytes for each block
         self.needs_scratch = bool(self.scratch_sizes)
         self._sites: dict[object, Site] = {}
-        self._plain_sites: dict[Extent, Site] = {}  # by the block, for kernel[grid, block]
+        self._plain_sites: dict[tuple[Extent, int], Site] = {}  # by block and shared, as written in []
 
     def bind(self, /, *args: Any, **named: Any) -> tuple[Any, ...]:
         """The arguments in the order of `params`."""
@@ -102,26 +104,31 @@ class Kernel:
 
     def __getitem__(self, config: Any) -> Launcher:
         """[grid, block], [grid, block, shared] or [grid, block, shared, stream], as in CUDA C."""
-        # Programs do this for every launch, so the commonest case is spelled out.
-        if type(config) is tuple and len(config) == 2:
-            grid, block = config
-            if type(grid) is int and type(block) is int:
-                site = self._plain_sites.get(block)
-                if site is not None and 0 < grid <= site.max_grid[0]:
+        # Programs do this for every launch, so plain integers with a block that was seen before take a short cut.
+        try:
+            grid, block, shared, stream = config + _LEFT_OUT[len(config)]
+            site = self._plain_sites[block, shared]
+            if type(shared + (block if type(block) is int else sum(block))) is int:  # 1.0 would find what 1 stored
+                x, y, z = (grid, 1, 1) if type(grid) is int else grid + _ONES[len(grid)]
+                most_x, most_y, most_z = site.max_grid
+                if type(x + y + z) is int and 0 < x <= most_x and 0 < y <= most_y and 0 < z <= most_z:
                     launcher = self._launcher_class()
-                    launcher.kernel, launcher._site, launcher._grid = self, site, (grid, 1, 1)
-                    launcher.stream = launcher._handle = None
+                    launcher.kernel, launcher._site, launcher._grid = self, site, (x, y, z)
+                    launcher.stream = stream
+                    launcher._handle = None if stream is None else stream_handle(stream, self.device)
                     return launcher
-                launcher = self.launcher(grid, block)
-                if not launcher._site.cluster and not self.signature.triton:
-                    self._plain_sites[block] = launcher._site
-                return launcher
+        except (LookupError, TypeError, ValueError):
+            pass
         parts = config if isinstance(config, tuple) else (config,)
         if not 1 <= len(parts) <= 4:
             raise ArgumentError(
                 f"{self.packer.name}: got {len(parts)} items in [], expected grid, block, shared, stream."
             )
-        return self.launcher(*parts)
+        launcher = self.launcher(*parts)
+        plain = len(parts) > 1 and _is_plain(parts[1]) and len(self._plain_sites) < _MOST_SITES
+        if plain and not launcher._site.cluster and not self.signature.triton:
+            self._plain_sites[parts[1], launcher._site.config.shared] = launcher._site
+        return launcher
 
     def __call__(self, /, *args: Any, **named: Any) -> None:
         raise ArgumentError(f"{self.packer.name}: a launch needs a grid and a block, as in kernel[grid, block](...).")
@@ -181,6 +188,10 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<Kernel {self.packer.name}({', '.join(map(declare, self.params))}) on {self.device}>"
+
+
+def _is_plain(extent: Any) -> bool:
+    return type(extent) is int or (type(extent) is tuple and all(type(size) is int for size in extent))
 
 
 def _is_vague(param: Param) -> bool:

@@ -28,7 +28,7 @@ class Launcher:
     kernel: "Kernel"
     stream: StreamLike  # as it was given
     _site: Site
-    _grid: Dim3
+    _grid: Dim3  # a tuple that no other launcher has, so that its identity can stand for this one
     _handle: int | None  # None where the arguments choose the stream
     _scratch: dict[int, list[tuple[int, DeviceArray]]]  # by stream: Triton's buffers and their offsets
 
@@ -101,18 +101,14 @@ class Launcher:
             slot = self._site.local.slot
         except AttributeError:
             slot = self._site.slot(self.kernel)
-        prepared, grid = slot.prepared, self._grid
-        if slot.grid is not grid:
-            if 0 in grid:
+        if slot.grid is not self._grid or slot.stream != stream:
+            if 0 in self._grid:
                 return
-            prepared.set_grid(*grid)
-            slot.grid = grid
-        if slot.stream != stream:
-            prepared.set_stream(stream)
-            slot.stream = stream
+            slot.aim(self._grid, stream, None)
         slot.buffer[:] = data
-        if status := prepared.fire():
-            prepared.recover(status)
+        fire = slot.prepared.fire
+        if status := fire():
+            slot.prepared.recover(status)
 
     def _fitted(self, data: Any) -> bytes:
         kernel, name = self.kernel, self.kernel.packer.name

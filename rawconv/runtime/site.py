@@ -18,13 +18,26 @@ _LARGEST_CLUSTER = 16
 class Slot:
     """One thread's prepared launch, and the grid and stream that it has now."""
 
-    __slots__ = ("buffer", "grid", "prepared", "stream")
+    __slots__ = ("buffer", "grid", "prepared", "ready_for", "stream")
 
     def __init__(self, prepared: PreparedLaunch, size: int) -> None:
         self.prepared = prepared
         self.buffer = memoryview(prepared.buffer).cast("B")[:size] if size else memoryview(bytearray())
         self.grid: Dim3 | None = None
         self.stream = 0
+        self.ready_for: object = None
+
+    def aim(self, grid: Dim3, stream: int, launcher_key: object) -> None:
+        """`launcher_key` lets a launcher see with one `is` that the grid and the stream are still its own."""
+        self.ready_for = None
+        if self.grid is not grid:
+            x, y, z = grid
+            self.prepared.set_grid(x, y, z)
+            self.grid = grid
+        if self.stream != stream:
+            self.prepared.set_stream(stream)
+            self.stream = stream
+        self.ready_for = launcher_key
 
 
 class Site:

@@ -39,8 +39,7 @@ def test_views_read_and_write_what_numpys_do(device, index):
     view = array[index]
     assert np.array_equal(view.numpy(), host[index])
     assert np.array_equal(view.T.copy().numpy(), host[index].T)
-    view.fill(-300)
-    host[index] = -300
+    array[index] = host[index] = -300
     assert np.array_equal(array.numpy(), host)
 
 

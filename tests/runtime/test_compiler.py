@@ -1,9 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import rawconv as rc
+from rawconv import storage
 from rawconv.drivers import nvrtc
 
 VALUE = 'extern "C" __global__ void value(int* out) { *out = VALUE; }\n'
@@ -54,6 +56,13 @@ def test_the_cache_is_used_and_survives_damage(monkeypatch, tmp_path):
     assert b"ret;" in build()
     assert b"sm_86" in build("sm_86")
     assert len(calls) == 3
+
+
+def test_a_stored_entry_is_still_read(monkeypatch):
+    monkeypatch.setenv("RAWCONV_CACHE", str(Path(__file__).parents[1] / "fixtures" / "formats"))
+    monkeypatch.setattr(storage, "cache_key", lambda *parts: "entry")
+    code = rc.compile("not compiled;", target="sm_80")
+    assert (code.aliases, list(code.images[0].kernels)) == ({"f<1>": "_Z1fILi1EEvv"}, ["_Z1fILi1EEvv"])
 
 
 @pytest.mark.parametrize("output", ["ptx", "cubin"])

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import rawconv as rc
+from rawconv.runtime import foreign
 from tests.runtime.kernels import SLOW, SLOW_PUT
 
 
@@ -170,3 +171,32 @@ def test_jax_in_and_out(device, module, slow_put):
     ours = device.array(halves)
     theirs = jax.numpy.from_dlpack(ours)
     assert (theirs.unsafe_buffer_pointer(), theirs.tolist()) == (ours.address, [[2, 0], [0, 0]])
+
+
+def test_an_exported_array_comes_back_in(device, saxpy, torch):
+    ours = device.array(np.arange(8, dtype="f"))
+    saxpy[1, 4](1.0, torch.from_dlpack(ours[4:]), torch.from_dlpack(ours), 4)
+    gc.collect()
+    saxpy[1, 4](1.0, ours[4:], ours, 4)
+    assert ours.numpy()[:4].tolist() == [8, 11, 14, 17]
+
+
+def test_a_tensor_may_be_resized_between_launches(saxpy, torch, place):
+    x = torch.ones(4, device=place)
+    saxpy[1, 4](1.0, x, x, 4)
+    x.resize_(4096).fill_(3)
+    saxpy[16, 256](1.0, x, x, 4096)
+    assert x.unique().tolist() == [6]
+
+
+def test_a_host_tensor_is_copied_by_array(device):
+    torch = pytest.importorskip("torch")
+    host = np.arange(6, dtype="f")
+    tensors = [torch.from_numpy(part) for part in (host, host[2:], host[:3])]  # separate storages that overlap
+    assert [device.array(tensor).numpy().tolist() for tensor in tensors] == [tensor.tolist() for tensor in tensors]
+
+
+def test_a_view_of_a_tensor_is_exported_as_that_tensor(torch, place):
+    tensor = torch.arange(6.0, device=place)
+    again = torch.from_dlpack(foreign.as_device_array(tensor)[2:])
+    assert (again.data_ptr(), again.tolist()) == (tensor[2:].data_ptr(), [2, 3, 4, 5])

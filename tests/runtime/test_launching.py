@@ -95,7 +95,8 @@ def test_variables(device, build):
     table, counter = module.variable("table", "float32"), module.variable("counter", "int32", ())
     assert table.numpy().tolist() == [1, 2, 3, 4]
     assert module.variable("table").shape == (16,)
-    table.copy_from([5, 6, 7, 8])
+    module.variable("table").copy_from(np.array([5, 0, 0, 0], "f"))
+    table[1:] = [6, 7, 8]
     module.kernel("look_up")[1, 4](out)
     module.kernel("count")[3, 5]()
     assert (out.numpy().tolist(), counter.numpy()) == ([5, 6, 7, 8], 15)

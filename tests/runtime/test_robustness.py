@@ -1,7 +1,11 @@
-"""Threads, leaks, running out of memory, forks and exits. A real GPU gets the full counts."""
+"""Threads, leaks, running out of memory, forks and exits.
+
+With RAWCONV_SOAK=1 the leak tests run their full counts and also watch free memory, so give them a GPU of their own.
+"""
 
 import functools
 import gc
+import os
 import subprocess
 import sys
 import textwrap
@@ -15,10 +19,7 @@ import rawconv as rc
 
 PUT = "long long* out, long long index, long long value"
 THREADS = 8
-
-
-def rounds(device, full, emulated):
-    return full if device.info.kind == "cuda" else emulated
+SOAK = os.environ.get("RAWCONV_SOAK") == "1"
 
 
 def run_script(device, module, tmp_path, body):
@@ -36,7 +37,7 @@ def run_script(device, module, tmp_path, body):
 
 
 def test_threads_never_mix_their_arguments(device, module):
-    kernel, count = module.kernel("put", PUT), rounds(device, 3000, 15)
+    kernel, count = module.kernel("put", PUT), 3000 if device.info.kind == "cuda" else 15
     shared = kernel[1, 1]
     outputs = [device.zeros(count, "int64") for _ in range(THREADS)]
 
@@ -70,45 +71,53 @@ def count_calls(monkeypatch, backend, *names):
     return counts
 
 
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+def usage(device):
+    gc.collect()
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return np.array([-device.free_memory(), resident, len(gc.get_objects())])
+
+
+def assert_no_leak(device, monkeypatch, one_round, count, take, release):
+    for index in range(count // 10):  # lets the driver and Python fill their pools
+        one_round(index)
+    before = usage(device)
+    counts = count_calls(monkeypatch, device.backend, take, release)
+    for index in range(count):
+        one_round(index)
+    assert counts == {take: count, release: count}
+    device_bytes, host_bytes, objects = usage(device) - before
+    if device.info.kind == "cuda":  # an emulator remembers freed memory, to report its use
+        assert objects < count // 2 + 20
+    if SOAK:
+        print(f"{count} rounds: {device_bytes} bytes on the device, {host_bytes} on the host, {objects} objects")
+        assert (device_bytes <= 0, host_bytes < 2 * 2**20, objects < 100) == (True, True, True)
 
 
 def test_allocating_launching_and_freeing_leaks_nothing(device, module, monkeypatch):
-    # Other processes may share the GPU, so this counts the driver's successful calls and not its free bytes.
-    kernel, count = module.kernel("put", PUT), rounds(device, 100_000, 200)
-    anchor = device.empty(1)  # keeps the driver's pool mapped, as any real program's other arrays do
-    gc.collect()
-    counts = count_calls(monkeypatch, device.backend, "allocate", "free")
-    objects, resident = len(gc.get_objects()), resident_bytes()
-    for index in range(count):
+    kernel, lasting = module.kernel("put", PUT), device.empty(1)  # which keeps the driver's pool mapped
+
+    def one_round(index):
         out = device.empty(16, "int64")
         kernel[1, 1](out, 0, index)
         if index % 2:
             out.free()
-    del out
-    assert counts == {"allocate": count, "free": count}
-    if device.info.kind == "cuda":
-        assert len(gc.get_objects()) - objects < 1000
-        assert resident_bytes() - resident < 8 * 2**20
-    del anchor
+
+    assert_no_leak(device, monkeypatch, one_round, 100_000 if SOAK else 100, "allocate", "free")
+    assert device.allocation_at(lasting.address)
 
 
-def test_loading_and_unloading_leaks_nothing(device, module, monkeypatch):
+def test_loading_and_unloading_leaks_nothing(device, monkeypatch):
     code = rc.compile(f'extern "C" __global__ void put({PUT}) {{ out[index] = value; }}', target=device)
-    out, count = device.zeros(1, "int64"), rounds(device, 1000, 20)
-    gc.collect()
-    counts = count_calls(monkeypatch, device.backend, "load", "unload")
-    for index in range(count):
+    out, count = device.zeros(1, "int64"), 1000 if SOAK else 40
+
+    def one_round(index):
         own = device.load(code)
         own.kernel(None, PUT)[1, 1](out, 0, index)
         if index % 2:
             own.unload()
-    del own
-    assert counts == {"load": count, "unload": count}
+
+    assert_no_leak(device, monkeypatch, one_round, count, "load", "unload")
     assert out.numpy()[0] == count - 1
-    gc.collect()
-    assert len(device.sites) < 500
 
 
 @pytest.mark.parametrize("size", [2**41, 2**64 + 16])
