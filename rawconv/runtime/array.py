@@ -23,6 +23,10 @@ _ADDRESS_SPACE = 2**64
 _STAND_IN_ADDRESS = 2**46  # where NumPy is told that an array lies, while it works out a view of it
 
 
+class _BadIndex(ArgumentError, IndexError):
+    """An IndexError too, which is what ends a loop over the array."""
+
+
 class DeviceArray:
     """Made by `Device.array`, `empty` and `zeros`. Its memory is released when it and its views are gone.
 
@@ -214,7 +218,11 @@ class DeviceArray:
             if not basic or isinstance(part, bool):
                 raise ArgumentError(f"a DeviceArray takes integers and slices as indices, not {type(part).__name__}")
         # With an ellipsis NumPy gives a view even of a single element, and so reads nothing.
-        return self._like(self._stand_in()[parts if any(part is Ellipsis for part in parts) else (*parts, ...)])
+        try:
+            stand_in = self._stand_in()[parts if any(part is Ellipsis for part in parts) else (*parts, ...)]
+        except (IndexError, TypeError, ValueError) as error:
+            raise _BadIndex(f"cannot index the shape {self.shape}: {error}") from None
+        return self._like(stand_in)
 
     def __setitem__(self, index: Any, values: Any) -> None:
         view = self[index]

@@ -163,7 +163,7 @@ class Kernel:
         if type(extent) is int:
             return extent, 1, 1
         try:
-            if not hasattr(extent, "__len__"):
+            if not isinstance(extent, Sequence) and not getattr(extent, "ndim", 0):
                 return operator.index(extent), 1, 1
             x, y, z = (*extent, 1, 1)[: max(len(extent), 3)]
             if len(extent):

@@ -31,6 +31,8 @@ class Stream:
         self.device.backend.synchronize_stream(self.handle)
 
     def record(self, event: "Event | None" = None) -> "Event":
+        if event is not None and not isinstance(event, Event):
+            raise ArgumentError(f"got {type(event).__name__} to record, expected an event from dev.event()")
         return (event or Event(self.device)).record(self)
 
     def wait(self, other: "Event | StreamLike") -> None:

@@ -99,6 +99,7 @@ def test_copies_and_pickles_do_not_share_memory(device):
         (lambda device: device.empty(3).copy_from(np.ones(4)), r"shape \(4,\)"),
         (lambda device: device.empty(3).numpy(out=np.ones(3)), "float64"),
         (lambda device: device.empty(3).reshape(2), "reshape"),
+        (lambda device: device.empty(3)[3], "out of bounds"),
         (lambda device: device.empty(3)[[0, 1]], "integers and slices"),
         (lambda device: device.empty(3, "uint8").view("float32"), "cannot view"),
         (lambda device: rc.Device("gpu"), "not a device"),

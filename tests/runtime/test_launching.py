@@ -13,7 +13,7 @@ def test_every_way_to_launch(device, saxpy):
     saxpy[4, 64](1.0, x, y, 200)
     saxpy[4, 64, 0](1.0, x, y, n=200)
     saxpy[(4,), [64, 1], 0, stream](1.0, x, y, 200)
-    saxpy[np.int64(4), 64, 0, stream.handle](1.0, x, y, 200)
+    saxpy[np.int64(4), np.array([64, 1]), 0, stream.handle](1.0, x, y, 200)
     launch = saxpy.launcher(4, 64, shared=0, stream=None)
     launch.on(stream)(1.0, x, y, 200)
     launch.raw(saxpy.pack(1.0, x, y, 200))
@@ -53,6 +53,7 @@ def test_an_empty_grid_launches_nothing_but_is_checked(device, module, grid):
         ((1, 1.0), "1.0 as the block"),
         (((1, 1, 1, 1), 1), "one to three integers"),
         (((), 1), "one to three integers"),
+        (({1: 2}, 1), "one to three integers"),
         ((1, 0), "at least one thread"),
         ((1, 2048), "a block of 2048 threads, expected at most 1024"),
         ((1, 1, -1), "-1 bytes of dynamic shared memory"),
@@ -126,6 +127,27 @@ def test_a_module_loads_from_a_path_or_bytes(device, module, tmp_path):
     (tmp_path / "object").write_bytes(module.image.data)
     for source in (tmp_path / "object", str(tmp_path / "object"), module.image.data, module.image):
         assert "saxpy" in device.load(source).kernels
+
+
+def test_a_library_loads_each_unit_when_it_is_needed(device, module):
+    source = '__device__ int answer = 42; extern "C" __global__ void other(int* out) { *out = answer; }'
+    second = rc.compile(source, target=device).images[0]
+    images = (module.image, rc.Image(second.format, second.target, second.kernels, second.data, second.version, unit=1))
+    library, out = device.load(rc.CodeObject(images)), device.zeros(1, "int32")
+    assert {"saxpy", "other"} <= library.kernels.keys()
+    assert not library.resources
+    library.kernel("other")[1, 1](out)
+    assert (out.numpy()[0], library.variable("answer", "int32").numpy()[0], len(library.resources)) == (42, 42, 1)
+    assert library.variable("table").nbytes == 16
+
+
+@pytest.mark.gpu
+def test_ptx_is_used_if_the_driver_refuses_the_cubin(device, module, nvidia):
+    good = rc.compile(COMMON, target=device, output="cubin").images[0]
+    too_new = rc.compile(COMMON, target="sm_121", output="cubin").images[0]
+    mislabelled = rc.Image("cubin", good.target, good.kernels, too_new.data, good.version)
+    assert device.load(rc.CodeObject((module.image, good))).image.format == "cubin"
+    assert device.load(rc.CodeObject((module.image, mislabelled))).image.format == "ptx"
 
 
 def test_a_failed_load_says_why(device, module):
