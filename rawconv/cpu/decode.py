@@ -121,6 +121,8 @@ def build_graph(function: Function) -> Node:
             node.successors += [labelled[label.position] for label in jumps.get(index, ())]
             falls_through = step.guard or step.opcode.name not in ("bra", "brx", "ret", "exit")
             node = continue_in(Node()) if falls_through else Node()
+        elif waits and semantics.members != WHOLE_WARP:
+            node = continue_in(Node())
         if after:
             node = continue_in(after)
     return entry

@@ -20,7 +20,7 @@ from rawconv.cpu.values import WARP
 from rawconv.drivers.backend import LaunchConfig
 from rawconv.errors import ArgumentError, KernelError
 
-_THREADS_A_BATCH = 16384  # enough to hide Python's cost a step, and few enough for registers to stay in the cache
+_THREADS_A_BATCH = 32768  # enough to hide Python's cost a step, and few enough for registers to stay in the cache
 _BYTES_A_BATCH = 128 << 20  # of shared and local memory, with the race detector's stamps
 _STAMP_BYTES_A_SHARED_BYTE = 12
 _MOST_COOPERATIVE_THREADS = 1 << 18
@@ -76,6 +76,11 @@ def _run_batch(kernel: LinkedKernel, signature: Signature, batch: Batch) -> None
     except Fault as fault:
         fault.instruction = fault.instruction or scheduler.stopped_at
         raise KernelError(describe_fault(fault, kernel.module.unit, signature, batch)) from None
+    except (TypeError, ValueError) as error:  # operand types are not checked at load, as an assembler would
+        if scheduler.stopped_at is None:
+            raise
+        place = describe_instruction(scheduler.stopped_at, kernel.module.unit)
+        raise KernelError(f"{signature.name}: the operands do not suit the instruction at {place}") from error
     except KeyboardInterrupt as interrupt:
         if scheduler.stopped_at:
             place = describe_instruction(scheduler.stopped_at, kernel.module.unit)

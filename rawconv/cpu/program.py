@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,13 @@ FRAME_ALIGN = 16
 _serials = itertools.count()
 
 
+class Exchange(NamedTuple):
+    """The operands of a shuffle or a vote, for when its partners are at another."""
+
+    sources: list[Reader]
+    targets: list[int]
+
+
 @dataclass(eq=False)
 class Block:
     rank: int  # of two groups of threads, the one at the lower rank runs first
@@ -33,6 +41,7 @@ class Block:
     instructions: list[Instruction] = field(default_factory=list)  # one for each step
     successors: list[Block] = field(default_factory=list)
     members: Reader | None = None  # the lanes that must all be here before it starts
+    exchange: Exchange | None = None  # if that is all the block does
     ending: Ending | None = None  # None: go on to the only successor
 
     @functools.cached_property
@@ -86,8 +95,16 @@ class Program:
                 raise refusal(step.instruction, reason) from None
         if code and (members := code[0].semantics.members) is not None:
             with blaming(code[0].instruction):
-                operand = Immediate(-1) if members == WHOLE_WARP else code[0].operands[members]
-                block.members = Site(code[0].instruction, [], self.layout).reader(operand, U32)
+                _bind_gathering(block, members, Site(code[0].instruction, code[0].operands, self.layout))
+
+
+def _bind_gathering(block: Block, members: int, site: Site) -> None:
+    block.members = site.reader(Immediate(-1) if members == WHOLE_WARP else site.operands[members], U32)
+    if members != WHOLE_WARP:
+        opcode = block.node.code[0].opcode
+        result, value, *rest = site.operands
+        read_value = site.reader(value, PRED if opcode.name == "vote" else opcode.dtype)
+        block.exchange = Exchange([read_value, *(site.reader(operand, U32) for operand in rest)], site.targets(result))
 
 
 def _guarded(inner: Step, step: Decoded, site: Site) -> Step:

@@ -12,6 +12,7 @@ from rawconv.cpu.groups import Caller, Group
 from rawconv.cpu.instructions.control import Barrier, Branch, Call, Exit, Return, Switch, WarpBarrier
 from rawconv.cpu.linker import LinkedKernel
 from rawconv.cpu.program import Block, Program
+from rawconv.cpu.rendezvous import meet
 from rawconv.cpu.special import SPECIAL_REGISTERS
 from rawconv.cpu.syntax import Instruction, Name, Register, Variable
 from rawconv.cpu.system_calls import SYSTEM_CALLS
@@ -46,14 +47,21 @@ class Scheduler:
     def run(self) -> None:
         program = self._kernel.program
         self._enqueue(Group(self._batch, self._batch.alive, program, self._enter(program, 0, {})))
-        while self._ready or self._yielded:
-            if not self._ready:
-                yielded, self._yielded = self._yielded, []
-                for group in yielded:
-                    self._enqueue(group)
+        while self._ready or self._wake():
             self._advance(self._ready.pop(min(self._ready)))
         if not self._alone():
             raise self._barriers.deadlock(list(self._gathering.values()))
+
+    def _wake(self) -> bool:
+        """When nothing else can run: pair off the shuffles that wait in different places, and resume polling."""
+        if len(self._gathering) > 1:
+            done, held = meet(list(self._gathering.values()))
+            self._gathering = {group.place: group for group in held}
+            self._resume(done)
+        yielded, self._yielded = self._yielded, []
+        for group in yielded:
+            self._enqueue(group)
+        return bool(self._ready)
 
     def _alone(self) -> bool:
         """Whether the running group holds every living thread."""

@@ -1,8 +1,8 @@
 """How long the CPU device takes, roughly, for callers that would rather refuse a problem than wait for it."""
 
 # From tools/bench_cpu.py, rounded down.
-_FLOP_A_SECOND = 50e6
-_TENSOR_FLOP_A_SECOND = 200e6
+_FLOP_A_SECOND = 100e6
+_TENSOR_FLOP_A_SECOND = 300e6
 _BYTES_A_SECOND = 10e6
 
 
