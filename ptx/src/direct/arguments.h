@@ -30,6 +30,7 @@ struct Shape {
 // How gather.cu cuts a problem. Pitches and places in shared memory are in bytes.
 struct GatherTiling {
   int tile_pixels;      // a tile is this many consecutive output pixels of one sheet
+  int overlap;          // pixels that a staged pass shares with the next
   int sheet_pixels;     // a sheet is an output plane, or one row where whole rows would not fit
   Divisor sheet_tiles;
   Divisor plane_sheets;
@@ -96,4 +97,16 @@ struct ScatterTiling {
   int loads;  // rounds of loading that cover the channels, a multiple of LOADS_AT_ONCE
   int column_pitch;
   int partials_at;
+};
+
+// How blocks.cu cuts a problem.
+struct BlocksTiling {
+  Divisor strip_tiles;
+  Divisor stack_strips;
+  Divisor stacks_w;
+  Divisor stacks_h;
+  Divisor out_d;
+  Divisor slice_bands;
+  Divisor warp_blocks;  // blocks of channels that one thread block's warps share out
+  Divisor group_filters;
 };

@@ -85,6 +85,7 @@ RC_DEVICE void store_tile(const Shape& shape, const Epilogue& epilogue, const Su
 RC_KERNEL(THREADS, MIN_BLOCKS) direct_depthwise(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles, Shape shape,
                                                 DepthwiseTiling tiling) {
   FIX_SIZES
+  await_earlier_work();
   u32 block = block_x(), slot = thread_index();
   const int first_channel = split(block, tiling.slabs) * tiling.lanes.value * VECTOR;
   const int lane = split(slot, tiling.lanes), channel = first_channel + lane * VECTOR;

@@ -22,26 +22,35 @@ RC_DEVICE int pixel_in_unit(int slot) {
   return slot / kPixelRun * (8 * kPixelRun) + lane_index() / kQuad * kPixelRun + slot % kPixelRun;
 }
 
-RC_DEVICE int channel_of(int slot) { return channel_in_slab(slot / 2, lane_index() % kQuad * 2 + slot % 2); }
+RC_DEVICE int channel_of(int slot) { return channel_in_slab<kLaneChannels>(slot / 2, lane_index() % kQuad * 2 + slot % 2); }
 
-RC_DEVICE void add_step(const GatherTiling& tiling, const int (&windows)[kLanePixels], int slab, int step,
+using Entries = Pack<u32, kLanePieces>;
+
+RC_DEVICE Entries entries_of(const GatherTiling& tiling, int step) {
+  return shared_at<Entries>(tiling.taps_at + (step * kQuad + lane_index() % kQuad) * sizeof(Entries));
+}
+
+RC_DEVICE void add_step(const Entries& entries, const int (&windows)[kLanePixels], int step,
                         Accumulator (&sums)[PIXEL_TILES][CHANNEL_TILES]) {
-  using Entries = Pack<u32, kLanePieces>;
-  const Entries entries = shared_at<Entries>(tiling.taps_at + (step * kQuad + lane_index() % kQuad) * sizeof(Entries));
   Operand pixels[PIXEL_TILES][4];
   RC_UNROLL for (int slot = 0; slot < kLanePixels; ++slot) {
     RC_UNROLL for (int half = 0; half < 2; ++half) {
       pixels[slot / 2][2 * half + slot % 2] = Operand::of_input(gather(windows[slot], entries.at + half * kParts));
     }
   }
-  multiply_step(slab * tiling.steps + step, pixels, sums);
+  multiply_step(step, pixels, sums);
 }
 
 RC_DEVICE void compute(const GatherTiling& tiling, const Epilogue& epilogue, const int (&windows)[kLanePixels], int slab,
                        int first_filter, int channels, Results& results) {
   Accumulator sums[PIXEL_TILES][CHANNEL_TILES];
+  Entries next = entries_of(tiling, 0);
 #pragma unroll UNROLL_STEPS
-  for (int step = 0; step < tiling.steps; ++step) add_step(tiling, windows, slab, step, sums);
+  for (int step = 0; step < tiling.steps; ++step) {
+    const Entries entries = next;
+    next = entries_of(tiling, lesser(step + 1, tiling.steps - 1));
+    add_step(entries, windows, slab * tiling.steps + step, sums);
+  }
 
   if (epilogue.plain) {
     RC_UNROLL for (int channel = 0; channel < 2 * CHANNEL_TILES; ++channel) {
@@ -91,7 +100,11 @@ RC_DEVICE void store_direct(const Destination& to, const Results& results) {
 }
 
 // The whole block writes one pass, as runs that are as long as the layout allows.
-RC_DEVICE void store_staged(const GatherTiling& tiling, const Destination& to, const Results& results, int warp) {
+// Memory takes part of a sector far more slowly than a whole one. So where channels start off a sector's boundary,
+// passes overlap by a sector's worth of pixels, and each writes a channel from one boundary to another.
+RC_DEVICE void store_staged(const GatherTiling& tiling, const Destination& to, const Results& results, bool opens_sheet) {
+  constexpr int kSector = 32;
+  const int warp = warp_index();
   const int stage = tiling.stage_at + misalignment(to.corner);
   const int pixel_pitch = CHANNELS_LAST ? tiling.stage_pitch : sizeof(Out);
   const int channel_pitch = CHANNELS_LAST ? sizeof(Out) : tiling.stage_pitch;
@@ -108,14 +121,22 @@ RC_DEVICE void store_staged(const GatherTiling& tiling, const Destination& to, c
   if (CHANNELS_LAST && to.pitch <= kSlab) return store_run(to.corner, stage, pixels * to.pitch, thread_index(), THREADS);
 #pragma unroll 2
   for (int run = warp; run < (CHANNELS_LAST ? pixels : channels); run += kWarps) {
-    const int length = CHANNELS_LAST ? channels : pixels;
-    store_run(to.corner + i64(run) * to.pitch, stage + run * tiling.stage_pitch, length, lane_index(), kWarpSize);
+    Out* const target = to.corner + i64(run) * to.pitch;
+    int begin = 0, end = CHANNELS_LAST ? channels : pixels;
+    if (!CHANNELS_LAST && tiling.overlap) {
+      const int boundary = (-u32(reinterpret_cast<u64>(target)) % kSector) / sizeof(Out);
+      begin = opens_sheet ? 0 : boundary;
+      end = lesser(to.pixels, kPass - tiling.overlap + boundary);
+    }
+    const int source = stage + run * tiling.stage_pitch + begin * sizeof(Out);
+    store_run(target + begin, source, greater(end - begin, 0), lane_index(), kWarpSize);
   }
 }
 
 RC_KERNEL(THREADS, MIN_BLOCKS) direct_gather(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles, Shape shape,
                                              GatherTiling tiling) {
   FIX_SIZES
+  await_earlier_work();
   u32 group = block_y();
   const int first_channel = split(group, tiling.group_blocks) * tiling.block_slabs * kSlab;
   const int channels = lesser(shape.k - first_channel, tiling.block_slabs * kSlab);
@@ -140,7 +161,7 @@ RC_KERNEL(THREADS, MIN_BLOCKS) direct_gather(const In* x, const In* w, Out* y, E
     if (index + gridDim.x < tiles) fetch(index + gridDim.x, buffer ^ 1);
 
     Out* const image = y + i64(tile.image) * shape.k * volume;
-    RC_ROLLED for (int pass = tile.begin; pass < tile.end; pass += kPass) {
+    RC_ROLLED for (int pass = tile.begin; pass < tile.next; pass += kPass - (STAGED ? tiling.overlap : 0)) {
       const int unit = pass + warp * kUnit;
       if (!STAGED && unit >= tile.end) break;
       int windows[kLanePixels];
@@ -154,7 +175,7 @@ RC_KERNEL(THREADS, MIN_BLOCKS) direct_gather(const In* x, const In* w, Out* y, E
         const i64 pixel = tile.depth * plane + first, channel = first_channel + slab * kSlab;
         const Destination to = {image + (CHANNELS_LAST ? pixel * shape.k + channel : channel * volume + pixel),
                                 CHANNELS_LAST ? shape.k : volume, tile.end - first, channels - slab * kSlab};
-        if constexpr (STAGED) store_staged(tiling, to, results, warp);
+        if constexpr (STAGED) store_staged(tiling, to, results, pass == tile.sheet_begin);
         else store_direct(to, results);
       }
     }

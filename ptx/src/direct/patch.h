@@ -12,19 +12,22 @@ RC_DEVICE int pixel_bytes(const Shape& shape) { return sizeof(In) * (CHANNELS_LA
 struct Tile {
   int image;  // counts samples, and within them groups
   int depth;
-  int begin;  // pixels of the output plane
-  int end;
+  int sheet_begin;  // pixels of the output plane
+  int begin;
+  int next;  // where the next tile begins
+  int end;   // later than that, if tiles overlap
   int first_row;
   int first_column;
   int rows;
 
   RC_DEVICE Tile(const Shape& shape, const GatherTiling& tiling, u32 index, int group) {
     const int in_sheet = split(index, tiling.sheet_tiles) * tiling.tile_pixels;
-    const int sheet_begin = split(index, tiling.plane_sheets) * tiling.sheet_pixels;
+    sheet_begin = split(index, tiling.plane_sheets) * tiling.sheet_pixels;
     depth = split(index, tiling.out_d);
     image = index * shape.groups + group;
     begin = sheet_begin + in_sheet;
-    end = sheet_begin + lesser(in_sheet + tiling.tile_pixels, tiling.sheet_pixels);
+    next = sheet_begin + lesser(in_sheet + tiling.tile_pixels, tiling.sheet_pixels);
+    end = STAGED ? lesser(next + tiling.overlap, sheet_begin + tiling.sheet_pixels) : next;
     first_row = quotient(begin, tiling.out_w);
     first_column = tiling.sheet_pixels == shape.out_w ? in_sheet : 0;
     rows = quotient(end - 1, tiling.out_w) - first_row + 1;

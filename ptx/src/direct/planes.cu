@@ -4,55 +4,19 @@
 //
 // A STAGED block first copies some whole groups to shared memory, and writes their outputs from there. That keeps
 // global accesses wide and aligned when planes are small or rows are odd.
+#include "direct/rows.h"
 #include "direct/runs.h"
-#include "direct/stencil.h"
 
 using namespace rc;
 
-// A row of the window is widened to whole loads, and then its ends are narrowed to whole words.
-constexpr int kLead = (LOAD - PAD_W % LOAD) % LOAD;
-constexpr int kLoads = (kLead + kWindowW + LOAD - 1) / LOAD;
-constexpr int kLoadBytes = LOAD * sizeof(In), kLoadWords = words_in(kLoadBytes);
-
-using RowWords = u32[kLoads][kLoadWords];
 using Sums = f32[FILTERS][TILE_H][TILE_W];
 using Weight = Choose<STAGED, f32, In>;
-
-// The bytes of one load that are worth reading: its first or last 4 or 8, or all of it.
-struct Span {
-  int offset;
-  int bytes;
-};
-
-RC_DEVICE constexpr Span span_of(int load) {
-  const int begin = greater(kLead - load * LOAD, 0) * sizeof(In);
-  const int end = lesser(kLead + kWindowW - load * LOAD, LOAD) * sizeof(In);
-  const int needed = lesser(end, kLoadBytes - begin);
-  const int bytes = lesser(needed <= 4 ? 4 : needed <= 8 ? 8 : 16, kLoadBytes);
-  return {end <= bytes ? 0 : kLoadBytes - bytes, bytes};
-}
-
-// `row` points at the first load, which is at `column` of the input.
-RC_DEVICE void load_row(const Shape& shape, const In* row, int column, bool inside, RowWords& words) {
-  RC_UNROLL for (int load = 0; load < kLoads; ++load) {
-    if (is_padding(load * LOAD - kLead)) continue;
-    const Span span = span_of(load);
-    const char* source = reinterpret_cast<const char*>(row + load * LOAD) + span.offset;
-    const bool wanted = inside && (WHOLE_ROW || within(column + load * LOAD, shape.in_w));
-    if constexpr (STAGED) {
-      RC_UNROLL for (int i = 0; i < kLoadWords; ++i) words[load][i] = 0;
-      if (wanted) load_bytes(words[load] + span.offset / 4, source, span.bytes);
-    } else {
-      load_global(words[load] + span.offset / 4, source, span.bytes, wanted);
-    }
-  }
-}
 
 RC_DEVICE void add_band(const Shape& shape, const In* plane, int top, int left, const Weight* w, Sums& sums) {
   RowWords rows[kWindowH];
   const In* corner = plane + (top * shape.in_w + left - kLead);
   RC_UNROLL for (int row = 0; row < kWindowH; ++row) {
-    load_row(shape, corner + row * shape.in_w, left - kLead, within(top + row, shape.in_h), rows[row]);
+    load_row<STAGED>(shape, corner + row * shape.in_w, left - kLead, within(top + row, shape.in_h), rows[row]);
   }
   const int filter_length = shape.c * shape.filter_d * shape.filter_h * FILTER_W;
   f32 weights[FILTERS][BAND_H * FILTER_W];
@@ -150,6 +114,7 @@ RC_DEVICE void compute_item(const Shape& shape, const PlanesTiling& tiling, cons
 RC_KERNEL(THREADS, MIN_BLOCKS) direct_planes(const In* x, const In* w, Out* y, Epilogue epilogue, u32 images, Shape shape,
                                              PlanesTiling tiling) {
   FIX_SIZES
+  await_earlier_work();
   const u32 image_items = tiling.tiles_w.value * tiling.tiles_h.value * tiling.out_d.value * tiling.filter_sets.value;
 #if STAGED
   const u32 first_image = block_x() * tiling.block_groups;

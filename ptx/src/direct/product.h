@@ -13,11 +13,12 @@ namespace rc {
   RC_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f", d, a[0].a_part, a[1].a_part, a[2].a_part, a[3].a_part,        \
          b[0].b_part, b[1].b_part)
 
-// Adds half of tf32's last place; the matrix unit then drops the low bits. Numbers that would round up to
-// infinity are left alone, and a NaN is made quiet so that dropping bits cannot turn it into an infinity.
+// Adds half of tf32's last place; the matrix unit then drops the low bits. Rounding toward zero keeps the largest
+// numbers finite, and a NaN comes out quiet, so that dropping bits cannot turn it into an infinity.
 RC_DEVICE u32 nudge_to_tf32(f32 value) {
-  constexpr u32 kHalfPlace = 0x1000, kLargest = 0x7f7fe000;
-  return magnitude(value) < bit_cast<f32>(kLargest) ? bit_cast<u32>(value) + kHalfPlace : bit_cast<u32>(value + 0.0f);
+  constexpr u32 kSignAndExponent = 0xff800000;
+  constexpr f32 kHalfPlace = 0x1p-11f;
+  return bit_cast<u32>(__fmaf_rz(bit_cast<f32>(bit_cast<u32>(value) & kSignAndExponent), kHalfPlace, value));
 }
 
 #if SPLIT_FP32

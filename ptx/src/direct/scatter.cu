@@ -121,6 +121,7 @@ RC_DEVICE void add_partials(const Shape& shape, const ScatterTiling& tiling, con
 RC_KERNEL(THREADS, MIN_BLOCKS) direct_scatter(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles, Shape shape,
                                               ScatterTiling tiling) {
   FIX_SIZES
+  await_earlier_work();
   keep_weights(shape, tiling, w);
   RC_ROLLED for (u32 tile = block_x(); tile < tiles; tile += gridDim.x) {
     u32 sample = tile;

@@ -22,6 +22,14 @@ RC_DEVICE int split(u32& number, const Divisor& by) {
   return remainder;
 }
 
+// Call before touching memory. With OVERLAP the launch may start while the stream's earlier work is still running.
+RC_DEVICE void await_earlier_work() {
+#ifdef OVERLAP
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 RC_DEVICE bool within(int index, int size) { return u32(index) < u32(size); }
 
 }  // namespace rc

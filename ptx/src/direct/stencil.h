@@ -1,4 +1,4 @@
-// The window that one thread of planes.cu or depthwise.cu slides over its TILE_H x TILE_W outputs.
+// The window that one thread slides over its TILE_H x TILE_W outputs.
 // BAND_H rows of the filter are unrolled: all of them, so that input rows are loaded once, or one, to save registers.
 // WHOLE_ROW is the input's width if a tile spans it, so that taps in the padding are known and left out; else 0.
 #pragma once

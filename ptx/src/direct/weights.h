@@ -16,6 +16,12 @@ using WeightVector = Pack<u32, kWeightWords>;
 RC_DEVICE int lane_index() { return thread_index() % kWarpSize; }
 RC_DEVICE int warp_index() { return thread_index() / kWarpSize; }
 
+// The columns are shuffled so that a lane's sums for a pixel come in runs of `Run` channels, and a quad's runs adjoin.
+template <int Run> RC_DEVICE constexpr int channel_in_slab(int tile, int column) {
+  constexpr int kTiles = Run / 2;
+  return tile / kTiles * (kQuad * Run) + column / 2 * Run + tile % kTiles * 2 + column % 2;
+}
+
 RC_DEVICE WeightVector& weight_vector(int step, int first_word) {
   return shared_at<WeightVector>(step * kSlab * kStepBytes + 4 * (first_word * kWarpSize + lane_index() * kWeightWords));
 }

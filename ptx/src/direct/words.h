@@ -8,18 +8,19 @@ RC_DEVICE constexpr int words_in(int bytes) { return (bytes + 3) / 4; }
 
 // Loads 1, 2, 4, 8 or 16 aligned bytes if `wanted`, else gives zeros. As a predicate, never a branch, it lets the
 // compiler start all of a thread's loads before the first is used. `bytes` must fold to a constant.
+// It is not a non-coherent load, which the assembler may move ahead of `await_earlier_work`.
 RC_DEVICE void load_global(u32* words, const void* source, int bytes, bool wanted) {
-#define RC_LOAD_IF(operands, flag) "{ .reg .pred p; setp.ne.u32 p, " flag ", 0; @p ld.global.nc." operands "; }"
+#define RC_LOAD_IF(operands, flag) "{ .reg .pred p; setp.ne.u32 p, " flag ", 0; @p ld.global." operands "; }"
   const u32 flag = wanted;
   RC_UNROLL for (int i = 0; i < 4; ++i) {
     if (i < words_in(bytes)) words[i] = 0;
   }
-  if (bytes == 1) asm(RC_LOAD_IF("u8 %0, [%1]", "%2") : "+r"(words[0]) : "l"(source), "r"(flag));
-  if (bytes == 2) asm(RC_LOAD_IF("u16 %0, [%1]", "%2") : "+r"(words[0]) : "l"(source), "r"(flag));
-  if (bytes == 4) asm(RC_LOAD_IF("u32 %0, [%1]", "%2") : "+r"(words[0]) : "l"(source), "r"(flag));
-  if (bytes == 8) asm(RC_LOAD_IF("v2.u32 {%0, %1}, [%2]", "%3") : "+r"(words[0]), "+r"(words[1]) : "l"(source), "r"(flag));
+  if (bytes == 1) asm volatile(RC_LOAD_IF("u8 %0, [%1]", "%2") : "+r"(words[0]) : "l"(source), "r"(flag));
+  if (bytes == 2) asm volatile(RC_LOAD_IF("u16 %0, [%1]", "%2") : "+r"(words[0]) : "l"(source), "r"(flag));
+  if (bytes == 4) asm volatile(RC_LOAD_IF("u32 %0, [%1]", "%2") : "+r"(words[0]) : "l"(source), "r"(flag));
+  if (bytes == 8) asm volatile(RC_LOAD_IF("v2.u32 {%0, %1}, [%2]", "%3") : "+r"(words[0]), "+r"(words[1]) : "l"(source), "r"(flag));
   if (bytes == 16) {
-    asm(RC_LOAD_IF("v4.u32 {%0, %1, %2, %3}, [%4]", "%5")
+    asm volatile(RC_LOAD_IF("v4.u32 {%0, %1, %2, %3}, [%4]", "%5")
         : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
         : "l"(source), "r"(flag));
   }

@@ -3,7 +3,8 @@
 import hashlib
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar
 
 from rawconv.drivers.backend import DeviceInfo
@@ -17,6 +18,7 @@ from rawconv.runtime.device import Device
 
 CHUNK = 16  # bytes in the widest access, and so the tensors' alignment
 _OLDEST_SM = 80
+_OVERLAP_SM = 90  # the first whose launches can overlap
 _OFFSET_LIMIT = 2**30  # half of what offsets hold, since tiles overhang the tensors
 _OFFERED = 10  # candidates that need a compiler; a few that do not are offered besides
 _OFFERED_PREBUILT = 3
@@ -60,6 +62,7 @@ class Layout:
 
     config: Config
     variant: Variant
+    shape: Shape
     tiling: Tiling
     count: int  # of tiles or images: the one size that is never compiled in
     grid: tuple[int, int]
@@ -95,16 +98,17 @@ class DirectFamily(Family[ConvProblem]):
         return None
 
     def candidates(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Candidate]:
-        shape, shipped = shape_of(problem), set(self.prebuilt())
         room = {True: _OFFERED_PREBUILT, False: _OFFERED}
         offered = []
-        for layout in sorted(self.fitting(problem, info), key=lambda layout: estimate_us(layout.work, info)):
-            ships = not layout.config["specialize"] and _general_source(problem, layout) in shipped
+        for layout in self.fitting(problem, info):
+            source = self.source_of(problem, layout, info, sizes=False)
+            offered.append((estimate_us(layout.work, info, _overlaps(source)), layout, source in self.shipped))
+        candidates = []
+        for estimate, layout, ships in sorted(offered, key=lambda offer: offer[0]):
             if room[ships]:
                 room[ships] -= 1
-                source = source_of(problem, shape, layout)
-                offered.append(Candidate(layout.config, estimate_us(layout.work, info), (source,), CHUNK))
-        return offered
+                candidates.append(Candidate(layout.config, estimate, (self.source_of(problem, layout, info),), CHUNK))
+        return candidates
 
     def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
         wanted = {name: value for name, value in config.items() if name != "family"}
@@ -114,21 +118,35 @@ class DirectFamily(Family[ConvProblem]):
         return self.program(problem, device, layout)
 
     def program(self, problem: ConvProblem, device: Device, layout: Layout) -> Program:
-        shape = shape_of(problem)
-        source = source_of(problem, shape, layout)
+        source = self.source_of(problem, layout, device.info)
         prototype = (
             sources.declarations("common/arguments.h", "direct/arguments.h")
             + "const void* x, const void* w, void* y, Epilogue epilogue, unsigned count, Shape shape, "
             + f"{self.tiling_struct} tiling"
         )
-        launcher = sources.load(device, source, prototype).launcher(layout.grid, layout.threads, layout.shared)
-        sizes = (layout.count, shape._asdict(), _tiling_fields(layout.tiling))
+        kernel = sources.load(device, source, prototype)
+        launcher = kernel.launcher(layout.grid, layout.threads, layout.shared, overlap=_overlaps(source))
+        sizes = (layout.count, layout.shape._asdict(), _tiling_fields(layout.tiling))
 
         def bind(buffers: Buffers) -> Sequence[Step]:
             tensors = map(arguments.pointer, (buffers.x, buffers.w, buffers.y))
             return [Step(launcher, (*tensors, arguments.epilogue(problem, buffers), *sizes))]
 
         return Program(source.name, bind)
+
+    @cached_property
+    def shipped(self) -> frozenset[Source]:
+        return frozenset(self.prebuilt())
+
+    def source_of(self, problem: ConvProblem, layout: Layout, info: DeviceInfo, sizes: bool = True) -> Source:
+        """With `sizes` false, a specialized source has only a mark where its sizes would be, which is quicker."""
+        ties_away = problem.rounding == "away" and problem.out_dtype.startswith("int")
+        source = layout.variant.source(problem.math, problem.out_dtype, problem.activation, ties_away)
+        if layout.config["specialize"]:
+            source = _specialized(source, problem, layout) if sizes else replace(source, prelude="sizes")
+        twin = overlapping(source)
+        usable = sources.sm_number(info) >= _OVERLAP_SM and (twin in self.shipped or source not in self.shipped)
+        return twin if usable else source
 
     def fitting(self, problem: ConvProblem, info: DeviceInfo) -> Iterator[Layout]:
         for layout in self.layouts(problem, shape_of(problem), info):
@@ -145,18 +163,20 @@ def _tiling_fields(tiling: Tiling) -> dict[str, int | dict[str, int]]:
     return {name: arguments.divisor(int(value)) if isinstance(value, By) else value for name, value in tiling.items()}
 
 
-def _general_source(problem: ConvProblem, layout: Layout) -> Source:
-    ties_away = problem.rounding == "away" and problem.out_dtype.startswith("int")
-    return layout.variant.source(problem.math, problem.out_dtype, problem.activation, ties_away)
+def overlapping(source: Source) -> Source:
+    """Its twin that may start before the stream's earlier work ends, and waits for that itself."""
+    defines = (*source.defines, ("OVERLAP", 1))
+    return replace(source, name=f"{source.name}_overlap", target=f"sm_{_OVERLAP_SM}", defines=defines)
 
 
-def source_of(problem: ConvProblem, shape: Shape, layout: Layout) -> Source:
-    source = _general_source(problem, layout)
-    if not layout.config["specialize"]:
-        return source
+def _overlaps(source: Source) -> bool:
+    return source.target == f"sm_{_OVERLAP_SM}"
+
+
+def _specialized(source: Source, problem: ConvProblem, layout: Layout) -> Source:
     epilogue = arguments.epilogue(problem, Buffers(0, 0, 0))
     fixed = {f"epilogue.{name}": epilogue[name] for name in ("plain", "activation")}
-    fixed |= {f"shape.{name}": value for name, value in shape._asdict().items()}
+    fixed |= {f"shape.{name}": value for name, value in layout.shape._asdict().items()}
     for name, value in _tiling_fields(layout.tiling).items():
         if isinstance(value, dict):
             fixed |= {f"tiling.{name}.{part}": f"{number}u" for part, number in value.items()}
@@ -164,4 +184,4 @@ def source_of(problem: ConvProblem, shape: Shape, layout: Layout) -> Source:
             fixed[f"tiling.{name}"] = value
     prelude = "#define FIX_SIZES " + " ".join(f"{name} = {value};" for name, value in fixed.items())
     digest = hashlib.sha256(prelude.encode()).hexdigest()[:8]
-    return Source(f"{source.name}_{digest}", source.file, source.target, source.defines, prelude)
+    return replace(source, name=f"{source.name}_{digest}", prelude=prelude)

@@ -1,11 +1,15 @@
 """The cost model of the direct kernels: count what each of a multiprocessor's units must do, and blend the times."""
 
+import math
 from dataclasses import dataclass
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops.arguments import ceil_div
+from rawconv.problems.conv import ConvProblem
 
 WARP = 32
+SECTOR = 32  # bytes, as is LINE
+LINE = 128
 _REGISTERS = 65536  # a multiprocessor's
 _MAX_THREADS = 2048
 _RESERVED_SHARED = 1024  # for each block
@@ -16,7 +20,9 @@ _MEMORY_BYTES_PER_CYCLE = 12.2
 _CACHE_BYTES_PER_CYCLE = 24.0
 _INSTRUCTIONS_PER_CYCLE = 3.3
 _CYCLES_PER_MATRIX_INSTRUCTION = 1.5
+_PARTIAL_SECTOR_BYTES = 80  # writing part of a sector costs as much as moving this many
 _LAUNCH_US = 2.0
+_OVERLAPPED_LAUNCH_US = 0.7
 _WARPS_TO_HIDE_LATENCY = 3.0  # with this many, a unit is busy half the time
 _BLEND = 3  # the norm: units overlap, but never perfectly
 
@@ -44,7 +50,13 @@ def resident_blocks(info: DeviceInfo, threads: int, registers: int, shared: int)
     return min(_MAX_THREADS // threads, _REGISTERS // (threads * registers), by_shared)
 
 
-def estimate_us(work: Work, info: DeviceInfo) -> float:
+def store_traffic(problem: ConvProblem, segment: float, aligned: bool) -> float:
+    """The L2 traffic that the output is worth, when each store writes `segment` consecutive bytes."""
+    partial_sectors = 0 if aligned and segment >= SECTOR else min(segment / SECTOR + 1, 2)
+    return math.prod(problem.y_shape) * problem.out_itemsize * (1 + partial_sectors * _PARTIAL_SECTOR_BYTES / segment)
+
+
+def estimate_us(work: Work, info: DeviceInfo, overlaps: bool) -> float:
     busiest_share = ceil_div(work.pieces, info.multiprocessors) / work.pieces
     stalls = 1 + _WARPS_TO_HIDE_LATENCY / work.warps
     cycles = (
@@ -57,4 +69,4 @@ def estimate_us(work: Work, info: DeviceInfo) -> float:
         work.matrix_instructions * _CYCLES_PER_MATRIX_INSTRUCTION * busiest_share,
     )
     blended = float(sum(unit**_BLEND for unit in cycles) ** (1 / _BLEND))
-    return _LAUNCH_US + (blended + work.serial_cycles) / _CYCLES_PER_US
+    return (_OVERLAPPED_LAUNCH_US if overlaps else _LAUNCH_US) + (blended + work.serial_cycles) / _CYCLES_PER_US

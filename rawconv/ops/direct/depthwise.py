@@ -9,7 +9,7 @@ from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops.arguments import ELEMENT_SIZES, ceil_div
 from rawconv.ops.direct import stencil
 from rawconv.ops.direct.base import CHUNK, By, DirectFamily, Layout, Variant
-from rawconv.ops.direct.cost import WARP, Work, launch_bounds, resident_blocks
+from rawconv.ops.direct.cost import LINE, SECTOR, WARP, Work, launch_bounds, resident_blocks
 from rawconv.ops.direct.shape import Shape
 from rawconv.ops.direct.stencil import Window
 from rawconv.ops.family import Source
@@ -18,8 +18,6 @@ from rawconv.problems.conv import ConvProblem
 _VECTORS = (1, 2, 4, 8)
 _THREADS = 128
 _ROUNDS = (1, 2, 4)  # tiles for each thread
-_LINE = 128
-_SECTOR = 32
 
 
 class _Kernel(NamedTuple):
@@ -116,7 +114,7 @@ def _layout(
     }
     resident = min(resident_blocks(info, _THREADS, registers, shared), ceil_div(blocks, info.multiprocessors))
     work = _work(problem, shape, kernel, lanes, rounds, blocks, max(resident, 1), specialize)
-    return Layout(config, kernel.variant(registers), tiling, tiles, (blocks, 1), _THREADS, shared, work)
+    return Layout(config, kernel.variant(registers), shape, tiling, tiles, (blocks, 1), _THREADS, shared, work)
 
 
 def _work(
@@ -135,15 +133,15 @@ def _work(
     bands = shape.filter_d * shape.filter_h // window.band_h
     loads = window.height * window.loaded_width
     weight_loads = window.band_h * window.filter_w * kernel.group
-    per_band = vector * kernel.group * window.products + weight_loads * window.tile_h + 15
+    per_band: float = vector * kernel.group * window.products + weight_loads * window.tile_h + 15
     per_band += loads * (vector + ceil_div(vector * problem.itemsize, 4) + (1.5 if specialize else 4))
     per_tile = bands * per_band + window.outputs * (vector / 2 + (2 if specialize else 4)) + (50 if specialize else 90)
     kept = blocks * ceil_div(lanes * vector * shape.taps * kernel.group, WARP)
 
     slab_bytes = lanes * vector * problem.itemsize
-    passes = WARP / lanes * ceil_div(slab_bytes, _LINE)
-    weight_passes = window.tile_h * max(1, min(lanes, WARP) * vector * 4 / _LINE)
-    sector_waste = 1 if slab_bytes % _SECTOR == 0 or lanes * vector == problem.c else 1 + _SECTOR / slab_bytes
+    passes = WARP / lanes * ceil_div(slab_bytes, LINE)
+    weight_passes = window.tile_h * max(1, min(lanes, WARP) * vector * 4 / LINE)
+    sector_waste = 1 if slab_bytes % SECTOR == 0 or lanes * vector == problem.c else 1 + SECTOR / slab_bytes
     input_bytes = math.prod(problem.x_shape) * problem.itemsize
     rereads = (shape.filter_d * shape.rows_under(window.tile_h, shape.filter_h) / window.tile_h / shape.stride_h) ** 0.5
     return Work(

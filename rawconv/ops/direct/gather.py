@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops.arguments import ceil_div
 from rawconv.ops.direct.base import CHUNK, By, DirectFamily, Layout, Variant, round_up
-from rawconv.ops.direct.cost import WARP, Work, launch_bounds, resident_blocks
+from rawconv.ops.direct.cost import SECTOR, WARP, Work, launch_bounds, resident_blocks
 from rawconv.ops.direct.reduction import (
     STEP_BYTES,
     Patch,
@@ -36,7 +36,7 @@ class _Kernel(NamedTuple):
     pixel_tiles: int
     channel_tiles: int
     staged: bool
-    warps: int = 4
+    warps: int = 8
     sizes_fixed: bool = False
     unrolled_steps: int = 1
 
@@ -58,7 +58,8 @@ class _Kernel(NamedTuple):
         threads = self.warps * WARP
         tag = f"{'nhwc' if self.channels_last else 'nchw'}_{self.unit}x{self.slab}_p{self.piece_bytes}_w{self.warps}"
         tag += "_staged" * self.staged + f"_u{self.unrolled_steps}" * (self.unrolled_steps > 1)
-        defines = launch_bounds(threads, self.registers(math)) | {
+        defines: dict[str, int | str] = {
+            **launch_bounds(threads, self.registers(math)),
             "CHANNELS_LAST": int(self.channels_last),
             "PIECE_BYTES": self.piece_bytes,
             "PIXEL_TILES": self.pixel_tiles,
@@ -74,6 +75,7 @@ class _Tiles(NamedTuple):
 
     sheet_pixels: int
     pixels: int
+    overlap: int
     patch: Patch
     mean_rows: float  # of output, that a tile touches
 
@@ -132,14 +134,18 @@ def _tilings(problem: ConvProblem, shape: Shape, kernel: _Kernel) -> Iterator[_T
     """For each number of passes, tiles that run on from row to row, and tiles within a row."""
     plane, pass_pixels = shape.out_h * shape.out_w, kernel.unit * kernel.warps
     rows_aligned = kernel.channels_last or kernel.staged or shape.out_w % 4 == 0
+    off_sectors = kernel.staged and not kernel.channels_last and plane * problem.out_itemsize % SECTOR
+    overlap = SECTOR // problem.out_itemsize if off_sectors else 0
     for passes in _PASSES:
-        pixels = passes * pass_pixels
+        pixels = passes * (pass_pixels - overlap)
+        reach = pixels + overlap
         if shape.out_h > 1 and (passes == 1 or pixels < 2 * plane):
-            rows = min(ceil_div(pixels - 1, shape.out_w) + (pixels % shape.out_w != 0), shape.out_h)
-            mean_rows = min(pixels / shape.out_w + (pixels % shape.out_w != 0), rows)
-            yield _Tiles(plane, pixels, patch_for(problem, shape, rows, shape.out_w), mean_rows)
+            starts_mid_row = pixels % shape.out_w != 0
+            rows = min(ceil_div(reach + starts_mid_row * (shape.out_w - 1), shape.out_w), shape.out_h)
+            mean_rows = min(reach / shape.out_w + starts_mid_row, rows)
+            yield _Tiles(plane, pixels, overlap, patch_for(problem, shape, rows, shape.out_w), mean_rows)
         if rows_aligned and (passes == 1 or pixels < 2 * shape.out_w):
-            yield _Tiles(shape.out_w, pixels, patch_for(problem, shape, 1, min(pixels, shape.out_w)), 1)
+            yield _Tiles(shape.out_w, pixels, overlap, patch_for(problem, shape, 1, min(reach, shape.out_w)), 1)
 
 
 def _stage(problem: ConvProblem, shape: Shape, kernel: _Kernel) -> tuple[int, int]:
@@ -192,6 +198,7 @@ def _layout(
     row_bytes = shape.in_w * pixel_length(problem, shape) * problem.itemsize
     tiling = {
         "tile_pixels": tiles.pixels,
+        "overlap": tiles.overlap,
         "sheet_pixels": tiles.sheet_pixels,
         "sheet_tiles": By(tiles.in_sheet),
         "plane_sheets": By(plane_sheets),
@@ -232,7 +239,7 @@ def _layout(
     }
     blocks = min(resident, ceil_div(grid_x * grid_y, info.multiprocessors))
     work = _work(problem, shape, kernel, steps, tiles, count * grid_y, block_slabs, blocks, specialize)
-    return Layout(config, kernel.variant(problem.math), tiling, count, (grid_x, grid_y), threads, shared, work)
+    return Layout(config, kernel.variant(problem.math), shape, tiling, count, (grid_x, grid_y), threads, shared, work)
 
 
 def _work(
@@ -248,7 +255,7 @@ def _work(
 ) -> Work:
     """Instruction counts are read off the disassembly."""
     granule = kernel.unit * (kernel.warps if kernel.staged else 1)
-    units = pieces * round_up(tiles.sheet_pixels, granule) / tiles.in_sheet / kernel.unit
+    units = pieces * ceil_div(tiles.sheet_pixels, granule - tiles.overlap) * granule / tiles.in_sheet / kernel.unit
     products = units * block_slabs
     matrix_tiles = kernel.pixel_tiles * kernel.channel_tiles
     matrix = steps * matrix_tiles * (3 if problem.math == "fp32" else 1)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops.arguments import ELEMENT_SIZES, ceil_div
 from rawconv.ops.direct import stencil
-from rawconv.ops.direct.base import CHUNK, By, DirectFamily, Layout, Variant, round_up
-from rawconv.ops.direct.cost import WARP, Work, launch_bounds, resident_blocks
+from rawconv.ops.direct.base import CHUNK, By, DirectFamily, Layout, Variant, overlapping, round_up
+from rawconv.ops.direct.cost import LINE, SECTOR, WARP, Work, launch_bounds, resident_blocks
 from rawconv.ops.direct.shape import Shape
 from rawconv.ops.direct.stencil import Window
 from rawconv.ops.family import Source
@@ -20,8 +20,6 @@ _MOST_FILTERS = 4  # that a thread computes with channels first
 _THREADS = 128
 _STAGED_ROUNDS = (1, 2, 4)  # items for each thread of a staged block
 _STAGED_LIMIT = 56 * 1024  # leaves four blocks on a multiprocessor, to overlap loading, summing and storing
-_LINE = 128
-_SECTOR = 32
 
 
 class _Kernel(NamedTuple):
@@ -82,11 +80,12 @@ class Planes(DirectFamily):
             _Kernel(Window(2, 4, 3, 3, pad_w=1), 4, 4, 4),
             _Kernel(Window(4, 4, 3, 3, pad_w=1), 1, 4, 4),
         )
-        return [
+        shipped = [
             kernel.variant(registers).source(dtype, dtype)
             for kernel, dtype in itertools.product(kernels, ("fp16", "bf16"))
             if (registers := kernel.registers(ELEMENT_SIZES[dtype]))
         ]
+        return [*shipped, *map(overlapping, shipped)]
 
 
 def _kernels(problem: ConvProblem, shape: Shape) -> Iterator[_Kernel]:
@@ -144,7 +143,7 @@ def _layout(
     }
     resident = min(resident_blocks(info, _THREADS, registers, shared), ceil_div(blocks, info.multiprocessors))
     work = _work(problem, shape, kernel, warp_items, blocks, max(resident, 1), specialize)
-    return Layout(config, kernel.variant(registers), tiling, images, (blocks, 1), _THREADS, shared, work)
+    return Layout(config, kernel.variant(registers), shape, tiling, images, (blocks, 1), _THREADS, shared, work)
 
 
 def _work(
@@ -159,7 +158,7 @@ def _work(
     store_length = kernel.store * (kernel.filters if kernel.channels_last else 1)
     stores = results // store_length
 
-    per_band = kernel.filters * window.products + window.height * window.loaded_width
+    per_band: float = kernel.filters * window.products + window.height * window.loaded_width
     per_band += loads * (2.5 if specialize else 3.5) + weights * (1 if kernel.staged else 2) + 15
     per_item = bands * per_band + results / 2 + stores * (2 if specialize else 4) + (50 if specialize else 110)
 
@@ -178,7 +177,7 @@ def _work(
         store_passes = 2 * _line_passes(out_apart, row_lanes)
         copies = 0
         # Every store that touches a sector sends the whole of it.
-        sent = max(store_bytes, min(out_apart, _SECTOR)) + _SECTOR / row_lanes * bool(shape.out_w * out_apart % _SECTOR)
+        sent = max(store_bytes, min(out_apart, SECTOR)) + SECTOR / row_lanes * bool(shape.out_w * out_apart % SECTOR)
         cache_bytes = 1.3 * math.prod(problem.x_shape) * problem.itemsize + 1.5 * warp_items * WARP * stores * sent
     return Work(
         memory_bytes=problem.min_bytes,
@@ -192,7 +191,7 @@ def _work(
 
 
 def _line_passes(apart: int, row_lanes: int) -> float:
-    return WARP / row_lanes * (0.5 + max(row_lanes * apart / _LINE, 0.5))
+    return WARP / row_lanes * (0.5 + max(row_lanes * apart / LINE, 0.5))
 
 
 def _bank_passes(apart: int, width: int, row_lanes: int) -> float:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops.arguments import ceil_div
 from rawconv.ops.direct.base import CHUNK, By, DirectFamily, Layout, Variant, round_up
-from rawconv.ops.direct.cost import WARP, Work, launch_bounds, resident_blocks
+from rawconv.ops.direct.cost import SECTOR, WARP, Work, launch_bounds, resident_blocks
 from rawconv.ops.direct.reduction import STEP_BYTES
 from rawconv.ops.direct.shape import Shape
 from rawconv.ops.family import Source
@@ -16,7 +16,6 @@ from rawconv.problems.conv import ConvProblem
 _MOST_COLUMNS = 40  # filters times taps
 _FEWEST_CHANNELS = 8
 _PARTIAL_BYTES = 4
-_SECTOR = 32
 _PATCH_WIDTHS = (16, 32, 64, 128, 512)
 _PATCH_PIXELS = (256, 384, 512, 768, 1024, 1536)
 
@@ -64,7 +63,9 @@ class Scatter(DirectFamily):
     def layouts(self, problem: ConvProblem, shape: Shape, info: DeviceInfo) -> Iterator[Layout]:
         channels_last = problem.layout == "nhwc"
         aligned = 1 if channels_last else CHUNK // problem.itemsize
-        for tile, warps, at_once, specialize in itertools.product(_tiles(shape, aligned), (4, 8), (2, 4), (0, 1)):
+        for tile, warps, at_once, specialize in itertools.product(
+            _tiles(shape, aligned), (4, 8, 12, 16), (2, 4), (0, 1)
+        ):
             kernel = _Kernel(channels_last, ceil_div(shape.k * shape.taps, 8), warps, at_once)
             if layout := _layout(problem, shape, info, kernel, tile, specialize):
                 yield layout
@@ -140,7 +141,7 @@ def _layout(
     matrix = loads * load_steps * unit // 16 * kernel.channel_tiles * (3 if problem.math == "fp32" else 1)
     partials = unit * kernel.channel_tiles / 4
     sums = ceil_div(shape.k * tile.height * tile.width, WARP)
-    row_bytes = tile.patch_w * problem.itemsize + (0 if kernel.channels_last else _SECTOR)
+    row_bytes = tile.patch_w * problem.itemsize + (0 if kernel.channels_last else SECTOR)
     instructions = units * (matrix * (4 if problem.dtype == "fp32" else 2) + loads * 50 + 2 * partials + 60)
     instructions += sums * ((25 + 2 * shape.taps) if specialize else (60 + 7 * shape.taps))
     wavefronts = units * (loads * (32 + 2 * load_steps * kernel.channel_tiles) + partials) + sums * (shape.taps + 3)
@@ -155,4 +156,4 @@ def _layout(
         warps=ceil_div(blocks, info.multiprocessors) * kernel.warps,
         serial_cycles=2500 + 400 * round_trips,
     )
-    return Layout(config, kernel.variant(problem.math), tiling, count, (blocks, 1), threads, shared, work)
+    return Layout(config, kernel.variant(problem.math), shape, tiling, count, (blocks, 1), threads, shared, work)

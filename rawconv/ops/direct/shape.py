@@ -43,6 +43,15 @@ class Shape(NamedTuple):
     def taps(self) -> int:
         return self.filter_d * self.filter_h * self.filter_w
 
+    def in_rows_of(self, width: int) -> "Shape":
+        """A pointwise convolution, whose pixels may be arranged at will, folded into rows. Any other as it is."""
+        pointwise = (self.taps, self.stride_w, self.pad_w, self.out_pixels) == (1, 1, 0, self.in_w)
+        if not pointwise or self.in_pixels != self.in_w or self.out_w != self.in_w or self.in_w % width:
+            return self
+        rows = self.in_w // width
+        folded = self._replace(in_h=rows, in_w=width, out_h=rows, out_w=width, stride_h=1)
+        return self if self.pad_h or self.pad_d else folded
+
     def rows_under(self, out_rows: int, filter_rows: int) -> int:
         """How many input rows some consecutive output rows reach over."""
         return (out_rows - 1) * self.stride_h + (filter_rows - 1) * self.dilation_h + 1

@@ -1,4 +1,4 @@
-"""What the two multiply-add kernels share: the window of a thread's tile. See ptx/src/direct/stencil.h."""
+"""The window of a thread's tile. See ptx/src/direct/stencil.h."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -62,19 +62,19 @@ class Window(NamedTuple):
         return {name.upper(): value for name, value in self._asdict().items()}
 
 
-def windows(shape: Shape, heights: Sequence[int], widths: Sequence[int]) -> Iterator[Window]:
+def windows(shape: Shape, heights: Sequence[int], widths: Sequence[int], whole_rows: bool = True) -> Iterator[Window]:
     """Tiles of the given sizes, and of a whole row if that is short."""
-    whole = {shape.out_w} if shape.out_w <= _WIDEST_WHOLE_ROW else set()
+    whole = {shape.out_w} if whole_rows and shape.out_w <= _WIDEST_WHOLE_ROW else set()
     geometry = (shape.filter_w, shape.stride_h, shape.stride_w, shape.dilation_h, shape.dilation_w, shape.pad_w)
     for tile_w in sorted({width for width in widths if width <= shape.out_w} | whole):
-        whole_row = shape.in_w if tile_w == shape.out_w else 0
+        whole_row = shape.in_w if whole_rows and tile_w == shape.out_w else 0
         for tile_h in (height for height in heights if height <= shape.out_h):
             for band_h in sorted({shape.filter_h, 1} if tile_h == 1 else {shape.filter_h}):
                 yield Window(tile_h, tile_w, band_h, *geometry, whole_row)
 
 
-def register_cap(needed: float) -> int | None:
-    return next((cap for cap in _REGISTER_CAPS if cap >= needed), None)
+def register_cap(needed: float, caps: Sequence[int] = _REGISTER_CAPS) -> int | None:
+    return next((cap for cap in caps if cap >= needed), None)
 
 
 def depth_refusal(problem: ConvProblem) -> str | None:

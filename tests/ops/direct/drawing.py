@@ -3,8 +3,6 @@
 import random
 
 import rawconv as rc
-from rawconv.ops.direct.base import source_of
-from rawconv.ops.direct.shape import shape_of
 from tests.ops.checking import family_named
 
 _OUT_TYPES = {"int8": ("int32", "int8", "fp32"), "fp32": ("fp32", "int8"), "tf32": ("fp32",)}
@@ -55,7 +53,17 @@ def _scatter(rng, layout):
     return {"c": c, "k": rng.randint(1, 4)} | geometry(rng, rng.choice((1, 2, 2)), widths=(8, 24, 40, 72))
 
 
+def _blocks(rng, layout):
+    if rng.random() < 0.5:
+        channels = {"c": rng.choice((8, 12, 16, 16, 24, 32)), "k": rng.choice((8, 16, 16, 24, 40))}
+    else:
+        groups, width = rng.choice((3, 8, 12)), rng.choice((1, 2, 4, 4, 8, 16))
+        channels = {"c": groups * width, "k": groups * width, "groups": groups}
+    return channels | geometry(rng, widths=(5, 8, 14, 16, 24, 72), taps=(1, 3, 2, 3))
+
+
 _SIZES = {
+    "direct_blocks": _blocks,
     "direct_gather": _gather,
     "direct_planes": _planes,
     "direct_depthwise": _depthwise,
@@ -79,9 +87,8 @@ def draw(name, seed, info, dtype, layout, fused=True):
 def configs(name, problem, info, shipped=False):
     """Every configuration, not only the likely winners."""
     family = family_named(name)
-    ships = set(family.prebuilt())
     return [
         layout.config
         for layout in family.fitting(problem, info)
-        if not shipped or (not layout.config["specialize"] and source_of(problem, shape_of(problem), layout) in ships)
+        if not shipped or family.source_of(problem, layout, info) in family.shipped
     ]

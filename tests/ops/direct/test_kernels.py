@@ -5,8 +5,6 @@ import pytest
 
 import rawconv as rc
 from rawconv.ops import direct, sources
-from rawconv.ops.direct.base import source_of
-from rawconv.ops.direct.shape import shape_of
 from tests.ops.checking import KINDS, Case, family_named
 from tests.ops.direct.drawing import configs, draw
 
@@ -18,7 +16,8 @@ DRAWS = [
     for name in (family.name for family in direct.FAMILIES)
     for dtype in TYPES
     for layout in ("nhwc", "nchw")
-    if layout == "nhwc" or not (name == "direct_depthwise" or (name, dtype) == ("direct_scatter", "int8"))
+    if layout == "nhwc"
+    or not (name == "direct_depthwise" or (dtype == "int8" and name in ("direct_scatter", "direct_blocks")))
 ]
 
 # Between them these reach every object that ships.
@@ -27,6 +26,8 @@ COMMON_LAYERS = [
     {"c": 1, "k": 4, "size": (9, 24), "filter": 3, "pad_left": 1},
     {"c": 16, "k": 16, "groups": 16, "size": (9, 12), "filter": 3, "pad_left": 1},
     {"c": 16, "k": 16, "groups": 16, "size": (9, 12), "filter": 3, "pad_left": 1, "stride": 2},
+    {"c": 16, "k": 16, "size": (9, 72), "filter": 3, "pad_left": 1},
+    {"c": 16, "k": 16, "size": (9, 24), "filter": 1},
     {"c": 40, "k": 3, "size": (9, 24), "filter": 3, "pad_left": 1},
 ]
 
@@ -63,14 +64,16 @@ def test_shipped_gather_kernels_take_any_shape(device, layout, seed):
 
 @pytest.mark.parametrize("family", direct.FAMILIES, ids=lambda family: family.name)
 def test_every_shipped_object_runs(device, family):
-    left = set(family.prebuilt())
+    overlaps = sources.sm_number(device.info) >= 90
+    twins = {source for source in family.shipped if source.target == "sm_90"}
+    left = twins if overlaps and twins else set(family.shipped - twins)
     for layer in COMMON_LAYERS:
         for dtype, layout in {(dtype, layout) for dtype in TYPES for layout in ("nhwc", "nchw")}:
             problem = rc.ConvProblem(n=2, dtype=dtype, layout=layout, **layer)
             if family.refusal(problem, device.info):
                 continue
             for layout in family.fitting(problem, device.info):
-                source = source_of(problem, shape_of(problem), layout)
+                source = family.source_of(problem, layout, device.info)
                 if source in left:
                     left.remove(source)
                     Case(problem, "integers").check(device, family, layout.config)
