@@ -34,8 +34,20 @@ struct Im2colShape {
   Divisor slice;    // output pixels for each position on it
   int slice_steps;  // steps for each of its taps
   int steps;
+  Divisor padded_plane;  // for a channels-first input: an image's pixels, rounded up to whole blocks
   void* partials;
   unsigned* arrivals;
+};
+
+// A channels-first input that a kernel transposes itself, in aligned words of one or two pixels.
+struct PlanarInput {
+  const void* values;
+  int images;
+  int channels;
+  Divisor plane;
+  Divisor plane_words;
+  Divisor run_words;
+  int batches;  // a warp's turns at loading that fill one stage
 };
 
 // A tile is `rows` by `columns` output pixels. A flat one has a single row, which runs on through rows and images.
@@ -58,14 +70,31 @@ struct PatchShape {
   int resident;  // the weights fit, and are loaded once
   int staggered;
   int piece;  // channels-last: pixels that one copy brings of a run
-  // Channels-first only.
-  const void* x;
-  int images;
-  int channels;
-  Divisor plane;
-  Divisor plane_words;
-  Divisor run_words;
-  int batches;  // a warp's turns at loading that fill one stage
+  PlanarInput planar;
+  unsigned swizzle_shift;
+  unsigned swizzle_mask;
+  unsigned reversed_lanes;  // a lane with this bit stores its second pixel first
+};
+
+// A tile is `rows` by `columns` output pixels of one image, and its patch `runs` rows of `run_length` input pixels.
+struct HaloShape {
+  Axis axis[3];
+  int tiles;  // for each tile of output channels
+  Divisor channel_tiles;
+  int workers;  // blocks, likewise
+  int rows;
+  int columns;
+  Divisor tiles_across;
+  Divisor tiles_down;
+  int channel_blocks;
+  Divisor pitch;   // pixels between the patch's rows in shared memory
+  int block_step;  // pixels between the starts of two wgmmas' operands
+  int group_step;  // and between an operand's groups of eight
+  int runs;
+  int run_length;
+  int stages;  // for each warpgroup
+  int stage_bytes;
+  PlanarInput planar;
 };
 
 // A strided tensor to be written channels-last, each pixel's channels padded with zeros to `row`.

@@ -3,6 +3,7 @@
 //
 // The host defines STAGES; PINGPONG (each warpgroup has its own tile, and stores it while the other multiplies; else
 // they share one); CLUSTER (2 if neighbouring blocks each fetch half of the weights for both); and SPLIT_SUMS.
+// With PIXEL_MAJOR it takes a pointwise convolution's channels-first input as it lies, in blocks of one image's pixels.
 #include "hopper/split_sums.cuh"
 #include "hopper/store.cuh"
 #include "hopper/tma.cuh"
@@ -10,11 +11,14 @@
 
 using namespace rc;
 
-constexpr int kGroups = 2, kGroupsOnATile = PINGPONG ? 1 : kGroups, kGroupWarps = kWarpgroup / kWarp;
+constexpr int kGroups = 2, kGroupsOnATile = PINGPONG ? 1 : kGroups;
 constexpr int kGroupPixels = BLOCKS * kBlockPixels, kTilePixels = kGroupsOnATile * kGroupPixels;
 constexpr int kPixelBytes = kTilePixels * ROW, kStepBytes = kPixelBytes + kWeightStepBytes;
 constexpr int kStageBytes = (kStepBytes + 1023) / 1024 * 1024;
+constexpr int kPixelRow = PIXEL_MAJOR ? kBlockPixels * sizeof(Input) : ROW;
+constexpr int kPixelSliceChunks = PIXEL_MAJOR ? kBlockPixels * kSliceChunks : kSliceChunks;
 
+static_assert(!PIXEL_MAJOR || sizeof(Input) == 2, "wgmma transposes only 16-bit operands");
 static_assert(!(SPLIT_SUMS && CLUSTER > 1), "split sums are counted for single blocks");
 
 struct Shared {
@@ -58,6 +62,23 @@ RC_DEVICE void load_weights(u32 to, const TensorMap& w, Barrier done, int channe
   else load_box_to_pair(to + first * ROW, w, done, channel, tap, filter + first);
 }
 
+RC_DEVICE void load_planes(u32 to, const TensorMap& x, Barrier done, int channel, int first_pixel, const Im2colShape& shape) {
+  RC_UNROLL for (int block = 0; block < kTilePixels / kBlockPixels; ++block) {
+    u32 image = first_pixel + block * kBlockPixels;
+    const int pixel = peel(image, shape.padded_plane);
+    load_box(to + block * kBlockPixels * ROW, x, done, pixel, channel, image);
+  }
+}
+
+// The flat index in the output of a pixel as tiles count them, or -1.
+RC_DEVICE int locate(u32 pixel, const Im2colShape& shape, const Output& output) {
+  if constexpr (PIXEL_MAJOR) {
+    const u32 within = peel(pixel, shape.padded_plane), image = pixel;
+    pixel = within < output.plane.value ? image * output.plane.value + within : output.pixels;
+  }
+  return pixel < output.pixels ? int(pixel) : -1;
+}
+
 RC_DEVICE void produce(const Shared& shared, const TensorMap& x, const TensorMap& w, const Im2colShape& shape, const Output& output) {
   Cursor cursor;
   for (int index = blockIdx.x / CLUSTER; index < shape.items; index += gridDim.x / CLUSTER) {
@@ -75,7 +96,8 @@ RC_DEVICE void produce(const Shared& shared, const TensorMap& x, const TensorMap
         const int channel = block * kStepChannels;
         shared.empty[cursor.slot].wait(cursor.lap ^ 1);
         full.arrive_expecting(kStepBytes);
-        load_im2col(stage, x, full, shape.rank, group_start + channel, window.corner, window.image, offset);
+        if constexpr (PIXEL_MAJOR) load_planes(stage, x, full, group_start + channel, item.pixel, shape);
+        else load_im2col(stage, x, full, shape.rank, group_start + channel, window.corner, window.image, offset);
         load_weights(stage + kPixelBytes, w, full, channel, tap, filter);
         if constexpr (kSplit) load_weights(stage + kPixelBytes + kWeightBytes, w, full, channel, tap, output.channels + filter);
       }
@@ -105,12 +127,12 @@ template <class Issued> RC_DEVICE void sum_steps(Sums (&sums)[BLOCKS], const Sha
     u32 previous = 0;
     RC_ROLLED for (int step = 0; step < steps; ++step, cursor.advance(STAGES)) {
       const u32 stage = shared.stages + cursor.slot * kStageBytes;
-      const u64 pixels = descriptor(stage + first_pixel * ROW), weights = descriptor(stage + kPixelBytes);
+      const u64 pixels = descriptor<kPixelRow>(stage + first_pixel * ROW), weights = descriptor(stage + kPixelBytes);
       shared.full[cursor.slot].wait(cursor.lap);
       begin_products();
       RC_UNROLL for (int slice = 0; slice < kSlices; ++slice) {
         RC_UNROLL for (int block = 0; block < BLOCKS; ++block) {
-          multiply(sums[block], pixels + block * kBlockPixels * ROW / kChunk + slice * kSliceChunks, weights + slice * kSliceChunks, step | slice);
+          multiply(sums[block], pixels + block * kBlockPixels * ROW / kChunk + slice * kPixelSliceChunks, weights + slice * kSliceChunks, step | slice);
         }
       }
       commit_products();
@@ -145,7 +167,7 @@ RC_DEVICE void consume(const Shared& shared, const Im2colShape& shape, const Out
       if (!combine_splits(sums, shape.partials, shape.arrivals, item.tile * kGroupsOnATile + place, item.split, shape.splits.value, group)) continue;
     }
     const int first = item.pixel + place * kGroupPixels;
-    writer.write(sums, item.channel_tile * TILE_K, [&](int pixel) { return first + pixel < output.pixels ? first + pixel : -1; });
+    writer.write(sums, item.channel_tile * TILE_K, [&](int pixel) { return locate(first + pixel, shape, output); });
   }
 }
 

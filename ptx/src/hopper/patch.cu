@@ -1,15 +1,12 @@
 // Implicit GEMM that brings each input pixel into shared memory once for all filter taps, from either layout.
 //
 // A tile's patch is every input pixel under its windows. For each tap, each lane points `ldmatrix` at the pixel that it
-// needs, or at zeros if that is padding, so any stride, dilation or edge costs the same. The host defines PLANAR_INPUT.
+// needs, or at zeros if that is padding, so any stride, dilation or edge costs the same.
 #include "hopper/patch_loaders.cuh"
 
 using namespace rc;
 
-constexpr int kLoadingGroups = PLANAR_INPUT ? 2 : 1, kThreads = (GROUPS + kLoadingGroups) * kWarpgroup;
-constexpr int kEvenRegisters = 65536 / kThreads / 8 * 8;
-constexpr int kLoadingRegisters = !PLANAR_INPUT ? 40 : LOADS > 32 ? kEvenRegisters : 72;
-constexpr int kMultiplyingRegisters = (kEvenRegisters * (GROUPS + kLoadingGroups) - kLoadingRegisters * kLoadingGroups) / GROUPS / 8 * 8;
+using Team = Roles<GROUPS>;
 
 // What a lane needs in order to find one output pixel's inputs.
 struct Reader {
@@ -32,8 +29,8 @@ struct Reader {
   }
 
   // Padding reads zeros from the banks that the pixel would have had, so it adds no conflict.
-  RC_DEVICE u32 address(u32 tap_address, u32 tap_bits, u32 zeros) const {
-    const u32 real = swizzled<ROW>(corner + tap_address);
+  RC_DEVICE u32 address(u32 tap_address, u32 tap_bits, u32 zeros, const PatchShape& shape) const {
+    const u32 real = patch_address(corner + tap_address, shape);
     return (inside & tap_bits) == tap_bits ? real : zeros | real % kZeroBytes;
   }
 };
@@ -67,7 +64,7 @@ class Multiplier {
         shared_.patch_full[patch_.slot].wait(patch_.lap);
         RC_ROLLED for (int tap = 0; tap < layer_taps; ++tap) {
           u32 rows[BLOCKS];
-          RC_UNROLL for (int i = 0; i < BLOCKS; ++i) rows[i] = readers[i].address(address, column_bit | row_bit | first_layer_bit << layer, shared_.zeros);
+          RC_UNROLL for (int i = 0; i < BLOCKS; ++i) rows[i] = readers[i].address(address, column_bit | row_bit | first_layer_bit << layer, shared_.zeros, shape_);
           step(sums, rows);
           column_bit *= 2, address += column_bytes;
           if (column_bit == first_row_bit) column_bit = 1, row_bit *= 2, row_address += row_bytes, address = row_address;
@@ -132,13 +129,13 @@ RC_DEVICE void consume(const Shared& shared, const PatchShape& shape, const Outp
   }
 }
 
-RC_KERNEL(kThreads, 1)
+RC_KERNEL(Team::kThreads, 1)
 hopper_patch(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, const __grid_constant__ PatchShape shape,
              const __grid_constant__ Output output) {
   constexpr int kMultiplyingWarps = GROUPS * kGroupWarps;
   const Shared shared(shape);
   const int warp = warp_index(), thread = threadIdx.x;
-  if (thread < shape.stages) shared.patch_full[thread].init(PLANAR_INPUT ? shape.batches : 1), shared.patch_empty[thread].init(kMultiplyingWarps);
+  if (thread < shape.stages) shared.patch_full[thread].init(kTransposes ? shape.planar.batches : 1), shared.patch_empty[thread].init(kMultiplyingWarps);
   if (thread < shape.weight_slots) shared.weights_full[thread].init(1), shared.weights_empty[thread].init(kMultiplyingWarps);
   if (thread < kZeroBytes / kChunk) shared_at<uint4>(shared.zeros + thread * kChunk) = {};
   if (thread == kMultiplyingWarps * kWarp) shared.head_start.init(1), prefetch_map(x), prefetch_map(w);
@@ -147,17 +144,17 @@ hopper_patch(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
   await_earlier_kernels();
 
   if (warp >= kMultiplyingWarps) {
-    if constexpr (kLoadingRegisters < kEvenRegisters) give_up_registers<kLoadingRegisters>();
+    Team::become_loader();
     const int loader = warp - kMultiplyingWarps - 1;
     if (loader < 0) {
       if (lane_index() == 0) load_weights(shared, w, shape, output);
-    } else if constexpr (PLANAR_INPUT) {
-      transpose_patches(shared, shape, output, loader, kLoadingGroups * kGroupWarps - 1);
+    } else if constexpr (kTransposes) {
+      transpose_patches(shared, shape, output, BatchLoader(loader, Team::kLoadingGroups * kGroupWarps - 1, shape.planar.batches));
     } else if (loader == 0 && lane_index() == 0) {
       copy_patches(shared, x, shape, output);
     }
   } else {
-    if constexpr (kLoadingRegisters < kEvenRegisters) claim_registers<kMultiplyingRegisters>();
+    Team::become_multiplier();
     consume(shared, shape, output, warp);
   }
 }

@@ -5,7 +5,7 @@
 
 namespace rc {
 
-constexpr int kGroupWarps = kWarpgroup / kWarp, kGroupPixels = BLOCKS * kBlockPixels;
+constexpr int kGroupPixels = BLOCKS * kBlockPixels;
 constexpr int kMostStages = 16, kMostWeightSlots = 128, kZeroBytes = 128, kHeaderBytes = 3072;
 
 static_assert(kZeroBytes + (2 * kMostStages + 2 * kMostWeightSlots + 1) * kBarrierBytes <= kHeaderBytes, "the barriers must fit");
@@ -18,6 +18,11 @@ struct Shared {
 
   RC_DEVICE explicit Shared(const PatchShape& shape) : weights(patches + shape.stages * shape.stage_bytes) {}
 };
+
+// Patches that the kernel transposes itself are swizzled to suit the stride; others as the copy engine leaves them.
+RC_DEVICE u32 patch_address(u32 plain, const PatchShape& shape) {
+  return LOADS ? plain ^ (plain >> shape.swizzle_shift & shape.swizzle_mask) : swizzled<ROW>(plain);
+}
 
 // The input row, counted through all images, and the flat input pixel of a window's corner.
 RC_DEVICE int row_of(const Window& window, const Axis (&axes)[3]) {

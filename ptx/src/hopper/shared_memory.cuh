@@ -13,6 +13,14 @@ template <class T> RC_DEVICE T& shared_at(u32 address) { return *static_cast<T*>
 
 template <int Bytes> using Bits = Choose<Bytes == 16, uint4, Choose<Bytes == 8, uint2, Choose<Bytes == 4, u32, Choose<Bytes == 2, u16, u8>>>>;
 
+RC_DEVICE void store_chunk_if(bool wanted, u32 address, uint4 chunk) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.v4.b32 [%1], {%2, %3, %4, %5};}"
+               ::"r"(u32(wanted)), "r"(address), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w) : "memory");
+}
+
+// Ordinary stores reach wgmma's own reads of shared memory only through this fence.
+RC_DEVICE void publish_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // Four 8 x 8 matrices of 16-bit values. Each lane gives the address of one row.
 RC_DEVICE void load_matrices(u32 (&to)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -11,7 +11,7 @@
 
 using namespace rc;
 
-constexpr int kGroups = 2, kGroupWarps = kWarpgroup / kWarp;
+constexpr int kGroups = 2;
 constexpr int kSide = 64, kRowBytes = kSide * sizeof(INPUT), kSquareBytes = kSide * kRowBytes;  // all is in swizzled squares
 constexpr int kTilePixels = kGroups * kSide, kWeightSquares = TILE_K / kSide;
 constexpr int kPixelBytes = kGroups * kSquareBytes, kWeightBytes = kWeightSquares * kSquareBytes;
@@ -153,7 +153,7 @@ RC_DEVICE void store_floats(const Sums& sums, f32* y, const Product& product, co
 }
 
 RC_DEVICE void consume(const Shared& shared, const TensorMap& y_map, void* y, const Product& product, u32 items, int group) {
-  Sums sums;
+  Sums sums = {};  // if they start undefined, ptxas 12.4 serialises the wgmmas
   Cursor cursor;
   u32 turn = 0;
   for (u32 item = blockIdx.x / CLUSTER; item < items; item += gridDim.x / CLUSTER) {

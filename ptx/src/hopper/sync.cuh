@@ -4,7 +4,7 @@
 
 namespace rc {
 
-constexpr int kWarp = 32, kWarpgroup = 128, kBarrierBytes = 8;
+constexpr int kWarp = 32, kWarpgroup = 128, kGroupWarps = kWarpgroup / kWarp, kBarrierBytes = 8;
 
 RC_DEVICE u32 shared_base() {
   extern __shared__ __align__(1024) u8 dynamic_shared[];

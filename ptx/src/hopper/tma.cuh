@@ -19,6 +19,11 @@ RC_DEVICE void load_box(u32 to, const TensorMap& map, Barrier done, int first, i
                ::"r"(to), "l"(&map), "r"(done.address), "r"(first), "r"(second), "r"(third) : "memory");
 }
 
+RC_DEVICE void load_box(u32 to, const TensorMap& map, Barrier done, int channel, const int (&corner)[3], int image) {
+  asm volatile(RC_TMA_LOAD("5d", "") " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
+               ::"r"(to), "l"(&map), "r"(done.address), "r"(channel), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(image) : "memory");
+}
+
 // The box lands at the same address in both blocks of a cluster, and counts on the barrier of each.
 RC_DEVICE void load_box_to_pair(u32 to, const TensorMap& map, Barrier done, int first, int second, int third) {
   constexpr u16 kBothBlocks = 0b11;

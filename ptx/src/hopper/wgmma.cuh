@@ -14,9 +14,14 @@
 #define RC_TEXT(macro) RC_QUOTE(macro)
 #define RC_EXPAND(macro, ...) macro(__VA_ARGS__)
 
+// With PIXEL_MAJOR, a 16-bit A operand in shared memory has a row of 64 pixels for each channel.
+#ifndef PIXEL_MAJOR
+#define PIXEL_MAJOR 0
+#endif
+
 // The input type, the instruction's suffix, the sums' constraint, and the flags with A in shared memory and in registers.
-#define RC_MATH_fp16 f16, "k16.f32.f16.f16", "+f", ", 1, 1, 0, 0", ", 1, 1, 0"
-#define RC_MATH_bf16 bf16, "k16.f32.bf16.bf16", "+f", ", 1, 1, 0, 0", ", 1, 1, 0"
+#define RC_MATH_fp16 f16, "k16.f32.f16.f16", "+f", ", 1, 1, " RC_TEXT(PIXEL_MAJOR) ", 0", ", 1, 1, 0"
+#define RC_MATH_bf16 bf16, "k16.f32.bf16.bf16", "+f", ", 1, 1, " RC_TEXT(PIXEL_MAJOR) ", 0", ", 1, 1, 0"
 #define RC_MATH_tf32 f32, "k8.f32.tf32.tf32", "+f", ", 1, 1", ", 1, 1"
 #define RC_MATH_fp32 RC_MATH_tf32
 #define RC_MATH_int8 i8, "k32.s32.s8.s8", "+r", "", ""
@@ -57,10 +62,11 @@ RC_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "
 RC_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int Pending> RC_DEVICE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
 
-// Describes swizzled rows of ROW bytes that start at `address`. Adding n moves it on by n chunks.
-RC_DEVICE u64 descriptor(u32 address) {
-  constexpr u64 kSwizzle = ROW == 128 ? 1 : ROW == 64 ? 2 : 3, kEightRows = 8 * ROW / kChunk;
-  return (address & 0x3ffff) / kChunk | 1ull << 16 | kEightRows << 32 | kSwizzle << 62;
+// Describes swizzled rows of `Row` bytes from `address` on, in groups of eight. Adding n moves it on by n chunks.
+// The swizzle goes by the address itself, so the start may be any row.
+template <int Row = ROW> RC_DEVICE u64 descriptor(u32 address, u32 group_bytes = 8 * Row) {
+  constexpr u64 kSwizzle = Row == 128 ? 1 : Row == 64 ? 2 : 3;
+  return (address & 0x3ffff) / kChunk | 1ull << 16 | u64(group_bytes / kChunk) << 32 | kSwizzle << 62;
 }
 
 constexpr int kSliceChunks = kSliceBytes / kChunk;

@@ -3,7 +3,8 @@
 from typing import Any
 
 from rawconv.ops.family import Family
+from rawconv.ops.hopper.halo import HaloFamily
 from rawconv.ops.hopper.im2col import Im2colFamily
 from rawconv.ops.hopper.patch import PatchFamily
 
-FAMILIES: tuple[Family[Any], ...] = (Im2colFamily(), PatchFamily())
+FAMILIES: tuple[Family[Any], ...] = (Im2colFamily(), PatchFamily(), HaloFamily())

@@ -14,6 +14,7 @@ TARGET = "sm_90a"
 CHUNK = 16  # bytes: the copy engine's alignment, and the widest store
 SLICE = 32  # bytes of channels that one wgmma sums over
 ROWS = (128, 64, 32)  # the bytes of channels that a step may take
+MOST_BOX = 256  # the copy engine's limit for each side of a box
 BLOCK_PIXELS = 64
 WARPGROUP = 128
 STAGING_BYTES = 9216  # for each warpgroup's stores
@@ -29,6 +30,10 @@ def round_up(number: int, unit: int) -> int:
 
 def output_pixels(problem: ConvProblem) -> int:
     return problem.n * math.prod(problem.out_size)
+
+
+def is_pointwise(problem: ConvProblem) -> bool:
+    return math.prod(problem.filter) == math.prod(problem.stride) == 1 and problem.size == problem.out_size
 
 
 def refusal(problem: ConvProblem, info: DeviceInfo) -> str | None:

@@ -13,8 +13,9 @@ from rawconv.ops.hopper import common, cost, shipped
 from rawconv.ops.hopper.common import BLOCK_PIXELS, CHUNK, STAGING_BYTES, SWIZZLE_PERIOD, WARPGROUP, Format, round_up
 from rawconv.ops.hopper.operands import Operands, repack_source
 from rawconv.problems.conv import ConvProblem
+from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.device import Device
-from rawconv.runtime.tensor_maps import im2col_map
+from rawconv.runtime.tensor_maps import TensorMap, im2col_map, tensor_map
 
 _GROUPS = 2
 _SHARED_LIMIT = 227 * 1024
@@ -22,7 +23,7 @@ _BARRIER_BYTES = 512
 _MOST_STAGES = 16
 _MOST_STRIDE = 8
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}
-_MOST_SUMS = 192  # a thread
+_MOST_SUMS = {1: 160, 2: 192, 4: 160}  # a thread, by the size of an output: the stores need registers too
 _SPLITS = (2, 3, 4, 6, 8, 12, 16)
 _PARAMETERS = "CUtensorMap x, CUtensorMap w, Im2colShape shape, Output output"
 
@@ -36,6 +37,7 @@ class Tiling(NamedTuple):
     pingpong: int
     cluster: int = 1
     splits: int = 1
+    pixel_major: int = 0  # it reads a channels-first input as it lies
     store_bytes: int = CHUNK
 
     @property
@@ -55,6 +57,7 @@ class Tiling(NamedTuple):
 
     def source(self, numbers: Format) -> Source:
         marks = "_pingpong" * self.pingpong + "_pairs" * (self.cluster > 1) + "_split" * (self.splits > 1)
+        marks += "_pixel_major" * self.pixel_major
         return numbers.source(
             "im2col",
             f"{self.pixels}x{self.tile_k}x{self.row}{marks}",
@@ -65,6 +68,7 @@ class Tiling(NamedTuple):
             PINGPONG=self.pingpong,
             CLUSTER=self.cluster,
             SPLIT_SUMS=int(self.splits > 1),
+            PIXEL_MAJOR=self.pixel_major,
         )
 
 
@@ -75,7 +79,8 @@ class Schedule:
         self.channel_blocks = ceil_div(problem.c // problem.groups * problem.itemsize, tiling.row)
         self.steps = self.channel_blocks * math.prod(problem.filter)
         self.channel_tiles = ceil_div(problem.k, tiling.tile_k)
-        self.tiles = ceil_div(common.output_pixels(problem), tiling.pixels * tiling.cluster) * self.channel_tiles
+        self.plane = round_up(math.prod(problem.out_size), BLOCK_PIXELS if tiling.pixel_major else 1)
+        self.tiles = ceil_div(problem.n * self.plane, tiling.pixels * tiling.cluster) * self.channel_tiles
         self.items = self.tiles * tiling.splits
         self.clusters = min(self.items, info.multiprocessors // tiling.cluster)
 
@@ -87,7 +92,16 @@ def _corners(problem: ConvProblem) -> tuple[list[int], list[int], list[int]]:
     return [-pad for pad in problem.pad_left], upper, reach
 
 
-def _tilings(problem: ConvProblem, info: DeviceInfo) -> Iterator[Tiling]:
+def _can_read_planes(problem: ConvProblem) -> bool:
+    aligned = problem.itemsize == 2 and math.prod(problem.size) * problem.itemsize % CHUNK == 0
+    return problem.layout == "nchw" and aligned and common.is_pointwise(problem)
+
+
+def _operands(problem: ConvProblem, pixel_major: int) -> Operands:
+    return Operands.planar(problem) if pixel_major else Operands.channels_last(problem)
+
+
+def _tilings(problem: ConvProblem, pixel_major: int, info: DeviceInfo) -> Iterator[Tiling]:
     group_bytes, group_filters = problem.c // problem.groups * problem.itemsize, problem.k // problem.groups
     rows = [row for row in common.ROWS if round_up(group_bytes, row) <= 1.34 * round_up(group_bytes, common.SLICE)][:2]
     widths = common.tile_widths(group_filters, problem)
@@ -99,8 +113,12 @@ def _tilings(problem: ConvProblem, info: DeviceInfo) -> Iterator[Tiling]:
     split_products = problem.math == "fp32"
     for tile_k, blocks, row, pingpong in itertools.product(widths, (1, 2, 3, 4), rows, (0, 1)):
         sums = (blocks + split_products) * tile_k // 2
-        tiling = Tiling(tile_k, blocks, row, pingpong)
-        if sums > (128 if split_products else _MOST_SUMS) or tiling.pixels > 256 or (pingpong and split_products):
+        tiling = Tiling(tile_k, blocks, row, pingpong, pixel_major=pixel_major)
+        if (
+            sums > (128 if split_products else _MOST_SUMS[problem.out_itemsize])
+            or tiling.pixels > 256
+            or (pingpong and split_products)
+        ):
             continue
         schedule = Schedule(problem, tiling, info)
         for store_bytes in common.store_widths(problem):
@@ -118,21 +136,24 @@ def _tilings(problem: ConvProblem, info: DeviceInfo) -> Iterator[Tiling]:
                     yield single._replace(splits=splits)
 
 
-def _work(operands: Operands, tiling: Tiling, numbers: Format, info: DeviceInfo) -> cost.Work:
-    schedule = Schedule(operands.problem, tiling, info)
-    weight_rows = tiling.tile_k * numbers.weight_parts
+def _work(problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> cost.Work:
+    schedule = Schedule(problem, tiling, info)
+    steps = schedule.steps / tiling.splits
     return cost.Work(
-        tiles=schedule.items * tiling.cluster,
-        multiprocessors=info.multiprocessors,
+        kernel="im2col",
+        rounds=ceil_div(schedule.items, schedule.clusters),
+        blocks=schedule.clusters * tiling.cluster,
         tile_pixels=tiling.pixels,
         tile_k=tiling.tile_k,
         row=tiling.row,
-        steps=schedule.steps / tiling.splits,
-        copied_rows=schedule.steps / tiling.splits * (tiling.pixels + weight_rows / tiling.cluster),
-        overlapped=bool(tiling.pingpong),
+        steps=steps,
+        input_rows=steps * tiling.pixels,
+        independent=_GROUPS if tiling.pingpong else 1,
+        stages=tiling.stages(Format.of(problem, tiling.store_bytes)),
+        stages_a_tile=steps,
         splits=tiling.splits,
         paired=tiling.cluster > 1,
-        depth=tiling.stages(numbers),
+        pixel_major=bool(tiling.pixel_major),
     )
 
 
@@ -154,7 +175,27 @@ def _shape(problem: ConvProblem, tiling: Tiling, schedule: Schedule) -> dict[str
         "slice": divisor(math.prod(problem.out_size[1:])),
         "slice_steps": slice_steps if skips_taps else 0,
         "steps": schedule.steps,
+        "padded_plane": divisor(schedule.plane),
     }
+
+
+def _input_map(operands: Operands, tiling: Tiling, device: Device, buffers: Buffers) -> TensorMap:
+    problem = operands.problem
+    channels = tiling.row // problem.itemsize
+    if tiling.pixel_major:
+        planes = DeviceArray.at(device, buffers.x, (problem.n, problem.c, math.prod(problem.size)), problem.dtype)
+        return tensor_map(planes, (1, channels, BLOCK_PIXELS), swizzle=BLOCK_PIXELS * problem.itemsize)
+    lower, upper, _ = _corners(problem)
+    return im2col_map(
+        operands.input_array(device, buffers, problem.n, *problem.size),
+        channels=channels,
+        pixels=tiling.pixels,
+        lower=lower,
+        upper=upper,
+        element_strides=problem.stride,
+        swizzle=tiling.row,
+        tf32=problem.math == "tf32",
+    )
 
 
 class Im2colFamily(Family[ConvProblem]):
@@ -174,22 +215,21 @@ class Im2colFamily(Family[ConvProblem]):
             or not all(-limit <= corner < limit for corner in lower + upper)
         ):
             return "the stride, the padding or the filter's reach is past the copy engine's limits"
-        if next(_tilings(remaining, info), None) is None:
+        if next(_tilings(remaining, 0, info), None) is None:
             return "its tiles do not divide the groups' channels"
         return None
 
     def candidates(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Candidate]:
-        operands = Operands.channels_last(problem)
         found = []
-        for tiling in _tilings(operands.problem, info):
-            numbers = Format.of(problem, tiling.store_bytes)
-            estimate = cost.estimate_us(problem, operands, numbers, _work(operands, tiling, numbers, info))
-            found.append(Candidate(tiling._asdict(), estimate, (*operands.sources, tiling.source(numbers)), CHUNK))
+        for pixel_major in range(1 + _can_read_planes(problem)):
+            operands = _operands(problem, pixel_major)
+            for tiling in _tilings(operands.problem, pixel_major, info):
+                found.append(cost.candidate(tiling, operands, _work(operands.problem, tiling, info)))
         return sorted(found, key=lambda candidate: candidate.estimate_us)
 
     def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
         tiling = Tiling(**{name: int(value) for name, value in config.items()})
-        operands = Operands.channels_last(problem)
+        operands = _operands(problem, tiling.pixel_major)
         remaining, numbers = operands.problem, Format.of(problem, tiling.store_bytes)
         schedule = Schedule(remaining, tiling, device.info)
         source = tiling.source(numbers)
@@ -199,21 +239,11 @@ class Im2colFamily(Family[ConvProblem]):
         )
         repacker = operands.launcher(device)
         shape = _shape(remaining, tiling, schedule)
-        lower, upper, _ = _corners(remaining)
         partial_bytes = 4 * schedule.items * tiling.pixels * tiling.tile_k if tiling.splits > 1 else 0
         arrival_bytes = 4 * schedule.tiles * _GROUPS if tiling.splits > 1 else 0
 
         def bind(buffers: Buffers) -> Sequence[Step]:
-            x = im2col_map(
-                operands.input_array(device, buffers, remaining.n, *remaining.size),
-                channels=tiling.row // problem.itemsize,
-                pixels=tiling.pixels,
-                lower=lower,
-                upper=upper,
-                element_strides=remaining.stride,
-                swizzle=tiling.row,
-                tf32=problem.math == "tf32",
-            )
+            x = _input_map(operands, tiling, device, buffers)
             w = operands.weight_map(device, buffers, tiling.tile_k // tiling.cluster, tiling.row)
             partials = buffers.workspace + operands.workspace_size if partial_bytes else 0
             splitting = {"partials": pointer(partials), "arrivals": pointer(partials + partial_bytes)}

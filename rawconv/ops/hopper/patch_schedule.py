@@ -8,8 +8,9 @@ from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops.arguments import ceil_div
 from rawconv.ops.family import Source
 from rawconv.ops.hopper import common
-from rawconv.ops.hopper.common import BLOCK_PIXELS, CHUNK, SLICE, STAGING_BYTES, SWIZZLE_PERIOD, WARPGROUP, Format
+from rawconv.ops.hopper.common import BLOCK_PIXELS, CHUNK, SLICE, STAGING_BYTES, SWIZZLE_PERIOD, Format
 from rawconv.ops.hopper.patch_shapes import PatchShape
+from rawconv.ops.hopper.team import Team
 from rawconv.problems.conv import ConvProblem
 
 _HEADER_BYTES = 3072
@@ -18,9 +19,6 @@ _MOST_WEIGHT_SLOTS = 128
 _LEAST_WEIGHT_SLOTS = 3
 _STREAMED_WEIGHT_BYTES = 48 * 1024  # enough in flight to cover the latency of L2
 _LOADING_WARPS = 7
-_WARP = 32
-_REGISTERS = 65536
-_OTHER_REGISTERS = 32  # for addresses, counters and the stores
 
 
 class Tiling(NamedTuple):
@@ -30,18 +28,18 @@ class Tiling(NamedTuple):
     blocks: int
     row: int
     groups: int
-    loads: int  # words a thread, where the kernel transposes the input itself; else 0
+    loads: int
     store_bytes: int = CHUNK
     columns: int = 0  # 0 for a flat tile
-    staggered: int = 0
+    shared_kib: int = 0
 
     @property
     def pixels(self) -> int:
         return self.groups * self.blocks * BLOCK_PIXELS
 
     @property
-    def threads(self) -> int:
-        return (self.groups + (2 if self.loads else 1)) * WARPGROUP
+    def team(self) -> Team:
+        return Team(self.groups, self.loads)
 
     def fits_in_registers(self, split_products: bool) -> bool:
         slices = self.row // SLICE
@@ -51,12 +49,7 @@ class Tiling(NamedTuple):
             return False
         else:
             needed = self.blocks * (self.tile_k // 2 + 4 * slices)
-        at_launch = _REGISTERS // self.threads // 8 * 8
-        loading = {0: 40, 32: 2 * 72, 64: 2 * at_launch}[self.loads]
-        available = (at_launch * self.threads // WARPGROUP - loading) // self.groups // 8 * 8
-        # ptxas holds a single wgmma to the count at launch, whatever the warpgroup claims later.
-        one_product = self.tile_k // 2 + _OTHER_REGISTERS
-        return one_product <= at_launch and needed + 3 * self.blocks + _OTHER_REGISTERS <= available
+        return self.team.has_registers(self.tile_k, needed + 3 * self.blocks)
 
     def source(self, numbers: Format) -> Source:
         marks = f"_transposing{self.loads}" if self.loads else ""
@@ -67,7 +60,6 @@ class Tiling(NamedTuple):
             BLOCKS=self.blocks,
             ROW=self.row,
             GROUPS=self.groups,
-            PLANAR_INPUT=int(self.loads > 0),
             LOADS=self.loads,
         )
 
@@ -111,12 +103,12 @@ def schedule_for(deep: ConvProblem, tiling: Tiling, patch: PatchShape, info: Dev
     stage_bytes = common.round_up(patch.stored_pixels * tiling.row, SWIZZLE_PERIOD)
     slot_bytes = tiling.tile_k * tiling.row * (2 if deep.math == "fp32" else 1)
     fixed_bytes = _HEADER_BYTES + tiling.groups * STAGING_BYTES
-    room = info.max_shared - fixed_bytes
+    room = 1024 * tiling.shared_kib - fixed_bytes
     words = batches = 1
     least_stages = 2
     if tiling.loads:
         words = run_words(deep, patch)
-        batches = ceil_div(patch.runs * words, _WARP * max(1, tiling.loads * deep.itemsize // tiling.row))
+        batches = tiling.team.batches(deep, tiling.row, patch.runs * words)
         least_stages = max(least_stages, ceil_div(_LOADING_WARPS, batches))
     weight_room = room - least_stages * stage_bytes
     # A block keeps its weights only if all its tiles have the same output channels.
@@ -150,4 +142,5 @@ def schedule_for(deep: ConvProblem, tiling: Tiling, patch: PatchShape, info: Dev
 
 def can_stagger(deep: ConvProblem, schedule: Schedule) -> bool:
     """A warpgroup that runs a whole tile ahead must need nothing that the one behind has yet to release."""
-    return schedule.resident and schedule.stages > schedule.channel_blocks * deep.filter[0]
+    has_room = schedule.resident and schedule.stages > schedule.channel_blocks * deep.filter[0]
+    return has_room and schedule.tiles > 2 * schedule.grid

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rawconv.ops.arguments import ceil_div
-from rawconv.ops.hopper.common import output_pixels, round_up
+from rawconv.ops.hopper.common import MOST_BOX, output_pixels, round_up
 from rawconv.problems.conv import ConvProblem
-
-MOST_BOX = 256  # the copy engine's limit for each side of a box
 
 
 @dataclass(frozen=True)

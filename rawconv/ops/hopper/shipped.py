@@ -11,3 +11,7 @@ def im2col() -> Iterator[tuple[Format, tuple[int, ...]]]:
 
 def patch() -> Iterator[tuple[Format, tuple[int, ...]]]:
     yield plain_format("fp16", "nhwc"), (64, 2, 128, 2, 0)
+
+
+def halo() -> Iterator[tuple[Format, tuple[int, ...]]]:
+    yield plain_format("fp16", "nhwc"), (64, 2, 128, 2, 0)

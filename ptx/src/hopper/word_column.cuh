@@ -1,0 +1,108 @@
+// Transposing a channels-first input on its way into shared memory.
+// The host defines LOADS, the words that a thread has in flight, or 0 if the input is channels-last.
+#pragma once
+#include "hopper/sync.cuh"
+#include "hopper/wgmma.cuh"
+
+namespace rc {
+
+constexpr bool kTransposes = LOADS > 0;
+constexpr int kWordPixels = 4 / sizeof(Input), kChunkChannels = kChunk / sizeof(Input), kChunks = ROW / kChunk;
+constexpr int kBatchColumns = greater(LOADS / kStepChannels, 1);
+
+// A kernel that transposes has two warpgroups for it, which need more registers than a thread that starts copies.
+template <int Groups> struct Roles {
+  static constexpr int kLoadingGroups = kTransposes ? 2 : 1, kThreads = (Groups + kLoadingGroups) * kWarpgroup;
+  static constexpr int kAtLaunch = 65536 / kThreads / 8 * 8;
+  static constexpr int kLoading = !kTransposes ? 40 : LOADS > 32 ? kAtLaunch : 72;
+  static constexpr int kMultiplying = (kAtLaunch * (Groups + kLoadingGroups) - kLoading * kLoadingGroups) / Groups / 8 * 8;
+
+  RC_DEVICE static void become_loader() {
+    if constexpr (kLoading < kAtLaunch) give_up_registers<kLoading>();
+  }
+
+  RC_DEVICE static void become_multiplier() {
+    if constexpr (kLoading < kAtLaunch) claim_registers<kMultiplying>();
+  }
+};
+
+RC_DEVICE int is_odd(u32 plane) { return plane % kWordPixels; }
+
+// What becomes of one pixel.
+struct Destination {
+  u32 address;  // of its first chunk, swizzled
+  bool wanted, padding;
+};
+
+// One aligned word from each of a step's channels: one or two pixels deep.
+//
+// Where planes hold an odd number of 16-bit values, the words of odd channels start one pixel earlier than those of even
+// channels. A chunk then holds eight channels of one parity, and the weights are repacked to match.
+class WordColumn {
+ public:
+  RC_DEVICE void load(const Input* first, u32 plane) {
+    const u32 step = plane * sizeof(Input) << is_odd(plane);
+    RC_UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const int late = is_odd(plane) & chunk, channel = chunk * kChunkChannels - late * (kChunkChannels - 1);
+      const Input* from = first + u64(plane) * channel - late;
+      RC_UNROLL for (int i = 0; i < kChunkChannels; ++i) {
+        // In assembly, or the compiler keeps every channel's offset in a register.
+        asm volatile("{.reg .u64 a; mad.wide.u32 a, %2, %3, %1; ld.global.b32 %0, [a];}" : "=r"(words_[chunk][i]) : "l"(from), "r"(step), "r"(i));
+      }
+    }
+  }
+
+  // `place(offset)` is the Destination of the pixel that far from the first. Lanes with `reversed` take their second
+  // pixel first, which lets eight neighbours write to different banks.
+  template <bool Pads, class Place> RC_DEVICE void store(u32 plane, bool reversed, Place place) const {
+    RC_UNROLL for (int turn = 0; turn < kWordPixels; ++turn) {
+      const int half = kWordPixels == 2 ? turn ^ reversed : 0;
+      const Destination to[2] = {place(half), place(half - is_odd(plane))};
+      RC_UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
+        const Destination& own = to[chunk % kWordPixels];
+        store_chunk_if(own.wanted && !own.padding, own.address ^ chunk * kChunk, gather(words_[chunk], half));
+        if constexpr (Pads) store_chunk_if(own.wanted && own.padding, own.address ^ chunk * kChunk, {});
+      }
+    }
+  }
+
+ private:
+  template <int Count> RC_DEVICE static uint4 gather(const u32 (&words)[Count], int half) {
+    constexpr u32 kLowHalves = 0x5410, kHighHalves = 0x7632;
+    u32 packed[4];
+    RC_UNROLL for (int i = 0; i < 4; ++i) {
+      if constexpr (Count == 8) packed[i] = __byte_perm(words[2 * i], words[2 * i + 1], half ? kHighHalves : kLowHalves);
+      else packed[i] = kSplit ? words[i] : round_to_tf32(words[i]);
+    }
+    return {packed[0], packed[1], packed[2], packed[3]};
+  }
+
+  u32 words_[kChunks][kChunkChannels];
+};
+
+// Fills the stages of a ring. `warps` warps take batches of columns by turns, across stages, and each has its loads under
+// way before it waits for room. The host sees to it that the ring holds a batch for each warp, so none can be a lap ahead.
+class BatchLoader {
+ public:
+  RC_DEVICE BatchLoader(int warp, int warps, int batches) : batch_(warp), warps_(warps), batches_(batches) {}
+
+  // A Column has load(index, context) and store(context).
+  template <class Column, class Context> RC_DEVICE void fill(const Context& context, Barrier empty, u32 lap, Barrier full) {
+    RC_ROLLED for (; batch_ < batches_; batch_ += warps_) {
+      Column columns[kBatchColumns];
+      RC_UNROLL for (int i = 0; i < kBatchColumns; ++i) columns[i].load((batch_ * kBatchColumns + i) * kWarp + lane_index(), context);
+      empty.wait(lap ^ 1);
+      RC_UNROLL for (int i = 0; i < kBatchColumns; ++i) columns[i].store(context);
+      if constexpr (Column::kFeedsTensorCores) publish_to_tensor_cores();
+      __syncwarp();
+      full.arrive_once_a_warp();
+    }
+    batch_ -= batches_;
+  }
+
+ private:
+  int batch_;
+  const int warps_, batches_;
+};
+
+}  // namespace rc
