@@ -24,7 +24,7 @@ from rawconv.cli import inspect_text
 from rawconv.cli.common import progress
 from rawconv.objects.emit_c import emit_c
 from rawconv.objects.emit_python import emit_python
-from rawconv.objects.records import kernel_record
+from rawconv.objects.records import json_listing
 from rawconv.objects.variants import all_symbols, variants
 
 MAX_CPU_SECONDS = 5.0
@@ -98,11 +98,11 @@ def exercise(data: bytes, original: rc.CodeObject, rng: random.Random) -> str:
 
     symbols = all_symbols(code)
     found = variants(code, symbols)
-    texts = [inspect_text.in_full(code, found), inspect_text.summary(code, symbols), str(rc.diff(original, code))]
+    texts = [*inspect_text.in_full(code, found), *inspect_text.summary(code, symbols), str(rc.diff(original, code))]
     for variant in found:
-        json.dumps(kernel_record(variant.signature))
         texts.append(str(rc.explain(variant.signature, rng.randbytes(rng.randrange(64)))))
     texts.append(emit_c([variant for variant in found if variant.signature.size is not None], "fuzz"))
+    json.loads("".join(json_listing(code)))
     ast.parse(emit_python(found, "fuzz"))
     assert all(text.replace("\n", "").isprintable() for text in texts), "a control character reached the output"
     return "read with changes"

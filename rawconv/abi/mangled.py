@@ -22,14 +22,20 @@ class Demangled(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1 << 15)
-def demangled_name(symbol: str) -> Demangled:
+def demangled_text(symbol: str) -> str:
     """Demangle an Itanium symbol. Any other name comes back as it is."""
     if not symbol.startswith("_Z"):
-        return Demangled(symbol, symbol, None)
+        return symbol
     # Clang ends the symbols of internal kernels with `.intern.<hash>` or, for PTX, `__intern__<hash>`.
-    stem = re.split(r"\.|__intern__", symbol, maxsplit=1)[0]
+    stem = symbol.partition(".")[0].partition("__intern__")[0]
     text = _demangle(stem)
-    if text == stem:
+    return symbol if text == stem else text
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def demangled_name(symbol: str) -> Demangled:
+    text = demangled_text(symbol)
+    if text == symbol:
         return Demangled(symbol, symbol, None)
     start = _parameter_list_start(text)
     if start is None:
@@ -53,7 +59,7 @@ def _demangle(symbol: str) -> str:
             return text if len(text) <= MAX_DEMANGLED_LENGTH else symbol
     import demangle
 
-    return demangle.demangle(symbol, language="itanium", limits=demangle.Limits(max_output=MAX_DEMANGLED_LENGTH))
+    return str(demangle.demangle(symbol, language="itanium", limits=demangle.Limits(max_output=MAX_DEMANGLED_LENGTH)))
 
 
 def split_outside_brackets(text: str, separator: str) -> list[str]:

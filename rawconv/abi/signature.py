@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from rawconv.abi.mangled import demangled_name
+from rawconv.abi.mangled import demangled_name, demangled_text
 from rawconv.abi.types import Type
 
 Dim3 = tuple[int, int, int]
@@ -82,7 +82,7 @@ class Signature:
     @property
     def demangled(self) -> str:
         """`void ns::scale<float>(float*, int)`, or the name itself if it is not mangled."""
-        return demangled_name(self.name).text
+        return demangled_text(self.name)
 
     @property
     def short_name(self) -> str:

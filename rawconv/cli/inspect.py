@@ -1,6 +1,9 @@
 """`rawconv inspect`."""
 
-import sys
+import contextlib
+import gc
+import os
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,10 +14,12 @@ from rawconv.errors import ArgumentError, LoadError
 from rawconv.objects.image import CodeObject
 from rawconv.objects.limits import MAX_SEGMENT_BYTES
 from rawconv.objects.lookup import find_kernel
-from rawconv.objects.reader import read
+from rawconv.objects.reader import read_file
 from rawconv.objects.variants import Variant, for_target, select_symbols, variants
 
 _MOST_KERNELS_IN_FULL = 16
+_MOST_REASONS = 10
+_SLOW_FILE_BYTES = 128 << 20
 _MAX_BUFFER_BYTES = 4 * MAX_SEGMENT_BYTES
 
 
@@ -54,9 +59,14 @@ def command(
         raise click.UsageError("give only one of --buffer, --hex, --struct and --emit")
     if output is not None and emit is None:
         raise click.UsageError("--output needs --emit")
-    code_object = read(file, search_data=search_data)
-    for reason in code_object.unreadable:
+    # A library makes millions of objects and no cycles, so collecting would only cost time.
+    gc.disable()
+    click.get_current_context().call_on_close(gc.enable)
+    code_object = _read(file, search_data)
+    for reason in code_object.unreadable[:_MOST_REASONS]:
         common.note(f"unreadable: {common.safe(reason)}")
+    if len(code_object.unreadable) > _MOST_REASONS:
+        common.note(f"unreadable: {len(code_object.unreadable) - _MOST_REASONS} more, which --json lists")
     if code_object.unsearched:
         common.note(
             f"note: {common.byte_size(code_object.unsearched)} of data may embed more objects: see --search-data"
@@ -74,32 +84,28 @@ def command(
     elif prototype is not None:
         _check(_one_kernel(code_object, symbols, kernel), prototype, None, as_json)
     elif as_json:
-        _print_records(code_object, symbols, keep_empty=kernel is None)
+        from rawconv.objects.records import json_listing
+
+        for piece in json_listing(code_object, None if kernel is None else set(symbols)):
+            click.echo(piece, nl=False)
     elif full or len(symbols) <= _MOST_KERNELS_IN_FULL:
-        common.echo(inspect_text.in_full(code_object, variants(code_object, symbols)))
+        _print_paragraphs(inspect_text.in_full(code_object, variants(code_object, symbols)))
     else:
-        common.echo(inspect_text.summary(code_object, symbols))
+        _print_paragraphs(inspect_text.summary(code_object, symbols))
         common.note("Name a kernel, or pass --full, to see argument layouts.")
 
 
-def _print_records(code_object: CodeObject, symbols: list[str], *, keep_empty: bool) -> None:
-    """A kernel a line, written as it is ready: a library's listing is never whole in memory."""
-    import json
+def _read(file: str, search_data: bool) -> CodeObject:
+    is_large = os.path.isfile(file) and os.path.getsize(file) > _SLOW_FILE_BYTES
+    with common.progress() if is_large else contextlib.nullcontext() as on_image:
+        return read_file(file, search_data=search_data, mapped=True, on_image=on_image)
 
-    from rawconv.objects.records import image_record, kernel_record
 
-    wanted = set(symbols)
-    write = sys.stdout.write
-    write('{"images": [')
-    separator = ""
-    for image in code_object.images:
-        chosen = [symbol for symbol in image.kernels if symbol in wanted]
-        if chosen or keep_empty:
-            kernels = ",".join("\n    " + json.dumps(kernel_record(image.kernels[symbol])) for symbol in chosen)
-            write(f'{separator}\n  {json.dumps(image_record(image))[:-1]}, "kernels": [{kernels}]}}')
-            separator = ","
-    write(f'],\n "unreadable": {json.dumps(code_object.unreadable)}}}\n')
-    sys.stdout.flush()
+def _print_paragraphs(paragraphs: Iterator[str]) -> None:
+    for number, paragraph in enumerate(paragraphs):
+        if number:
+            common.echo()
+        common.echo(paragraph)
 
 
 def _one_kernel(code_object: CodeObject, symbols: list[str], query: str | None) -> list[Variant]:
@@ -135,8 +141,6 @@ def _emit(
     output: str | None,
     as_json: bool,
 ) -> None:
-    from os.path import basename
-
     from rawconv.objects.emit_c import emit_c
     from rawconv.objects.emit_python import emit_python
 
@@ -148,7 +152,7 @@ def _emit(
         from rawconv.abi.prototype import apply
 
         chosen = [replace(v, signature=apply(v.signature, prototype)) for v in _one_kernel(code_object, symbols, query)]
-    origin = basename(code_object.origin)
+    origin = os.path.basename(code_object.origin)
     text = emit_c(chosen, origin) if language == "c" else emit_python(chosen, origin, prototype)
     if output is not None:
         from rawconv.storage import write_atomically

@@ -2,8 +2,9 @@
 
 import textwrap
 from collections import Counter
+from collections.abc import Iterator
 
-from rawconv.abi.mangled import demangled_name
+from rawconv.abi.mangled import demangled_text
 from rawconv.abi.signature import Dim3, Signature
 from rawconv.abi.spelling import spell
 from rawconv.cli import common
@@ -31,26 +32,39 @@ _NUMBERS = (
 )
 
 
-def in_full(code_object: CodeObject, variants: list[Variant]) -> str:
-    return "\n\n".join([_heading(code_object), *map(_variant, variants)])
+def in_full(code_object: CodeObject, variants: list[Variant]) -> Iterator[str]:
+    """Paragraphs, to be printed as they come."""
+    yield _heading(code_object)
+    yield from map(_variant, variants)
 
 
-def summary(code_object: CodeObject, symbols: list[str]) -> str:
+def summary(code_object: CodeObject, symbols: list[str]) -> Iterator[str]:
     """A table for each target, with a row for each kernel."""
-    wanted = set(symbols)
-    rows: dict[str, list[dict[str, object]]] = {}
+    yield _heading(code_object)
+    names = {symbol: printable(demangled_text(symbol)) for symbol in symbols}
+    by_target: dict[str, list[Image]] = {}
     for image in code_object.images:
-        for symbol, signature in stated_kernels(image).items():
-            if symbol in wanted:
-                size = signature.size
-                row = {
-                    "args": len(signature.explicit),
-                    "bytes": "?" if size is None else size,
-                    **_resources(image, signature),
-                }
-                rows.setdefault(image_label(image), []).append({**row, "kernel": demangled_name(symbol).text})
-    tables = [f"{printable(name)}\n{_table(target_rows, last='kernel')}" for name, target_rows in rows.items()]
-    return "\n\n".join([_heading(code_object), *tables])
+        by_target.setdefault(image_label(image), []).append(image)
+    for target, images in by_target.items():
+        kernels = [kernel for image in images for kernel in stated_kernels(image).values() if kernel.name in names]
+        if kernels:
+            yield f"{printable(target)}\n{_kernel_table(images[0], kernels, names)}"
+
+
+def _kernel_table(image: Image, kernels: list[Signature], names: dict[str, str]) -> str:
+    """Thousands of kernels share a few layouts and resources, so each such row is laid out once."""
+    keys = [(id(k.params), id(k.resources), k.max_threads, k.required_block, k.cluster) for k in kernels]
+    distinct = dict(zip(keys, kernels, strict=True))
+    sizes = {}
+    for kernel in {id(kernel.params): kernel for kernel in distinct.values()}.values():
+        size = kernel.size
+        sizes[id(kernel.params)] = {"args": len(kernel.explicit), "bytes": "?" if size is None else size}
+    rows = [{**sizes[id(kernel.params)], **_resources(image, kernel)} for kernel in distinct.values()]
+    header, *lines = _table(rows).split("\n")
+    width = max(map(len, [header, *lines]))
+    starts = {key: line.ljust(width + 2) for key, line in zip(distinct, lines, strict=True)}
+    named = [starts[key] + names[kernel.name] for key, kernel in zip(keys, kernels, strict=True)]
+    return "\n".join([f"{header:{width}}  kernel", *named])
 
 
 def _heading(code_object: CodeObject) -> str:
@@ -67,16 +81,11 @@ def _heading(code_object: CodeObject) -> str:
     return "\n".join(lines)
 
 
-def _table(rows: list[dict[str, object]], last: str | None = None) -> str:
+def _table(rows: list[dict[str, object]]) -> str:
     """Indented, and without the columns that no row has a value for."""
     titles = [title for title in rows[0] if any(row[title] is not None for row in rows)]
-    cells = [["-" if row[title] is None else row[title] for title in titles if title != last] for row in rows]
-    lines = common.table([title for title in titles if title != last], cells, right=_NUMBERS).split("\n")
-    if last is not None:  # names can run to thousands of characters, so they are not padded
-        width = max(map(len, lines))
-        ends = [last, *(printable(str(row[last])) for row in rows)]
-        lines = [f"{line:{width}}  {end}" for line, end in zip(lines, ends, strict=True)]
-    return "\n".join(f"  {line}" for line in lines)
+    cells = [["-" if row[title] is None else row[title] for title in titles] for row in rows]
+    return "  " + common.table(titles, cells, right=_NUMBERS).replace("\n", "\n  ")
 
 
 def _shape(shape: Dim3 | None) -> str | None:

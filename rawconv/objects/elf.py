@@ -4,6 +4,7 @@ A general ELF library builds an object for every field, which makes it many time
 """
 
 import struct
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ _SHN_XINDEX = 0xFFFF
 _HEADER = struct.Struct("<4sBBxBB7xHH4x8xQQI2xHHHHH")
 _SECTION = struct.Struct("<IIQQQQII16x")
 _SEGMENT = struct.Struct("<I4xQ16xQ16x")
-_SYMBOL = struct.Struct("<IBBHQQ")
+_SYMBOL = struct.Struct("<IBBH16x")
 _NOTE = struct.Struct("<III")
 _MACHINE_OFFSET = 18
 
@@ -47,8 +48,6 @@ class Symbol(NamedTuple):
     number: int
     name: str
     other: int
-    section: int
-    value: int
 
 
 def machine_of(head: bytes) -> int:
@@ -59,16 +58,18 @@ class _Strings:
     """A string table. Names may overlap, so their total length is bounded here and not by the table's size."""
 
     def __init__(self, table: memoryview, what: str) -> None:
-        self._table = bytes(table)
+        self._text = str(table, "latin-1")  # one character for each byte, so offsets hold
+        self._is_ascii = self._text.isascii()
         self._what = what
-        self._budget = MAX_EXPANSION * len(table) + MAX_NAME_BYTES
 
-    def at(self, offset: int) -> str:
-        end = self._table.find(b"\0", offset, offset + MAX_NAME_BYTES)
-        self._budget -= end - offset
-        if end < 0 or self._budget < 0:
+    def at(self, offsets: list[int]) -> list[str]:
+        text = self._text
+        ends = [text.find("\0", offset, offset + MAX_NAME_BYTES) for offset in offsets]
+        if -1 in ends or sum(ends) - sum(offsets) > MAX_EXPANSION * len(text):
+            offset = offsets[ends.index(min(ends))]
             raise FormatError(f"{self._what}: the name at offset {offset:#x} is outside the table, or too long")
-        return self._table[offset:end].decode(errors="backslashreplace")
+        names = [text[offset:end] for offset, end in zip(offsets, ends, strict=True)]
+        return names if self._is_ascii else [name.encode("latin-1").decode(errors="backslashreplace") for name in names]
 
 
 class Elf:
@@ -105,7 +106,8 @@ class Elf:
             raise FormatError(f"{self.label}: the ELF header at offset 0x3e puts the names in a missing section")
         table = Section(*rows[names_index])
         names = _Strings(self._table(table.offset, table.size, "the section names"), f"{self.label}: the section names")
-        return [Section(names.at(row[0]), *row[1:]) for row in rows]
+        named = zip(names.at([row[0] for row in rows]), rows, strict=True)
+        return [Section._make((name, *row[1:])) for name, row in named]
 
     def check_extent(self, sizes_only: frozenset[int] = frozenset()) -> int:
         """Check that all the contents are there, and return their end. `sizes_only`: more types that store none."""
@@ -127,19 +129,20 @@ class Elf:
             check_span(self.data, section.offset, section.size, f"{self.label}: section {shortened(section.name)}")
         return self.data[section.offset : section.offset + section.size]
 
-    def symbols(self, symbol_type: int) -> Iterator[Symbol]:
+    def symbols(self, symbol_type: int) -> list[Symbol]:
         """The defined symbols of one type."""
         tables = {section.type: section for section in self.sections if section.type in (SHT_SYMTAB, SHT_DYNSYM)}
         table = tables.get(SHT_SYMTAB) or tables.get(SHT_DYNSYM)
         if table is None:
-            return
+            return []
         what = f"{self.label}: the symbol table at offset {table.offset:#x}"
         if table.size % _SYMBOL.size or table.link >= len(self.sections):
             raise FormatError(f"{what} has a wrong size, or no names")
-        names = _Strings(self.contents(self.sections[table.link]), what)
-        for number, (name, info, other, section, value, _) in enumerate(_SYMBOL.iter_unpack(self.contents(table))):
-            if info & 0xF == symbol_type and section:
-                yield Symbol(number, names.at(name), other, section, value)
+        rows = enumerate(_SYMBOL.iter_unpack(self.contents(table)))
+        chosen = [(n, name, other) for n, (name, info, other, section) in rows if info & 0xF == symbol_type and section]
+        names = _Strings(self.contents(self.sections[table.link]), what).at([name for _, name, _ in chosen])
+        # A library has each name once for every target.
+        return [Symbol(number, sys.intern(name), other) for (number, _, other), name in zip(chosen, names, strict=True)]
 
     def notes(self) -> Iterator[tuple[bytes, int, memoryview]]:
         """Each note's owner, type and contents."""

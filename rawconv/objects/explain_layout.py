@@ -17,7 +17,7 @@ from rawconv.objects.text import counted
 
 _PADDING_NAME = re.compile(r"_*(pad|padding|reserved|unused)_?\d*_*|_+p?\d*", re.IGNORECASE)
 _ADDRESS_TYPES = (Scalar("uint64", 8), Scalar("int64", 8))
-_RAW_BITS = {Scalar("uint8", 1): "float8", Scalar("uint16", 2): ("float16", "bfloat16")}
+_RAW_BITS = {Scalar("uint8", 1): ("float8",), Scalar("uint16", 2): ("float16", "bfloat16")}
 _UNKNOWN_OFFSETS = "from the argument aligned above 16 bytes on, offsets depend on the target: check against a cubin"
 
 _Slot = tuple[str, Param]
@@ -29,9 +29,9 @@ def explain_prototype(signature: Signature, text: str) -> Explanation:
     declared = prototype.parse(text).params
     fields = []
     end = 0
-    for index, param in enumerate(declared):
-        fields.append(Field(param.name or f"#{index + 1}", align_up(end, param.align), param.type))
-        end = fields[-1].offset + param.type.size
+    for number, given in enumerate(declared, 1):
+        fields.append(Field(given.name or f"#{number}", align_up(end, given.align), given.type))
+        end = fields[-1].offset + given.type.size
     slots = [slot for slot in _slots(signature) if not slot[1].is_scratch]
     if len(slots) != len(fields):  # a prototype may name the `pad` arguments or leave them out
         slots = [slot for slot in slots if not slot[1].is_pad]

@@ -83,14 +83,19 @@ def _processor(elf: Elf, metadata: dict[str, Any], isa_note: memoryview | None) 
     raise FormatError(f"HSACO: the header at offset 0x30 names the unknown processor {elf.flags & 0xFF:#x}")
 
 
-def _field(entry: Any, key: str, kind: type, what: str, *, required: bool = False) -> Any:
+def _field(entry: Any, key: str, kind: Any, what: str, *, required: bool = False) -> Any:
     if not isinstance(entry, dict):
         raise FormatError(f"{what} is not a map")
-    value = entry.get(key)
+    value: Any = entry.get(key)
     if value is None:
         if required:
             raise FormatError(f"{what} has no {key}")
-    elif type(value) is not kind or (kind is int and value < 0) or (kind is str and len(value) > MAX_NAME_BYTES):
+    elif (
+        not isinstance(value, kind)
+        or isinstance(value, bool)
+        or (kind is int and value < 0)
+        or (kind is str and len(value) > MAX_NAME_BYTES)
+    ):
         raise FormatError(f"{what} has a malformed {key}")
     return value
 

@@ -55,7 +55,7 @@ def find_kernel(
     """The one kernel that `query` means. None means the only kernel."""
     if query is not None and not isinstance(query, str):
         raise ArgumentError(f"a kernel's name is a str, not {type(query).__name__}")
-    if query in kernels:
+    if query is not None and query in kernels:
         return kernels[query]
     found = list(kernels) if query is None else match_symbols(kernels, query, aliases)
     if len(found) == 1:

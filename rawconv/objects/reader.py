@@ -1,5 +1,6 @@
 """`read`: a file or bytes, told apart by content, to the images in it."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -19,9 +20,11 @@ from rawconv.objects.text import printable
 from rawconv.objects.triton import with_triton_metadata
 
 Readable = str | os.PathLike[str] | bytes | bytearray | memoryview
+_Progress = Callable[[str], None]
 _Fetch = Callable[[], bytes | memoryview]
 
 _HEAD_BYTES = 4096
+_WORTH_MAPPING = 16 << 20
 _KEY_BYTES = 256
 _PIPE_CHUNK = 1 << 20
 _NOT_ZERO = re.compile(rb"[^\0]")
@@ -79,16 +82,23 @@ def read(source: Readable | CodeObject, *, search_data: bool = False) -> CodeObj
     if isinstance(source, CodeObject):
         return source
     if isinstance(source, bytes | bytearray | memoryview):
-        return _read_source(memoryview(bytes(source)), "<bytes>", search_data)
+        return _read_source(memoryview(bytes(source)), "<bytes>", search_data, None)
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(f"read takes a path or bytes, not {type(source).__name__}")
     path = os.fsdecode(source)
     if ".version" in path and "\n" in path:
         raise ArgumentError("read takes a str for a path. Pass PTX text as bytes: text.encode()")
+    return read_file(path, search_data=search_data)
+
+
+def read_file(
+    path: str, *, search_data: bool = False, mapped: bool = False, on_image: _Progress | None = None
+) -> CodeObject:
+    """`mapped` is quicker, but the file must then outlive the result unchanged. `on_image` is told of each image."""
     origin = printable(path)
     try:
         with open(path, "rb") as file:
-            code_object = _read_source(_source_of(file, origin), origin, search_data)
+            code_object = _read_source(_source_of(file, origin, mapped), origin, search_data, on_image)
     except FormatError:
         raise
     except (OSError, ValueError) as error:
@@ -96,9 +106,14 @@ def read(source: Readable | CodeObject, *, search_data: bool = False) -> CodeObj
     return with_triton_metadata(code_object, path)
 
 
-def _source_of(file: BinaryIO, origin: str) -> Source:
+def _source_of(file: BinaryIO, origin: str, mapped: bool) -> Source:
     status = os.fstat(file.fileno())
     if stat.S_ISREG(status.st_mode) and status.st_size:
+        if mapped and status.st_size > _WORTH_MAPPING:
+            import mmap
+
+            with contextlib.suppress(OSError):  # not every file system can
+                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         return FileSource(file.fileno(), status.st_size)
     data = bytearray(file.read(_HEAD_BYTES))
     if _is_known(bytes(data)):
@@ -117,8 +132,8 @@ def _container_of(head: bytes) -> _Container | None:
     return next((container for container in _CONTAINERS if head.startswith(container.magic)), None)
 
 
-def _read_source(source: Source, origin: str, search_data: bool) -> CodeObject:
-    walk = _Walk(len(source), search_data)
+def _read_source(source: Source, origin: str, search_data: bool, on_image: _Progress | None) -> CodeObject:
+    walk = _Walk(len(source), search_data, on_image)
     try:
         walk.visit(source, _Context())
     except FormatError as error:
@@ -146,11 +161,12 @@ class _Context(NamedTuple):
 class _Walk:
     """Descends through containers, collecting the images and the reasons why others cannot be read."""
 
-    def __init__(self, file_size: int, search_data: bool) -> None:
+    def __init__(self, file_size: int, search_data: bool, on_image: _Progress | None) -> None:
         self.images: list[Image] = []
         self.unreadable: list[str] = []
         self.unsearched = 0
         self._search_data = search_data
+        self._on_image = on_image
         self._units = itertools.count()
         self._allowance = max(limits.MAX_EXPANSION * file_size, limits.EXPANSION_ALLOWANCE)
         self._expanded = 0
@@ -162,7 +178,7 @@ class _Walk:
         head = bytes(source[:_HEAD_BYTES])
         is_elf = head.startswith(elf.MAGIC)
         if is_elf and elf.machine_of(head) == elf.EM_CUDA:
-            self._add(read_cubin(_whole(source)), context)
+            self._add(read_cubin(source[:]), context)
         elif is_elf and elf.machine_of(head) == elf.EM_AMDGPU:
             from rawconv.objects.hsaco import read_hsaco
 
@@ -184,6 +200,8 @@ class _Walk:
         suffix = context.suffix if image.format == "cubin" and image.target[-1].isdigit() else ""
         unit = next(self._units) if context.unit is None else context.unit
         self.images.append(Image(image.format, image.target + suffix, image.kernels, data, image.version, unit))
+        if self._on_image:
+            self._on_image(f"{image.format} {image.target}")
 
     def _note(self, path: tuple[str, ...], error: FormatError) -> None:
         if isinstance(error, _PastLimitError):
