@@ -110,3 +110,21 @@ struct BlocksTiling {
   Divisor warp_blocks;  // blocks of channels that one thread block's warps share out
   Divisor group_filters;
 };
+
+// How banded.cu cuts a problem. Pitches and places in shared memory are in bytes.
+struct BandedTiling {
+  Divisor slabs;
+  int block_channels;
+  int block_samples;
+  Divisor tiles_w;
+  Divisor tiles_h;
+  Divisor chunks;    // 16-byte chunks in a block's channels
+  Divisor in_pairs;  // of pixels, in a plane
+  Divisor out_pairs;
+  int in_plane_pitch;
+  int in_sample_pitch;
+  int out_plane_pitch;
+  int out_sample_pitch;
+  int output_at;
+  int weights_at;
+};

@@ -65,7 +65,6 @@ class Window {
 #if CHANNELS_LAST
     return words[row][column][index];
 #else
-    constexpr u32 kLowHalves = 0x5410, kHighHalves = 0x7632;
     const int load = (kLead + column) / LOAD, element = (kLead + column) % LOAD;
     const auto of_channel = [&](int i) { return words[row][index * kWordLength + i][load][element / kWordLength]; };
     if constexpr (kWordLength == 1) return of_channel(0);
@@ -158,6 +157,18 @@ RC_DEVICE bool holds_nan(const Sums& sums) {
   return found;
 }
 
+RC_DEVICE void recount_tile(const Shape& shape, const Epilogue& epilogue, const In* x, const In* w, Out* y, Place corner, int block) {
+  const int filters = shape.groups * shape.k, volume = shape.out_d * shape.out_h * shape.out_w;
+  y += i64(corner.sample) * (filters * volume);
+  RC_ROLLED for (int i = 0; i < kPixels * 2 * CHANNEL_TILES; ++i) {
+    const Place at = {corner.sample, corner.depth, corner.row + i % kPixels / TILE_W, corner.column + i % TILE_W};
+    const int filter = block * kSlab + output_of(i / kPixels), pixel = (at.depth * shape.out_h + at.row) * shape.out_w + at.column;
+    if (filter >= filters || at.row >= shape.out_h || at.column >= shape.out_w) continue;
+    const u32 result = recount(shape, epilogue, x, w, at, filter);
+    Packed<Out, 1>(&result).store_global(y + (CHANNELS_LAST ? pixel * filters + filter : filter * volume + pixel), true);
+  }
+}
+
 RC_KERNEL(THREADS, MIN_BLOCKS) direct_blocks(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles, Shape shape,
                                              BlocksTiling tiling) {
   FIX_SIZES
@@ -186,11 +197,6 @@ RC_KERNEL(THREADS, MIN_BLOCKS) direct_blocks(const In* x, const In* w, Out* y, E
     next = place_of(tiling, tile);
     window.load(shape, tiling, x, next, tile < tiles, block, 0);
     store_tile(shape, epilogue, sums, y, at, wanted, block);
-    if (MIXED && wanted && holds_nan(sums)) {
-      RC_ROLLED for (int i = 0; i < kPixels * 2 * CHANNEL_TILES; ++i) {
-        const Place own = {at.sample, at.depth, at.row + i % kPixels / TILE_W, at.column + i % TILE_W};
-        recount(shape, epilogue, x, w, y, own, block * kSlab + output_of(i / kPixels));
-      }
-    }
+    if (MIXED && wanted && holds_nan(sums)) recount_tile(shape, epilogue, x, w, y, at, block);
   }
 }

@@ -124,10 +124,8 @@ RC_KERNEL(THREADS, MIN_BLOCKS) direct_planes(const In* x, const In* w, Out* y, E
   x += i64(first_image) * inputs;
   y += i64(first_image) * outputs;
 
-  const int lead = misalignment(x), input_end = lead + count * inputs * sizeof(In);
-  RC_ROLLED for (int at = thread_index() * kChunk; at < input_end; at += THREADS * kChunk) {
-    fetch_chunk(tiling.input_at + at, reinterpret_cast<const char*>(x) - lead + at, lesser(input_end - at, kChunk));
-  }
+  const int input_at = tiling.input_at + misalignment(x);
+  fetch_run(input_at, x, count * inputs, thread_index(), THREADS);
 #pragma unroll 8
   for (u32 index = thread_index(); index < count * tiling.group_weights.value; index += THREADS) {
     u32 image = index;
@@ -141,7 +139,7 @@ RC_KERNEL(THREADS, MIN_BLOCKS) direct_planes(const In* x, const In* w, Out* y, E
 
   const int output_at = tiling.output_at + misalignment(y);
   RC_ROLLED for (u32 item = thread_index(); item < count * image_items; item += THREADS) {
-    compute_item(shape, tiling, epilogue, &shared_at<In>(tiling.input_at + lead), &shared_at<f32>(0), &shared_at<Out>(output_at),
+    compute_item(shape, tiling, epilogue, &shared_at<In>(input_at), &shared_at<f32>(0), &shared_at<Out>(output_at),
                  first_image, item);
   }
   sync_block();

@@ -3,7 +3,6 @@
 #pragma once
 #include "direct/results.h"
 #include "direct/sizes.h"
-#include "direct/words.h"
 
 namespace rc {
 
@@ -14,9 +13,8 @@ struct Place {
   int column;
 };
 
-RC_DEVICE void recount(const Shape& shape, const Epilogue& epilogue, const In* x, const In* w, Out* y, Place at, int filter) {
-  const int channels = shape.groups * shape.c, filters = shape.groups * shape.k;
-  if (filter >= filters || at.row >= shape.out_h || at.column >= shape.out_w) return;
+RC_DEVICE u32 recount(const Shape& shape, const Epilogue& epilogue, const In* x, const In* w, Place at, int filter) {
+  const int channels = shape.groups * shape.c;
   const int volume = shape.in_d * shape.in_h * shape.in_w, taps = shape.filter_d * shape.filter_h * shape.filter_w;
   x += i64(at.sample) * channels * volume;
   w += filter * shape.c * taps;
@@ -34,10 +32,7 @@ RC_DEVICE void recount(const Shape& shape, const Epilogue& epilogue, const In* x
       sum = multiply_add(to_float(value), to_float(w[CHANNELS_LAST ? tap * shape.c + own : own * taps + tap]), sum);
     }
   }
-  const u32 result = epilogue.plain ? plain_result(sum) : result_of(epilogue, sum, filter, affine_of(epilogue, filter));
-  const int outputs = shape.out_d * shape.out_h * shape.out_w, pixel = (at.depth * shape.out_h + at.row) * shape.out_w + at.column;
-  y += i64(at.sample) * filters * outputs;
-  Packed<Out, 1>(&result).store_global(y + (CHANNELS_LAST ? pixel * filters + filter : filter * outputs + pixel), true);
+  return epilogue.plain ? plain_result(sum) : result_of(epilogue, sum, filter, affine_of(epilogue, filter));
 }
 
 }  // namespace rc

@@ -19,6 +19,15 @@ RC_DEVICE void fetch_chunk(int offset, const char* source, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
 }
 
+// Starts copying `count` elements into shared memory. It also overwrites the rest of their first and last chunks.
+template <class T> RC_DEVICE void fetch_run(int offset, const T* run, int count, int thread, int threads) {
+  const int lead = offset & (kChunk - 1), end = lead + count * sizeof(T);
+  const char* source = reinterpret_cast<const char*>(run) - lead;
+  RC_ROLLED for (int at = thread * kChunk; at < end; at += threads * kChunk) {
+    fetch_chunk(offset - lead + at, source + at, lesser(end - at, kChunk));
+  }
+}
+
 RC_DEVICE void await_chunks() {
   asm volatile("cp.async.wait_all;" ::: "memory");
   sync_block();

@@ -67,7 +67,6 @@ RC_DEVICE void load_chunks(const Shape& shape, const In* image, const Sources& s
 }
 
 RC_DEVICE void multiply_chunks(const Chunks& chunks, int load, Sums& sums) {
-  constexpr u32 kLowHalves = 0x5410, kHighHalves = 0x7632;
   RC_UNROLL for (int step = 0; step < kLoadSteps; ++step) {
     Operand pixels[kLanePixels / 2][4];
     RC_UNROLL for (int slot = 0; slot < kLanePixels; ++slot) {

@@ -13,6 +13,10 @@ constexpr bool kSizesFixed = false;
 #endif
 
 constexpr int kWarpSize = 32;
+constexpr int kQuad = 4;  // lanes that share a row of a matrix fragment
+
+RC_DEVICE int lane_index() { return thread_index() % kWarpSize; }
+RC_DEVICE int warp_index() { return thread_index() / kWarpSize; }
 
 // As `peel`, but a constant divisor is left to the compiler, which then knows the remainder's range.
 RC_DEVICE int split(u32& number, const Divisor& by) {

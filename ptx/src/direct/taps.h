@@ -54,7 +54,6 @@ RC_DEVICE void build_tap_table(const Shape& shape, const GatherTiling& tiling) {
 
 // One register of a pixel's taps, from its `kParts` entries.
 RC_DEVICE u32 gather(int window, const u32* entries) {
-  constexpr u32 kLowBytes = 0x0040, kLowHalves = 0x5410;
   u32 parts[kParts];
   RC_UNROLL for (int i = 0; i < kParts; ++i) load_bytes(parts + i, shared_bytes + (window + (entries[i] >> 16)), PIECE_BYTES);
   if constexpr (kParts == 4) {

@@ -6,15 +6,11 @@
 
 namespace rc {
 
-constexpr int kQuad = 4;                  // lanes that share a row of a fragment
 constexpr int kSlab = 8 * CHANNEL_TILES;  // columns that a warp computes at once
 constexpr int kStepBytes = 32;            // of reduction
 
 constexpr int kWeightWords = CHANNEL_TILES % 2 ? 2 : 4;
 using WeightVector = Pack<u32, kWeightWords>;
-
-RC_DEVICE int lane_index() { return thread_index() % kWarpSize; }
-RC_DEVICE int warp_index() { return thread_index() / kWarpSize; }
 
 // The columns are shuffled so that a lane's sums for a pixel come in runs of `Run` channels, and a quad's runs adjoin.
 template <int Run> RC_DEVICE constexpr int channel_in_slab(int tile, int column) {

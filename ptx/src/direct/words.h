@@ -55,6 +55,9 @@ template <class T> RC_DEVICE f32 element_of(const u32* words, int index) {
   }
 }
 
+// Selectors that join the same part of two words.
+constexpr u32 kLowBytes = 0x0040, kLowHalves = 0x5410, kHighHalves = 0x7632;
+
 RC_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   u32 word;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(selector));

@@ -9,15 +9,13 @@ from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops.arguments import ELEMENT_SIZES, ceil_div
 from rawconv.ops.direct import stencil
 from rawconv.ops.direct.base import CHUNK, By, DirectFamily, Layout, Variant, overlapping
-from rawconv.ops.direct.cost import LINE, SECTOR, WARP, Work, launch_bounds, resident_blocks, store_traffic
+from rawconv.ops.direct.cost import LINE, QUAD, QUADS, SECTOR, WARP, Work, launch_bounds, resident_blocks, store_traffic
 from rawconv.ops.direct.reduction import STEP_BYTES
 from rawconv.ops.direct.shape import Shape
 from rawconv.ops.direct.stencil import Window
 from rawconv.ops.family import Source
 from rawconv.problems.conv import ConvProblem
 
-_QUAD = 4
-_QUADS = WARP // _QUAD
 _WARPS = 4
 _LANE_WORDS = (1, 2, 4)
 _FEWEST_DENSE_CHANNELS = 5
@@ -75,12 +73,12 @@ class Blocks(DirectFamily):
 
     def layouts(self, problem: ConvProblem, shape: Shape, info: DeviceInfo) -> Iterator[Layout]:
         if problem.layout == "nhwc":
-            shape = shape.in_rows_of(_QUADS)
+            shape = shape.in_rows_of(QUADS)
         for kernel in _kernels(problem, shape):
             registers = kernel.registers(problem.math)
             if registers is None or kernel.matrix_instructions(problem.math) > _MOST_UNROLLED:
                 continue
-            can_stack = shape.filter_h > 1 and shape.out_w > _QUADS * kernel.window.tile_w
+            can_stack = shape.filter_h > 1 and shape.out_w > QUADS * kernel.window.tile_w
             for stacked, specialize in itertools.product((0, 1) if can_stack else (0,), (0, 1)):
                 if layout := _layout(problem, shape, info, kernel, registers, stacked, specialize):
                     yield layout
@@ -103,7 +101,7 @@ class Blocks(DirectFamily):
 
 def _inputs(problem: ConvProblem, lane_words: int) -> int:
     """The input channels in a block."""
-    return _QUAD * lane_words * 4 // problem.itemsize
+    return QUAD * lane_words * 4 // problem.itemsize
 
 
 def _channel_blocks(problem: ConvProblem, shape: Shape) -> Iterator[tuple[int, int]]:
@@ -117,7 +115,7 @@ def _channel_blocks(problem: ConvProblem, shape: Shape) -> Iterator[tuple[int, i
             tiles = 1 << (ceil_div(shape.k, 8) - 1).bit_length()
             suits = max(inputs // 2 + 1, _FEWEST_DENSE_CHANNELS) <= shape.c <= inputs and shape.k <= _MOST_FILTERS
         if suits and problem.layout == "nhwc":
-            suits = problem.c % (inputs // _QUAD) == 0 and problem.k % _lane_outputs(problem, tiles) == 0
+            suits = problem.c % (inputs // QUAD) == 0 and problem.k % _lane_outputs(problem, tiles) == 0
         if suits:
             yield lane_words, tiles
 
@@ -152,10 +150,10 @@ def _layout(
     if not resident or (stacked and warp_blocks == _WARPS):
         return None
     tiles_h, tiles_w = ceil_div(shape.out_h, window.tile_h), ceil_div(shape.out_w, window.tile_w)
-    strip_tiles, stack_strips = (_QUADS, _WARPS // warp_blocks) if stacked else (tiles_w, 1)
+    strip_tiles, stack_strips = (QUADS, _WARPS // warp_blocks) if stacked else (tiles_w, 1)
     stacks_h, stacks_w = ceil_div(tiles_h, stack_strips), ceil_div(tiles_w, strip_tiles)
     tiles = problem.n * shape.out_d * stacks_h * stacks_w * stack_strips * strip_tiles
-    rounds, grid_y = ceil_div(tiles, _QUADS * _WARPS // warp_blocks), channel_blocks // warp_blocks
+    rounds, grid_y = ceil_div(tiles, QUADS * _WARPS // warp_blocks), channel_blocks // warp_blocks
     grid_x = min(rounds, max(1, resident * info.multiprocessors // grid_y))
     tiling = {
         "strip_tiles": By(strip_tiles),
@@ -197,16 +195,16 @@ def _work(
     results = 2 * window.outputs * kernel.channel_tiles
     if kernel.channels_last:
         loads, run = window.height * window.width, _lane_outputs(problem, kernel.channel_tiles)
-        load_passes = min(_QUADS, 0.5 + _QUADS * window.tile_w * shape.stride_w * problem.c * problem.itemsize / LINE)
-        store_passes = min(_QUADS, _QUADS * window.tile_w * problem.k * problem.out_itemsize / LINE)
-        segment = _QUAD * run * problem.out_itemsize * (_QUADS if window.tile_w == shape.groups == 1 else 1)
+        load_passes = min(QUADS, 0.5 + QUADS * window.tile_w * shape.stride_w * problem.c * problem.itemsize / LINE)
+        store_passes = min(QUADS, QUADS * window.tile_w * problem.k * problem.out_itemsize / LINE)
+        segment = QUAD * run * problem.out_itemsize * (QUADS if window.tile_w == shape.groups == 1 else 1)
         aligned = problem.k * problem.out_itemsize % SECTOR == 0 or segment >= LINE
     else:
-        lane_inputs, run = _inputs(problem, kernel.lane_words) // _QUAD, kernel.store
+        lane_inputs, run = _inputs(problem, kernel.lane_words) // QUAD, kernel.store
         loads = window.height * lane_inputs * (ceil_div(window.width - 1, kernel.load) + 1)
         loads -= window.height * lane_inputs * (window.filter_w == 1 < kernel.load)
-        load_passes = store_passes = _QUAD * 1.2
-        segment = run * problem.out_itemsize * (_QUADS if run == window.tile_w else 1)
+        load_passes = store_passes = QUAD * 1.2
+        segment = run * problem.out_itemsize * (QUADS if run == window.tile_w else 1)
         aligned = shape.out_w * problem.out_itemsize % SECTOR == 0 or (stack_strips == 1 and shape.out_w < 64)
     stores = results // run
     matrix = kernel.matrix_instructions(problem.math)

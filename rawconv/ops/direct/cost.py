@@ -1,6 +1,7 @@
 """The cost model of the direct kernels: count what each of a multiprocessor's units must do, and blend the times."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rawconv.drivers.backend import DeviceInfo
@@ -8,6 +9,8 @@ from rawconv.ops.arguments import ceil_div
 from rawconv.problems.conv import ConvProblem
 
 WARP = 32
+QUAD = 4  # lanes that share a row of a matrix fragment
+QUADS = WARP // QUAD
 SECTOR = 32  # bytes, as is LINE
 LINE = 128
 _REGISTERS = 65536  # a multiprocessor's
@@ -48,6 +51,12 @@ def launch_bounds(threads: int, registers: int) -> dict[str, int]:
 def resident_blocks(info: DeviceInfo, threads: int, registers: int, shared: int) -> int:
     by_shared = (info.max_shared + _RESERVED_SHARED) // (shared + _RESERVED_SHARED)
     return min(_MAX_THREADS // threads, _REGISTERS // (threads * registers), by_shared)
+
+
+def bank_passes(offsets: Iterable[int]) -> int:
+    """How many passes shared memory takes for one access by a warp at these bytes."""
+    banks = [word % WARP for word in {offset // 4 for offset in offsets}]
+    return max(map(banks.count, banks))
 
 
 def store_traffic(problem: ConvProblem, segment: float, aligned: bool) -> float:

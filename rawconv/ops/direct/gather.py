@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops.arguments import ceil_div
 from rawconv.ops.direct.base import CHUNK, By, DirectFamily, Layout, Variant, round_up
-from rawconv.ops.direct.cost import SECTOR, WARP, Work, launch_bounds, resident_blocks
+from rawconv.ops.direct.cost import QUAD, QUADS, SECTOR, WARP, Work, bank_passes, launch_bounds, resident_blocks
 from rawconv.ops.direct.reduction import (
     STEP_BYTES,
     Patch,
@@ -290,9 +290,8 @@ def _work(
 
 def _conflicts(problem: ConvProblem, shape: Shape, kernel: _Kernel) -> float:
     """Passes that a gather takes, from how its eight pixels fall on the banks."""
-    banks, word = 32, 4
     pixel_run = 1 if kernel.channels_last or kernel.staged else 4
     apart = pixel_run * shape.stride_w * pixel_length(problem, shape) * problem.itemsize
-    words = {(pixel * apart + lane * kernel.piece_bytes) // word for pixel in range(8) for lane in range(4)}
-    hits = [at % banks for at in words]
-    return 0.2 + max(map(hits.count, hits))
+    return 0.2 + bank_passes(
+        pixel * apart + lane * kernel.piece_bytes for pixel in range(QUADS) for lane in range(QUAD)
+    )

@@ -5,6 +5,7 @@ import random
 import rawconv as rc
 from tests.ops.checking import family_named
 
+TYPES = ("fp16", "bf16", "tf32", "fp32", "int8")
 _OUT_TYPES = {"int8": ("int32", "int8", "fp32"), "fp32": ("fp32", "int8"), "tf32": ("fp32",)}
 
 
@@ -62,13 +63,27 @@ def _blocks(rng, layout):
     return channels | geometry(rng, widths=(5, 8, 14, 16, 24, 72), taps=(1, 3, 2, 3))
 
 
+def _banded(rng, layout):
+    channels = rng.choice((8, 16, 48) if layout == "nhwc" else (2, 6, 16))
+    return {"c": channels, "k": channels, "groups": channels} | geometry(rng, 2, range(3, 30), taps=(2, 3, 5, 7))
+
+
 _SIZES = {
+    "direct_banded": _banded,
     "direct_blocks": _blocks,
     "direct_gather": _gather,
     "direct_planes": _planes,
     "direct_depthwise": _depthwise,
     "direct_scatter": _scatter,
 }
+
+
+def takes(name, dtype, layout):
+    if name == "direct_banded":
+        return dtype in ("fp16", "bf16")
+    if name in ("direct_scatter", "direct_blocks"):
+        return (dtype, layout) != ("int8", "nchw")
+    return (name, layout) != ("direct_depthwise", "nchw")
 
 
 def draw(name, seed, info, dtype, layout, fused=True):

@@ -6,18 +6,16 @@ import pytest
 import rawconv as rc
 from rawconv.ops import direct, sources
 from tests.ops.checking import KINDS, Case, family_named
-from tests.ops.direct.drawing import configs, draw
+from tests.ops.direct.drawing import TYPES, configs, draw, takes
 
 pytestmark = pytest.mark.filterwarnings("ignore:passed, but inconclusive")
 
-TYPES = ("fp16", "bf16", "tf32", "fp32", "int8")
 DRAWS = [
-    (name, dtype, layout)
-    for name in (family.name for family in direct.FAMILIES)
+    (family.name, dtype, layout)
+    for family in direct.FAMILIES
     for dtype in TYPES
     for layout in ("nhwc", "nchw")
-    if layout == "nhwc"
-    or not (name == "direct_depthwise" or (dtype == "int8" and name in ("direct_scatter", "direct_blocks")))
+    if takes(family.name, dtype, layout)
 ]
 
 # Between them these reach every object that ships.

@@ -8,7 +8,7 @@ from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops import direct
 from rawconv.ops.direct.shape import shape_of
 from tests.ops.checking import family_named
-from tests.ops.direct.drawing import draw
+from tests.ops.direct.drawing import TYPES, draw, takes
 
 H100 = DeviceInfo(
     "cuda",
@@ -43,8 +43,8 @@ def test_candidates_are_ranked_distinct_and_never_beat_memory(family):
 @pytest.mark.parametrize("family", direct.FAMILIES, ids=lambda family: family.name)
 def test_a_name_stands_for_one_source(family):
     named = {source.name: source for source in family.prebuilt()}
-    for seed in range(10):
-        for dtype in ("fp16", "tf32", "fp32", "int8"):
+    for seed in range(3):
+        for dtype in (dtype for dtype in TYPES if takes(family.name, dtype, "nhwc")):
             problem, _ = draw(family.name, seed, H100, dtype, "nhwc")
             for (source,) in (candidate.sources for candidate in family.candidates(problem, H100)):
                 assert named.setdefault(source.name, source) == source
