@@ -6,7 +6,6 @@ Each object carries a fingerprint of its inputs, so only stale ones are rebuilt,
 import argparse
 import fnmatch
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -46,21 +45,9 @@ def label(source: Source) -> str:
     return sources.object_path(source).relative_to(sources.ROOT).as_posix()
 
 
-def code_with_includes(code: str, folders: Sequence[Path], seen: set[Path]) -> Iterable[str]:
-    """The code and every file that it includes, without the comments, which cannot change an object."""
-    lines = (line.partition("//")[0].rstrip() for line in code.splitlines())
-    yield "\n".join(line for line in lines if line)
-    for name in re.findall(r'(?m)^\s*#\s*include\s+"([^"]+)"', code):
-        path = next((folder / name for folder in folders if (folder / name).is_file()), None)
-        if path and path not in seen:
-            seen.add(path)
-            yield from code_with_includes(path.read_text(encoding="utf-8"), folders, seen)
-
-
 def fingerprint(source: Source) -> str:
     toolchain = (*ZIG, *HIP_FLAGS) if sources.is_amd(source) else (*NVRTC, sources.PTX_VERSION)
-    code = code_with_includes(sources.text(source), sources.include_dirs(source), set())
-    return MARK + storage.cache_key(source.target, *toolchain, *code)
+    return MARK + storage.cache_key(sources.digest(source), *toolchain)
 
 
 def is_current(source: Source) -> bool:

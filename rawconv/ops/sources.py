@@ -3,8 +3,10 @@
 import functools
 import os
 import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from rawconv import storage
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.errors import CompileError, Error, LoadError
 from rawconv.objects.image import CodeObject
@@ -20,6 +22,8 @@ ROOT = _PACKAGE if (_PACKAGE / "ptx").is_dir() else _PACKAGE.parent  # a wheel, 
 PTX_VERSION = "8.4"  # what CUDA 12.4, the oldest driver supported, can load
 _NVRTC_MAJOR = 13
 _NEWEST_CUBIN = 121  # the last SM that the pinned NVRTC knows
+_CACHE_SECTION = "kernels-v1"
+_SCALAR_VARIABLE = re.compile(rb"(?m)^\.global \.align \d+ \.\w+ (\w+)(?: = \S+)?;\n")
 
 
 def is_amd(source: Source) -> bool:
@@ -63,7 +67,11 @@ def is_prebuilt(source: Source) -> bool:
 
 def can_compile(info: DeviceInfo) -> bool:
     """Whether kernels that do not ship can be built for the device. RAWCONV_NO_COMPILE=1 says no."""
-    return os.environ.get("RAWCONV_NO_COMPILE", "") in ("", "0") and _compiler_works(info.target.partition(":")[0])
+    return _may_compile() and _compiler_works(info.target.partition(":")[0])
+
+
+def _may_compile() -> bool:
+    return os.environ.get("RAWCONV_NO_COMPILE", "") in ("", "0")
 
 
 @functools.cache
@@ -76,32 +84,62 @@ def _compiler_works(target: str) -> bool:
     return True
 
 
+def digest(source: Source) -> str:
+    """A hash of the target and of all the code, included files too. Comments, which change no object, are left out."""
+    return storage.cache_key(source.target, *_code_with_includes(text(source), include_dirs(source), set()))
+
+
+def _code_with_includes(code: str, folders: Sequence[Path], seen: set[Path]) -> Iterator[str]:
+    lines = (line.partition("//")[0].rstrip() for line in code.splitlines())
+    yield "\n".join(line for line in lines if line)
+    for name in re.findall(r'(?m)^\s*#\s*include\s+"([^"]+)"', code):
+        path = next((folder / name for folder in folders if (folder / name).is_file()), None)
+        if path and path not in seen:
+            seen.add(path)
+            yield from _code_with_includes(path.read_text(encoding="utf-8"), folders, seen)
+
+
 def compile_ptx(source: Source) -> bytes:
     """PTX that CUDA 12.4 and later accept. NVRTC stamps its own version whatever instructions it used."""
     compiled = compiler.compile(text(source), target=source.target, output="ptx", include_dirs=include_dirs(source))
-    return re.sub(rb"(?m)^\.version .*$", f".version {PTX_VERSION}".encode(), compiled.images[0].data, count=1)
+    ptx = re.sub(rb"(?m)^\.version .*$", f".version {PTX_VERSION}".encode(), compiled.images[0].data, count=1)
+    # NVRTC also declares a variable for each constexpr, which nothing reads but the driver would allocate.
+    return _SCALAR_VARIABLE.sub(lambda line: line[0] if ptx.count(line[1]) > 1 else b"", ptx)
+
+
+def is_cached(source: Source, info: DeviceInfo) -> bool:
+    """Whether an earlier process compiled it, so that no compiler need be loaded."""
+    return _may_compile() and storage.cache_read(_CACHE_SECTION, _cache_key(source, info)) is not None
 
 
 def prepare(source: Source, info: DeviceInfo) -> CodeObject:
     """Read or compile the kernel without touching the device. Safe to call from many threads."""
     if is_prebuilt(source):
         return read(object_path(source))
+    key = _cache_key(source, info)
+    if _may_compile() and (cached := storage.cache_read(_CACHE_SECTION, key)):
+        return read(cached)
     if not can_compile(info):
         needed = "hiprtc, from ROCm" if is_amd(source) else "NVRTC (pip install 'rawconv[cuda]')"
         raise CompileError(f"{source.name} is not prebuilt: it needs {needed}, and RAWCONV_NO_COMPILE unset")
+    data = _compile(source, info)
+    storage.cache_write(_CACHE_SECTION, key, data)
+    return read(data)
+
+
+def _cache_key(source: Source, info: DeviceInfo) -> str:
+    return storage.cache_key(digest(source), info.kind, info.target, info.driver)
+
+
+def _compile(source: Source, info: DeviceInfo) -> bytes:
     if is_amd(source):
-        return compiler.compile(text(source), target=info.target, include_dirs=include_dirs(source))
-    if _takes_cubins(info):
-        target = source.target if source.target.endswith("a") else info.target
-        return compiler.compile(text(source), target=target, output="cubin", include_dirs=include_dirs(source))
-    return read(compile_ptx(source))
-
-
-def _takes_cubins(info: DeviceInfo) -> bool:
-    """A cubin saves the driver's own compilation, but loads only in a driver as new as NVRTC."""
-    return (
-        info.kind == "cuda" and int(info.driver.partition(".")[0]) >= _NVRTC_MAJOR and sm_number(info) <= _NEWEST_CUBIN
-    )
+        return compiler.compile(text(source), target=info.target, include_dirs=include_dirs(source)).images[0].data
+    # A cubin saves the driver's own compilation, but loads only in a driver as new as NVRTC.
+    if info.kind != "cuda" or int(info.driver.partition(".")[0]) < _NVRTC_MAJOR or sm_number(info) > _NEWEST_CUBIN:
+        return compile_ptx(source)
+    target = source.target if source.target.endswith("a") else info.target
+    cubin = compiler.compile(text(source), target=target, output="cubin", include_dirs=include_dirs(source))
+    return cubin.images[0].data
 
 
 @functools.cache

@@ -61,22 +61,9 @@ def test_a_spill_is_noticed(tmp_path):
 
 
 def test_a_serialised_wgmma_is_noticed(tmp_path):
-    """The sums are read while the wgmma that writes them is still in flight."""
-    wgmma = "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {s0, s1, s2, s3}, d, d, 1, 1, 1, 0, 0;"
-    (tmp_path / "serial.ptx").write_text(f"""
-        .version 8.4
-        .target sm_90a
-        .address_size 64
-        .entry serial(.param .u64 out) {{
-            .reg .f32 s<4>; .reg .u64 d;
-            ld.param.u64 d, [out];
-            ld.global.v4.f32 {{s0, s1, s2, s3}}, [d];
-            wgmma.fence.sync.aligned;
-            {wgmma}
-            add.f32 s0, s0, s1;
-            {wgmma}
-            wgmma.commit_group.sync.aligned;
-            wgmma.wait_group.sync.aligned 0;
-            st.global.v4.f32 [d], {{s0, s1, s2, s3}};
-        }}""")
-    assert re.search(SERIALISED_WGMMA, "".join(faults(tmp_path / "serial.ptx", "13.0", "sm_90a")))
+    """A sum is changed while a wgmma that writes it is still in flight."""
+    text = (sources.ROOT / "ptx/hopper_shift_fp16_k256_c2.ptx").read_text()
+    product = re.search(r"(?m)^.*wgmma\.mma_async\S* \{(%f\d+).*$", text)
+    meddling = f"{product[0]}\nadd.f32 {product[1]}, {product[1]}, {product[1]};"
+    (tmp_path / "serial.ptx").write_text(text.replace(product[0], meddling))
+    assert re.search(SERIALISED_WGMMA, "".join(faults(tmp_path / "serial.ptx", "12.4", "sm_90a")))

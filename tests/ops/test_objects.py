@@ -38,9 +38,12 @@ def one_of_each_file():
 
 
 @pytest.mark.parametrize("source", one_of_each_file(), ids=build_objects.label)
-def test_a_rebuild_gives_the_same_bytes(source):
+def test_a_rebuild_in_another_folder_gives_the_same_bytes(source, request):
     needs(*(build_objects.ZIG if sources.is_amd(source) else build_objects.NVRTC))
-    assert build_objects.is_reproduced(source)
+    shipped = sources.object_path(source).read_bytes()
+    request.getfixturevalue("tree")
+    same = build_objects.build(source) == shipped
+    assert same, "the compiler or its flags differ, or a path has found its way into the object"
 
 
 def test_each_object_holds_one_kernel_for_its_target():
@@ -110,3 +113,18 @@ def test_a_variant_is_compiled_to_what_the_driver_can_load(driver, built):
     (image,) = sources.prepare(dataclasses.replace(copy.source_for("sm_80"), name="variant"), info).images
     assert (image.format, image.target) == built
     assert image.format == "cubin" or image.version == "8.4"
+
+
+def test_a_compiled_variant_is_found_again_without_a_compiler(tree, monkeypatch):
+    needs(*build_objects.NVRTC)
+    monkeypatch.setenv("RAWCONV_CACHE", str(tree / "cache"))
+    info, variant = rc.Device("cpu").info, dataclasses.replace(copy.source_for("sm_80"), name="variant")
+    assert not sources.is_cached(variant, info)
+    first = sources.prepare(variant, info)
+    monkeypatch.setattr(sources, "compiler", None)
+    assert sources.is_cached(variant, info)
+    assert sources.prepare(variant, info).images[0].data == first.images[0].data
+    assert not sources.is_cached(variant, dataclasses.replace(info, target="sm_90"))
+    header = tree / "ptx/src/common/platform.h"
+    header.write_text(header.read_text() + "constexpr int kMore = 1;")
+    assert not sources.is_cached(variant, info)

@@ -6,7 +6,8 @@
 #define RC_AMD 1
 #define RC_DEVICE __attribute__((device, always_inline)) inline
 #define RC_SHARED __attribute__((shared))
-#define RC_KERNEL(threads, blocks) extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
+#define RC_KERNEL(threads, blocks) \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads), amdgpu_waves_per_eu(blocks))) void
 #else
 #define RC_AMD 0
 #define RC_DEVICE __device__ __forceinline__

@@ -9,6 +9,16 @@ using Element = RC_TYPE;
 constexpr int kThreads = 256;
 constexpr int kManyChannels = 4;
 
+// Hides how an offset grows. Left to itself, the compiler keeps a pointer for each load at each of five loop levels.
+RC_DEVICE i64 opaque(i64 offset) {
+#if RC_AMD
+  asm("" : "+v"(offset));
+#else
+  asm("" : "+l"(offset));
+#endif
+  return offset;
+}
+
 // The taps along one axis that fall inside the image.
 struct Taps {
   u32 first, stop;
@@ -25,22 +35,23 @@ RC_DEVICE Taps taps_inside(const Axis& axis, const Divisor& dilation, i32 corner
 template <int Channels> class Window {
   const Image& image;
   const DirectBlock& layout;
+  const Element* input;
   const Element* filters[Channels];
   Taps d, h, w;
 
  public:
   Sum<Element> sums[Channels] = {};
 
-  RC_DEVICE Window(const Element* x, const Element* weights, const ConvShape& shape, const DirectBlock& layout, u32 row,
+  RC_DEVICE Window(const Element* input, const Element* weights, const ConvShape& shape, const DirectBlock& layout, u32 row,
                    u32 channel, u32 count)
-      : image(shape.image), layout(layout) {
+      : image(shape.image), layout(layout), input(input) {
     const Corner corner = corner_of(image, output_position(image, row));
     d = taps_inside(image.d, layout.dilations[0], corner.d);
     h = taps_inside(image.h, layout.dilations[1], corner.h);
     w = taps_inside(image.w, layout.dilations[2], corner.w);
     RC_UNROLL for (u32 i = 0; i < Channels; ++i) filters[i] = weights + (channel + lesser(i, count - 1)) * shape.filter.row_pitch;
 
-    x += corner.offset + w.first * image.w.dilation * image.w.pitch;
+    i64 x = corner.offset + w.first * image.w.dilation * image.w.pitch;
     i64 weight = w.first * layout.tap_step;
     RC_ROLLED for (u32 outer = 0; outer < layout.outer_channels; ++outer, x += image.outer_pitch, weight += layout.outer_step) {
       RC_ROLLED for (u32 inner = 0; inner < image.inner.value; ++inner) add_channel(x + inner, weight + inner * layout.inner_step);
@@ -48,12 +59,12 @@ template <int Channels> class Window {
   }
 
  private:
-  RC_DEVICE void add_channel(const Element* x, i64 weight) {
+  RC_DEVICE void add_channel(i64 x, i64 weight) {
     RC_ROLLED for (u32 t = d.first; t < d.stop; ++t) {
-      const Element* line = x + t * image.d.dilation * image.d.pitch + h.first * image.h.dilation * image.h.pitch;
+      i64 line = x + t * image.d.dilation * image.d.pitch + h.first * image.h.dilation * image.h.pitch;
       i64 line_weight = weight + (t * image.h.taps.value + h.first) * image.w.taps.value * layout.tap_step;
       RC_ROLLED for (u32 r = h.first; r < h.stop; ++r) {
-        add_line(line, line_weight);
+        add_line(opaque(line), opaque(line_weight));
         line += image.h.dilation * image.h.pitch;
         line_weight += image.w.taps.value * layout.tap_step;
       }
@@ -61,7 +72,7 @@ template <int Channels> class Window {
   }
 
   // Three taps at a time, the commonest width, so that their loads overlap.
-  RC_DEVICE void add_line(const Element* x, i64 weight) {
+  RC_DEVICE void add_line(i64 x, i64 weight) {
     constexpr int kAtOnce = 3;
     u32 left = w.stop - w.first;
     RC_ROLLED for (; left >= kAtOnce; left -= kAtOnce) {
@@ -70,15 +81,15 @@ template <int Channels> class Window {
     RC_ROLLED for (; left; --left) add_tap(x, weight);
   }
 
-  RC_DEVICE void add_tap(const Element*& x, i64& weight) {
-    const auto value = widen(InputElements<Element>::transform(*x));
+  RC_DEVICE void add_tap(i64& x, i64& weight) {
+    const auto value = widen(InputElements<Element>::transform(input[x]));
     RC_UNROLL for (int i = 0; i < Channels; ++i) sums[i] += value * widen(WeightElements<Element>::transform(filters[i][weight]));
-    x += image.w.dilation * image.w.pitch;
-    weight += layout.tap_step;
+    x = opaque(x + image.w.dilation * image.w.pitch);
+    weight = opaque(weight + layout.tap_step);
   }
 };
 
-RC_KERNEL(kThreads, 3)
+RC_KERNEL(kThreads, 2)
 RC_NAME(const Element* x, const Element* w, void* y, ConvShape shape, Epilogue epilogue, DirectBlock layout) {
   RC_FIX_SIZES(shape, epilogue);
   const Product& product = shape.product;

@@ -42,7 +42,7 @@ def access(address: int, itemsize: int, *, run: int, pitches: Iterable[int], row
     elif row_run % BAND_ROWS == 0 and address % min(CHUNK_BYTES, BAND_ROWS * itemsize) == 0:
         pattern = Pattern.ACROSS
     else:
-        pattern = Pattern.WORDS if alignment % WORD_BYTES == 0 else Pattern.ELEMENTS
+        pattern = Pattern.WORDS if itemsize < WORD_BYTES and alignment % WORD_BYTES == 0 else Pattern.ELEMENTS
     return {"pattern": int(pattern), "lanes_along_rows": int(rows_nearer)}
 
 

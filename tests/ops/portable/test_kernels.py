@@ -40,7 +40,7 @@ def with_pattern(pattern, dtype):
 
 @pytest.mark.parametrize(
     ("pattern", "dtype"),
-    [pair for pair in itertools.product(Pattern, MATHS) if pair[0] != Pattern.ELEMENTS or "32" not in pair[1]],
+    [pair for pair in itertools.product(Pattern, MATHS) if pair[0] != Pattern.WORDS or "32" not in pair[1]],
 )
 def test_every_load_pattern_in_every_tiled_object(device, pattern, dtype):
     case = Case(with_pattern(pattern, dtype))
