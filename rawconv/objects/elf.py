@@ -113,7 +113,12 @@ class Elf:
         """Check that all the contents are there, and return their end. `sizes_only`: more types that store none."""
         empty_types = sizes_only | {SHT_NULL, SHT_NOBITS}
         end, length = self.end, len(self.data)
+        count = len(self.sections)
         for section in self.sections:
+            if section.link >= count:
+                raise FormatError(
+                    f"{self.label}: section {shortened(section.name)} links to a missing section: corrupt"
+                )
             if section.size and section.type not in empty_types and section.offset + section.size > end:
                 end = section.offset + section.size
                 if end > length:

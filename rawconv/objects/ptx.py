@@ -31,6 +31,7 @@ _SPACES = frozenset({"global", "const", "local", "shared"})
 
 _IDENTIFIER = r"[A-Za-z_$%][\w$]*+"
 _NUMBER = r"(?:0[xX][0-9a-fA-F]{1,16}|0[bB][01]{1,64}|0[0-7]{0,22}|[1-9]\d{0,19})U?(?!\w)"
+_NOT_TEXT = re.compile(r"[^\t-\r -~]")
 _LINE_COMMENT = re.compile(r"//[^\n]*")
 _STRING = re.compile(r'"[^"\n]*"?')
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|"[^"\n]*"?', re.DOTALL)
@@ -39,7 +40,7 @@ _VERSION = re.compile(r"\.version\s+(\d{1,3}\.\d{1,3})\b", re.ASCII)
 _TARGET = re.compile(r"\.target\s(?:\s*+\w++\s*+,)*?\s*+(?:sm|compute)_(\d{2,3}[af]?)\b", re.ASCII)
 _ENTRY = re.compile(r"\.entry\b")
 _HEADER = re.compile(
-    rf"\s*+({_IDENTIFIER})\s*+(?:\(([^(){{}};]*+)\))?((?:\.pragma[^;{{}}]*+;|[^;(){{}}])*+)([{{;])", re.ASCII
+    rf"\s*+({_IDENTIFIER})\s*+(?:\(([^(){{}};]*+)\))?((?:\.pragma[^;{{}}]{{0,200}}+;|[^;(){{}}])*+)([{{;])", re.ASCII
 )
 _PARAM = re.compile(
     rf"\s*+\.param((?:\s*+\.\w++(?:\s++{_NUMBER})?)++)\s*+({_IDENTIFIER})((?:\s*+\[[^\]]*+\])*+)\s*+", re.ASCII
@@ -114,6 +115,8 @@ def _read_text(text: str) -> Image:
     code = _without_comments(text)
     if "\0" in text:
         raise FormatError(f"PTX: line {_line(text, text.index(chr(0)))} holds a NUL byte: truncated or corrupt")
+    if stray := _NOT_TEXT.search(code):
+        raise FormatError(f"PTX: line {_line(code, stray.start())} holds a character that is not ASCII text: corrupt")
     version = _VERSION.search(code)
     if version is None:
         raise FormatError("PTX: there is no .version directive at the start")
@@ -163,7 +166,7 @@ def _check_complete(code: str) -> None:
     # Only a few directives end without `;` or `}`.
     tail_start = max(code.rfind("}"), code.rfind(";")) + 1
     for number, line in enumerate(code[tail_start:].split("\n")):
-        if line.strip() and not re.match(r"\s*(\.(version|target|address_size|file|loc)\s+\S|#|@@)", line):
+        if line.strip() and not re.match(r"\s*(\.(version|target|file|loc)\s+\S|\.address_size\s+(32|64)|#|@@)", line):
             raise FormatError(
                 f"PTX: the statement on line {_line(code, tail_start) + number} never ends: truncated or corrupt"
             )

@@ -81,6 +81,7 @@ def test_every_cut_inside_a_kernel_is_refused():
         (["k(.param .b8 b[99999999999])"], "the limit is"),
         (["k(.param .u32 a,)"], "parameter 2 .* malformed"),
         (["k(.param .u32 a"], "line 4: .* malformed"),
+        (["k() \x01"], "line 4 holds a character that is not ASCII"),
         (["k()", "k()"], "line 8: kernel k is defined twice"),
     ],
 )
