@@ -88,6 +88,25 @@ def random_conv(rng, most_flop=2e8, **fixed):
     return problem
 
 
+def random_layer(rng, most_flop=2e8):
+    """A 16-bit layer of an image network, which is what the specialised families ship objects for."""
+    while True:
+        wide = pick(rng, 16, 32, 64, 96, 128, 192, 256)
+        ends = [(1, 4, 1), (3, 32, 1), (3, 64, 1), (16, 16, 1), (16, 16, 1), (wide, 3, 1)]
+        c, k, groups = pick(
+            rng, *ends, (wide, wide, wide), (wide, wide, wide), *[(pick(rng, 32, 64, 128), wide, 1)] * 3
+        )
+        taps, size = pick(rng, 1, 3, 3, 3, 3, 7), (_extent(rng, 40), pick(rng, 7, 8, 14, 16, 24, 28, 40, 56))
+        options = {"dtype": pick(rng, "fp16", "bf16"), "layout": pick(rng, "nchw", "nhwc"), "groups": groups}
+        if rng.random() < 0.3:
+            options |= {"bias": True, "activation": pick(rng, None, "relu")}
+        problem = rc.ConvProblem(
+            pick(rng, 1, 2, 3), c, k, size, taps, pick(rng, 1, 1, 1, 2), pad_left=taps // 2, **options
+        )
+        if problem.flop <= most_flop:
+            return problem
+
+
 def random_shift(rng, **fixed):
     dtype = fixed.get("dtype") or pick(rng, "fp16", "bf16", "fp32")
     c, reach = _extent(rng, 136), pick(rng, 0, 1, 1, 2, 9)
@@ -106,6 +125,8 @@ def random_gemm(rng, **fixed):
 
 
 def random_problem(seed, most_flop=2e8):
-    """Eight in ten are convolutions."""
-    rng = np.random.default_rng(seed)
-    return {8: random_shift, 9: random_gemm}.get(seed % 10, lambda rng: random_conv(rng, most_flop))(rng)
+    """Of each ten, five are any convolution, three are layers, one is a shift and one a matrix product."""
+    rng, place = np.random.default_rng(seed), seed % 10
+    if place < 8:
+        return (random_conv if place < 5 else random_layer)(rng, most_flop)
+    return random_shift(rng) if place == 8 else random_gemm(rng)

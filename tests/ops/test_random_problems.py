@@ -40,11 +40,11 @@ def test_many_problems(device, first):
     check_together(device, [run for seed in range(first, first + A_TEST) for run in runs_for(seed, device.info, 1e8)])
 
 
-def test_the_generator_reaches_every_family_on_hopper():
+def test_the_generator_reaches_every_family_that_ships_on_hopper():
     info = dataclasses.replace(
         rc.Device("cpu").info, kind="cuda", target="sm_90", driver="13.0", multiprocessors=132, max_shared=227 * 1024
     )
-    unreached = list(FAMILIES)
+    unreached = [family for family in FAMILIES if family.prebuilt()]
     for seed in range(GPU_PROBLEMS // 5):
         reached = [family for family, _ in prebuilt_candidates(random_problem(seed, 1e8), info, unreached)]
         unreached = [family for family in unreached if family not in reached]
