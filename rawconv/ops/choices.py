@@ -120,13 +120,19 @@ def runnable(found: Sequence[Choice], info: DeviceInfo) -> list[Choice]:
     return prebuilt
 
 
+def _obtainable(choice: Choice, info: DeviceInfo) -> bool:
+    """The disk cache is asked first, since loading the compiler takes longer than the rest of a first call."""
+    ready = all(sources.is_prebuilt(source) or sources.is_cached(source, info) for source in choice.candidate.sources)
+    return ready or sources.can_compile(info)
+
+
 def preferred(found: Sequence[Choice], info: DeviceInfo) -> list[Choice]:
     """The one to run with no tuning, then the prebuilt ones to fall back on."""
     prebuilt = [choice for choice in found if choice.prebuilt]
     if not prebuilt:
-        return runnable(found, info)[:1]
+        return [found[0]] if _obtainable(found[0], info) else runnable(found, info)
     worth_it = not info.emulated and found[0].estimate_us <= _WORTH_COMPILING * prebuilt[0].estimate_us
-    return [found[0], *prebuilt] if worth_it and sources.can_compile(info) else prebuilt
+    return [found[0], *prebuilt] if worth_it and _obtainable(found[0], info) else prebuilt
 
 
 def matching(found: Sequence[Choice], config: Config) -> list[Choice]:

@@ -88,6 +88,7 @@ def test_a_config_and_a_pickle_give_the_same_plan(device):
 def test_compiling_must_be_possible_and_worth_a_tenth(device, rival, monkeypatch, speed, compiled, compiler, wins):
     rival(speed=speed, compiled=compiled)
     monkeypatch.setattr(sources, "can_compile", lambda info: compiler)
+    monkeypatch.setattr(sources, "is_cached", lambda source, info: False)
     ranked = choices.preferred(choices.offered(PROBLEM, device.info), dataclasses.replace(device.info, kind="cuda"))
     assert (ranked[0].family.name == "rival") == wins
 
