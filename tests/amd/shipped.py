@@ -1,4 +1,4 @@
-"""The code objects that ship, and ragged problems that reach every one of their load and store paths."""
+"""The code objects that ship, and ragged problems that take each of their ways of loading."""
 
 import functools
 
@@ -24,18 +24,24 @@ def _convolutions(dtype):
     yield conv(2, 5, 67, (15, 11), (3, 2), (2, 1), (1, 2), (1, 0), (2, 1), layout="nchw")
     # 16 bytes at a time, with an epilogue.
     yield conv(3, 3 * chunk, 20, (7, 9), (1, 3), pad_left=(0, 1), layout="nhwc", bias=True, activation="relu")
+    # x by elements and w by 16 bytes, as NCHW mostly is.
+    yield conv(1, 2 * chunk, 8, (5, 6), (3, 1), pad_left=(1, 0), layout="nchw", out_dtype="fp32")
     # Words, groups and three dimensions.
     yield conv(1, 3 * chunk // 2, 10, (3, 5, 4), (2, 2, 3), pad_left=1, groups=2, layout="nhwc", out_dtype="fp32")
     # Loads across rows, for both operands.
     yield conv(3, 37, 24, (4, 6), (1, 1), layout="nchw", filter_layout="crsk", scaled=True, bias=True)
+    # x by 16 bytes and w across rows, with 16-byte stores.
+    yield conv(1, chunk, 8, (11,), (3,), layout="nhwc", filter_layout="crsk", out_dtype="fp32")
     # Depthwise, in one dimension.
     yield conv(2, 3, 6, (37,), (5,), stride=3, pad_left=2, groups=3)
+    # Stores of single bytes.
+    yield conv(1, 3, 5, (9,), (2,), layout="nhwc", out_dtype="int8", scaled=True)
     if dtype == "int8":
         yield conv(2, 8, 12, (5, 6), (3, 3), pad_left=1, vector=4, out_dtype="int8", scaled=True, rounding="away")
 
 
 def _shifts(dtype):
-    for n, c, k, border in (3, 37, 67, "zero"), (8, 41, 16, "unshifted"):
+    for n, c, k, border in (3, 37, 67, "zero"), (8, 41, 16, "unshifted"), (8, 33, 5, "zero"), (6, 9, 2, "unshifted"):
         shift_h, shift_w = [i % 3 - 1 for i in range(c)], [i % 5 - 2 for i in range(c)]
         yield rc.ShiftProblem(n, c, k, (5, 9), shift_h, shift_w, border, dtype)
 

@@ -8,8 +8,9 @@ from tests.amd import figures, shipped
 from tests.amd.rig import toolchain
 
 # The most vector registers, accumulators included; the most bytes of LDS; the fewest waves a SIMD.
-TILED = (168, 32 << 10, 2)
-BUDGETS = {"igemm": TILED, "tables": TILED, "shift": TILED, "direct": (64, 0, 4), "copy": (80, 9 << 10, 3)}
+# Two tiled workgroups must share a CDNA compute unit, and 84 registers still give three waves on gfx908.
+TILED = (192, 32 << 10, 2)
+BUDGETS = {"igemm": TILED, "tables": TILED, "shift": TILED, "direct": (84, 0, 3), "copy": (84, 9 << 10, 3)}
 
 
 @pytest.mark.parametrize("path", shipped.OBJECTS, ids=shipped.label)

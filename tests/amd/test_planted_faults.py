@@ -1,6 +1,8 @@
 """The tests of the shipped kernels can fail: faults put into those kernels are caught."""
 
 import dataclasses
+import itertools
+import re
 
 import pytest
 
@@ -9,12 +11,11 @@ from rawconv.ops import sources
 from rawconv.runtime.device import Device
 from tests.amd import shipped
 from tests.amd.isa.errors import UnknownInstruction
-from tests.amd.rig import toolchain
 from tests.amd.rig.backend import InterpreterBackend
 from tests.ops.checking import family_named, prebuilt_candidates
 from tools import build_objects
 
-S_BARRIER = {"gfx9": bytes.fromhex("00008abf"), "gfx1": bytes.fromhex("0000bdbf")}
+S_BARRIER = {"gfx942": bytes.fromhex("00008abf"), "gfx1100": bytes.fromhex("0000bdbf")}
 S_NOP = bytes.fromhex("000080bf")
 S_SETKILL_OF_GFX9 = bytes.fromhex("00008bbf")
 
@@ -33,14 +34,16 @@ class Igemm:
 
     def __init__(self, target):
         self.target, self.family = target, family_named("portable_igemm")
-        self.case = shipped.case(next(shipped.ragged_problems("fp16")))
-        _, self.candidate = prebuilt_candidates(self.case.problem, Substituting(target).info, [self.family])[0]
+        self.problems = list(itertools.islice(shipped.ragged_problems("fp16"), 3))  # one for each main loop
+        _, self.candidate = prebuilt_candidates(self.problems[0], Substituting(target).info, [self.family])[0]
         self.image = sources.object_path(self.candidate.sources[0]).read_bytes()
 
     def check(self, image):
         backend = Substituting(self.target)
         backend.image = image
-        shipped.check_exactly(self.case, Device.from_backend(backend), self.family, self.candidate.config)
+        device = Device.from_backend(backend)
+        for problem in self.problems:
+            shipped.check_exactly(shipped.case(problem), device, self.family, self.candidate.config)
 
     def rebuilt(self, folder, header, right, wrong):
         text = (sources.ROOT / "ptx/src" / header).read_text()
@@ -50,12 +53,15 @@ class Igemm:
         return build_objects.build_hsaco(self.candidate.sources[0], [folder])
 
 
-@pytest.mark.parametrize("target", toolchain.TARGETS)
-def test_a_removed_barrier_is_a_race(target):
-    kernel, barrier = Igemm(target), S_BARRIER[target[:4]]
+@pytest.mark.parametrize("target", ["gfx942", "gfx1100"])
+def test_each_barrier_when_removed_leaves_a_race(target):
+    kernel = Igemm(target)
     kernel.check(kernel.image)
-    with pytest.raises(rc.KernelError, match="LDS race"):
-        kernel.check(kernel.image.replace(barrier, S_NOP))
+    barriers = list(re.finditer(re.escape(S_BARRIER[target]), kernel.image))
+    assert barriers
+    for barrier in barriers:
+        with pytest.raises(rc.KernelError, match="LDS race"):
+            kernel.check(kernel.image[: barrier.start()] + S_NOP + kernel.image[barrier.end() :])
 
 
 def test_a_wrong_stride_gives_wrong_bits(tmp_path):
@@ -77,4 +83,4 @@ def test_an_output_one_element_too_far_is_out_of_bounds(tmp_path):
 def test_an_unknown_instruction_is_not_taken_for_the_kernels_fault():
     kernel = Igemm("gfx942")
     with pytest.raises(UnknownInstruction, match="s_setkill"):
-        kernel.check(kernel.image.replace(S_BARRIER["gfx9"], S_SETKILL_OF_GFX9))
+        kernel.check(kernel.image.replace(S_BARRIER["gfx942"], S_SETKILL_OF_GFX9))

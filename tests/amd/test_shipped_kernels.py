@@ -1,5 +1,9 @@
 """Every code object that ships is executed, with its bounds and its LDS checked."""
 
+import collections
+import functools
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -15,17 +19,15 @@ from tests.amd.rig.backend import emulated_device
 from tests.ops.checking import prebuilt_candidates
 
 
-def ways_to_run(path, device, problems):
-    for problem in problems:
+@functools.cache
+def ways_to_run(device):
+    """For each object, the problems that use it, with their families and configurations."""
+    ways = collections.defaultdict(list)
+    for problem in itertools.chain.from_iterable(map(shipped.ragged_problems, shipped.TYPES)):
         for family, candidate in prebuilt_candidates(problem, device.info):
-            if path in map(sources.object_path, candidate.sources):
-                yield problem, family, candidate.config
-
-
-def check_product_kernel(path, device):
-    problems = [problem for dtype in shipped.TYPES for problem in shipped.ragged_problems(dtype)]
-    for problem, family, config in ways_to_run(path, device, problems):
-        shipped.check_exactly(shipped.case(problem), device, family, config)
+            for source in candidate.sources:
+                ways[sources.object_path(source)].append((problem, family, candidate.config))
+    return ways
 
 
 def check_copy_kernel(device):
@@ -55,12 +57,17 @@ def test_objects_ship_for_the_five_targets():
 @pytest.mark.parametrize("path", shipped.OBJECTS, ids=shipped.label)
 def test_bit_exact_on_ragged_shapes(path):
     device, image = emulated_device(path.parent.name), path.read_bytes()
+    device.backend.machine.executed[image].clear()
     assert program_of(image).unknown_instructions() == []
     if path == sources.object_path(copy.source_for(path.parent.name)):
         check_copy_kernel(device)
-    else:
-        check_product_kernel(path, device)
-    assert image in device.backend.machine.executed, "no problem in shipped.py runs this object"
+    for problem, family, config in ways_to_run(device)[path]:
+        shipped.check_exactly(shipped.case(problem), device, family, config)
+    executed = device.backend.machine.executed[image]
+    assert executed, "no problem in shipped.py runs this object"
+    # A kernel may have a copy of its main loop for each way of loading.
+    missed = {line.name for address, line in program_of(image).lines.items() if address not in executed}
+    assert not [name for name in missed if name.startswith(("v_mfma", "v_wmma", "s_barrier"))], "a loop never ran"
 
 
 @pytest.mark.parametrize("target", toolchain.TARGETS)

@@ -79,7 +79,7 @@ class Machine:
         self.memory = GlobalMemory(capacity)
         self.objects = {}
         self.instruction_limit = instruction_limit
-        self.executed = set()  # the images that a kernel has run from
+        self.executed = collections.defaultdict(set)  # for each image, the addresses of the instructions reached
         self.profile = None
 
     def load(self, image):
@@ -111,7 +111,6 @@ class Machine:
             raise Fault(f"{loaded.name_at(packet.descriptor).removesuffix('.kd')}: {fault}") from None
         finally:
             self.memory.free(visible_packet.start)
-        self.executed.add(loaded.image)
 
     def _start_waves(self, target, descriptor, packet, packet_address, group_ids):
         width, groups, items = descriptor.width, len(group_ids[0]), math.prod(packet.block)
@@ -146,7 +145,7 @@ class Machine:
         """The waves at the lowest address go first, so that those which parted meet again."""
         program = program_of(loaded.image)
         ready, at_barrier = {entry: waves.active}, {}
-        budget = self.instruction_limit
+        budget, executed = self.instruction_limit, self.executed[loaded.image]
         while ready:
             start = min(ready)
             waves.activate(ready.pop(start))
@@ -158,6 +157,7 @@ class Machine:
                 successors = block.successors(waves, loaded.base)
             except Fault as fault:
                 raise Fault(f"{fault}; at {address:#x}, `{program.lines[address].text}`") from None
+            executed.update(block.addresses)
             self._count(program, block, waves)
             if (budget := budget - len(block.addresses)) < 0:
                 raise Fault(f"still running after {self.instruction_limit} instructions, at {start:#x}")
