@@ -89,7 +89,7 @@ class Worker:
         if kind == "error":
             if isinstance(payload, DeviceError):
                 self.stop()
-            raise payload
+            raise _as_seen_from_outside(payload) if isinstance(payload, KernelError) else payload
         result: Result = payload
         return result
 
@@ -130,6 +130,12 @@ class Worker:
         connection.send({key: value for key, value in fresh.items() if key not in self._sent})
         connection.send_bytes(packed.getbuffer())
         self._sent.update(fresh)
+
+
+def _as_seen_from_outside(fault: KernelError) -> KernelError:
+    """The driver's advice, that the process is ruined and should have used a worker, is untrue of the caller."""
+    lines = [line for line in str(fault).splitlines() if "isolate=True" not in line]
+    return KernelError("\n".join([*lines, "  It ran in a worker, so this process can go on using the device."]))
 
 
 def _ending(status: int | None) -> str:

@@ -213,8 +213,9 @@ def test_a_fence_makes_a_harmless_stray_read_fault_and_the_caller_lives_on(devic
     peek, x, y = launcher(module, "peek", "const float* x, float* y, int at", threads=1), integers(64), np.ones(1, "f")
     assert rc.guard(peek, x, y, 64, outputs=["y"])
     assert rc.guard(peek, x, y, 63, outputs=["y"], fence=True)
-    with pytest.raises(rc.KernelError, match="peek"):
+    with pytest.raises(rc.KernelError, match=r"(?s)peek.*can go on") as raised:
         rc.guard(peek, x[:61], y, 61, outputs=["y"], fence=4)
+    assert "cannot use" not in str(raised.value)
     assert rc.guard(peek, x, y, 0, outputs=["y"], expected=np.zeros(1, "f"))
 
 
