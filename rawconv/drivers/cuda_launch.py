@@ -31,7 +31,7 @@ class CudaLaunch(PreparedLaunch):
         self._size = c_size_t(size)
         attributes = _attributes(config)
         self._config = api.CUlaunchConfig(*config.grid, *config.block, config.shared, None, attributes, len(attributes))
-        self._grid = memoryview(self._config).cast("B")
+        self._config_bytes = memoryview(self._config).cast("B")
         extra = (c_void_p * 5)(
             api.CU_LAUNCH_PARAM_BUFFER_POINTER,
             ctypes.addressof(self.buffer),
@@ -50,7 +50,7 @@ class CudaLaunch(PreparedLaunch):
         self.fire = self._direct if context.is_current() else self._pushing()
 
     def set_grid(self, x: int, y: int, z: int) -> None:
-        _pack_grid(self._grid, 0, x, y, z)
+        _pack_grid(self._config_bytes, 0, x, y, z)
 
     def set_stream(self, stream: int) -> None:
         self._config.hStream = stream

@@ -53,7 +53,8 @@ class Kernel:
         self.scratch_sizes = {offset: size for offset, size in wanted if size}  # bytes for each block
         self.needs_scratch = bool(self.scratch_sizes)
         self._sites: dict[object, Site] = {}
-        self._plain_sites: dict[tuple[Extent, int], Site] = {}  # by block and shared, as written in []
+        # By shared bytes, then by the block as it was written in []: the site, the class, and the largest grid.
+        self._seen: dict[int, dict[Extent, tuple[Site, type[Launcher], int, int, int]]] = {}
 
     def bind(self, /, *args: Any, **named: Any) -> tuple[Any, ...]:
         """The arguments in the order of `params`."""
@@ -107,16 +108,19 @@ class Kernel:
         # Programs do this for every launch, so plain integers with a block that was seen before take a short cut.
         try:
             grid, block, shared, stream = config + _LEFT_OUT[len(config)]
-            site = self._plain_sites[block, shared]
-            if type(shared + (block if type(block) is int else sum(block))) is int:  # 1.0 would find what 1 stored
+            site, launcher_class, most_x, most_y, most_z = self._seen[shared][block]
+            if type(grid) is int is type(block):
+                fits, grid = 0 < grid <= most_x, (grid, 1, 1)
+            else:
                 x, y, z = (grid, 1, 1) if type(grid) is int else grid + _ONES[len(grid)]
-                most_x, most_y, most_z = site.max_grid
-                if type(x + y + z) is int and 0 < x <= most_x and 0 < y <= most_y and 0 < z <= most_z:
-                    launcher = self._launcher_class()
-                    launcher.kernel, launcher._site, launcher._grid = self, site, (x, y, z)
-                    launcher.stream = stream
-                    launcher._handle = None if stream is None else stream_handle(stream, self.device)
-                    return launcher
+                whole = type(x + y + z + (block if type(block) is int else sum(block))) is int  # 1.0 finds 1's entry
+                fits, grid = whole and 0 < x <= most_x and 0 < y <= most_y and 0 < z <= most_z, (x, y, z)
+            if fits and type(shared) is int:
+                launcher = launcher_class()
+                launcher.kernel, launcher._site, launcher._grid = self, site, grid
+                launcher.stream = stream
+                launcher._handle = None if stream is None else stream_handle(stream, self.device)
+                return launcher
         except (LookupError, TypeError, ValueError):
             pass
         parts = config if isinstance(config, tuple) else (config,)
@@ -125,9 +129,9 @@ class Kernel:
                 f"{self.packer.name}: got {len(parts)} items in [], expected grid, block, shared, stream."
             )
         launcher = self.launcher(*parts)
-        plain = len(parts) > 1 and _is_plain(parts[1]) and len(self._plain_sites) < _MOST_SITES
-        if plain and not launcher._site.cluster and not self.signature.triton:
-            self._plain_sites[parts[1], launcher._site.config.shared] = launcher._site
+        site = launcher._site
+        if len(parts) > 1 and _is_plain(parts[1]) and not site.cluster and not self.signature.triton:
+            self._seen.setdefault(site.config.shared, {})[parts[1]] = site, self._launcher_class, *site.max_grid
         return launcher
 
     def __call__(self, /, *args: Any, **named: Any) -> None:
@@ -154,6 +158,7 @@ class Kernel:
         if site is None:
             if len(self._sites) >= _MOST_SITES:
                 self._sites.clear()
+                self._seen.clear()
             site = Site(self, LaunchConfig(_ONE_BLOCK, block, shared, cluster, cooperative, overlap))
             site.slot(self)  # so that the driver's refusals come now, and nothing is left to do inside a capture
             self._sites[key] = site

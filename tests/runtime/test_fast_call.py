@@ -18,7 +18,13 @@ TYPES = [param.type for param in prototype.parse(DECLARED + ", void*, float*, in
 TYPES += [Integer(4), Integer(8, maybe_pointer=True), Opaque(4), Opaque(8), Pointer(size=4)]
 NUMBERS = [0, 1, -1, 255, 2**31, -(2**31) - 1, 2**63, 2**64, 2**53 + 1, True, 0.1, -0.0, 7e4, 1e300, np.inf, np.nan]
 NUMBERS += [np.int8(-3), np.uint32(2**32 - 1), np.int64(2**40), np.uint64(2**63), np.True_, ctypes.c_int(3)]
-NUMBERS += [np.float16(1.5), np.float32(0.1), np.float64(1e300), np.uint32(0x7FA00001).view("f"), np.timedelta64(1)]
+NUMBERS += [
+    np.float16(1.5),
+    np.float32(0.1),
+    np.float64(1e300),
+    np.uint32(0x7FA00001).view("f"),
+    np.timedelta64(1, "s"),
+]
 OTHERS = [None, "1", 1j, (1, 2), b"abcd", np.ones(2, "f"), np.array(3), rc.ptr(64)]
 
 
