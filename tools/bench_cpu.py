@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -86,7 +86,7 @@ def convolve(shape: Convolution) -> Measurement:
     )
     if shape.layout == "nhwc":
         x, w = (np.ascontiguousarray(array.transpose(0, 2, 3, 1)) for array in (x, w))
-    options = {"padding": 1, "groups": shape.groups, "layout": shape.layout}
+    options: dict[str, Any] = {"padding": 1, "groups": shape.groups, "layout": shape.layout}
     results = []
     flop = 2 * x.size * per_group * 9
     measurement = measure(lambda: results.append(rc.conv(x, w, device="cpu", **options)), flop)

@@ -1,7 +1,6 @@
 """A loaded module: its variables in memory, and its kernels with all that they call."""
 
 import functools
-import math
 import re
 import threading
 
@@ -109,18 +108,8 @@ class Module:
 
 
 def _elements(variable: Variable) -> list[str]:
-    """The initial values in order, with zeros where an inner list is short."""
-    lists: list[list[str]] = [[]]
-    for token in re.findall(r"[{}]|[^{},\s][^{},]*", variable.initializer or ""):
-        if token == "{":
-            lists.append([])
-        elif token != "}":
-            lists[-1].append(token.strip())
-        elif len(lists) > 1:
-            inner = lists.pop()
-            length = math.prod(variable.extents[len(lists) - 1 :]) if len(lists) > 1 else 0
-            lists[-1] += inner + ["0"] * (length - len(inner))
-    return lists[0]
+    """The initial values in order. As with ptxas, a short inner list is not padded."""
+    return [element.strip() for element in re.findall(r"[^{},\s][^{},]*", variable.initializer or "")]
 
 
 class LinkedKernel:

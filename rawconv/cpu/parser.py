@@ -183,7 +183,7 @@ class _Parser:
                 parse_integer(part.strip() or "0") for part in re.findall(r"\[([^\]]*)\]", match["extents"])
             )
             variable = Variable(name, space, type_name, element * math.prod(extents), align or element, self.line)
-            variable.external, variable.extents = "extern" in words, extents
+            variable.external = "extern" in words
             variable.initializer = initializer.strip() or None
             scope.names[name] = variable
             declared.append(variable)

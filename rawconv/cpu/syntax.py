@@ -34,7 +34,6 @@ class Variable:
     line: int
     external: bool = False
     initializer: str | None = None
-    extents: tuple[int, ...] = ()
 
 
 @dataclass(eq=False)

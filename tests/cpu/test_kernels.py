@@ -1,0 +1,36 @@
+"""Whole kernels against a GPU's recorded results."""
+
+import numpy as np
+import pytest
+
+from tests.cpu import recordings
+from tests.cpu.kernel_cases import ALL, OPTIONS, run_kernel
+
+CUDA = [(source, kernel) for source, kernel in ALL if source != "triton"]
+
+
+def assert_recorded(kernel, results):
+    assert results
+    for name, got in results.items():
+        recorded = recordings.load("kernels")[name]
+        if kernel.tolerance:
+            np.testing.assert_allclose(got, recorded, *kernel.tolerance, err_msg=name)
+        else:
+            np.testing.assert_array_equal(got.view(f"u{got.itemsize}"), recorded.view(f"u{got.itemsize}"), name)
+
+
+@pytest.mark.parametrize(("source", "kernel"), ALL, ids=[kernel.name for _, kernel in ALL])
+def test_results_are_the_gpus(device, source, kernel):
+    assert_recorded(kernel, run_kernel(device, source, kernel))
+
+
+@pytest.mark.parametrize(("source", "kernel"), CUDA, ids=[kernel.name for _, kernel in CUDA])
+def test_a_debug_build_gives_them_too(cpu, source, kernel):
+    """Nothing is inlined there, barriers and shuffles included, and every address is generic."""
+    assert_recorded(kernel, run_kernel(cpu, source, kernel, (*OPTIONS, "-G")))
+
+
+@pytest.mark.parametrize(("source", "kernel"), ALL, ids=[kernel.name for _, kernel in ALL])
+def test_results_do_not_depend_on_how_blocks_are_batched(cpu, monkeypatch, source, kernel):
+    monkeypatch.setattr("rawconv.cpu.launch._THREADS_A_BATCH", 64)
+    assert_recorded(kernel, run_kernel(cpu, source, kernel))

@@ -1,0 +1,92 @@
+"""What the CPU device refuses to load, and that damaged PTX gets a clear error."""
+
+import contextlib
+import random
+import re
+from pathlib import Path
+
+import pytest
+
+import rawconv as rc
+from rawconv.cpu.heap import Heap
+from rawconv.cpu.linker import LinkedKernel, Module
+
+ROOT = Path(__file__).parents[2]
+
+
+def kernel_with(line):
+    return f""".version 8.4
+.target sm_80
+.address_size 64
+.extern .func elsewhere();
+.visible .entry only() {{
+    .reg .b32 %r<4>; /* two
+    lines */ .reg .b64 %rd<2>;
+    {line}
+    ret;
+}}""".encode()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "wgmma.fence.sync.aligned;",
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%r0], [%rd0, {%r1, %r2}], [%r3];",
+        "tex.1d.v4.s32.s32 {%r0, %r1, %r2, %r3}, [%rd0, {%r0}];",
+        "add.unheard_of.s32 %r0, %r1, %r2;",
+        "cvt.rn.satfinite.e4m3x2.f32 %r0, %r1, %r2;",
+    ],
+)
+def test_a_missing_instruction_is_refused_at_load_by_name_and_line(cpu, line):
+    opcode = re.match(r"[\w.:]+", line)[0]
+    with pytest.raises(rc.LoadError, match=f"{re.escape(opcode)} at PTX line 8: the CPU device lacks"):
+        cpu.load(kernel_with(line))
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("mov.u32 %r0, %clusterid.x;", "%clusterid.x is not declared"),
+        ("mov.u32 %r4, 0;", "does not go to a declared register"),
+        ("add.u32 %r0, %r1;", "it has 2 operands, not 3"),
+        ("shfl.sync.up.b32 %r0, %r1, 1, 0, %lanes;", "%lanes is not declared"),
+        ("bra nowhere;", "its target is not a label"),
+        ("call elsewhere;", "the function elsewhere is not defined"),
+    ],
+)
+def test_a_bad_operand_is_refused_before_any_launch(cpu, line, cause):
+    with pytest.raises(rc.LoadError, match=f"PTX line 8: .*{cause}"):
+        cpu.load(kernel_with(line)).kernel("only")
+
+
+def test_waiting_for_an_earlier_launch_is_accepted(cpu):
+    module = cpu.load(kernel_with("griddepcontrol.wait; griddepcontrol.launch_dependents; brkpt;"))
+    with pytest.raises(rc.KernelError, match="stopped itself with brkpt"):
+        module.kernel("only").launcher(1, 1, overlap=True)()
+
+
+def test_a_cubin_is_refused(cpu):
+    cubin = rc.compile('extern "C" __global__ void only() {}', target="sm_80", output="cubin")
+    with pytest.raises(rc.LoadError, match="PTX"):
+        cpu.load(cubin)
+
+
+def test_every_shipped_kernel_for_sm_80_loads(cpu):
+    shipped = [path for path in sorted((ROOT / "ptx").glob("*.ptx")) if ".target sm_80" in path.read_text()]
+    assert shipped
+    for path in shipped:
+        assert cpu.load(path).kernel().signature.params
+
+
+def test_damaged_ptx_loads_or_raises_a_load_error():
+    text = (Path(__file__).parent / "kernels" / "triton" / "attention.ptx").read_text()
+    tokens, choose, heap = re.findall(r"[\w%$]+\s*|\W\s*", text), random.Random(0), Heap()
+    refused = 0
+    for _ in range(150):
+        damaged = tokens.copy()
+        damaged[choose.randrange(len(tokens))] = choose.choice(["", choose.choice(tokens)])
+        refused += 1
+        with contextlib.suppress(rc.LoadError):
+            LinkedKernel(Module(heap, "".join(damaged)), "attention")
+            refused -= 1
+    assert refused > 50
