@@ -8,10 +8,10 @@ from rawconv.ops.dispatch import Operation, run
 _CONV = Operation(
     arrangements.conv,
     (
-        *("stride", "padding", "dilation", "groups", "layout", "activation", "precision", "out_dtype", "rounding"),
-        *("vector", "filter_layout", "input_op", "weight_op", "output_op", "algorithm"),
+        "stride", "padding", "dilation", "groups", "layout", "activation", "precision", "out_dtype", "rounding",
+        "vector", "filter_layout", "input_op", "weight_op", "output_op", "algorithm",
     ),
-)
+)  # fmt: skip
 _SHIFT_CONV = Operation(arrangements.shift_conv, ("shift_h", "shift_w", "border", "out_dtype"))
 _GEMM = Operation(arrangements.gemm, ("trans_a", "trans_b", "precision", "out_dtype"))
 
@@ -49,9 +49,9 @@ def conv(
     channel. No gradient is recorded.
     """
     options = (
-        *(stride, padding, dilation, groups, layout, activation, precision, out_dtype, rounding),
-        *(vector, filter_layout, input_op, weight_op, output_op, algorithm),
-    )
+        stride, padding, dilation, groups, layout, activation, precision, out_dtype, rounding,
+        vector, filter_layout, input_op, weight_op, output_op, algorithm,
+    )  # fmt: skip
     return run(_CONV, options, (x, w, bias, scale, out), device, stream)
 
 

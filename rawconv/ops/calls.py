@@ -81,7 +81,7 @@ _captured: set["Call"] = set()  # a graph may point into what these own, for as 
 class Call:
     def __init__(self, arrangement: Arrangement, executable: Executable, out: Layout | None) -> None:
         self.executable, self.device, self.y = executable, executable.device, arrangement.y
-        self.constants: dict[int, DeviceArray] = {}  # a bias or scale that came as one number, by its slot
+        self.constants: list[tuple[int, DeviceArray]] = []  # a bias or scale that came as one number, and its slot
         self._empty = arrangement.empty
         self._copies = [
             _Copy(INPUTS.index(name), need, _copier(self.device, have, need))
@@ -108,7 +108,7 @@ class Call:
             y = out
         if self._empty:
             return result
-        for slot, constant in self.constants.items():
+        for slot, constant in self.constants:
             inputs[slot] = constant.address
         for slot, target, copier in self._copies:
             temporary = framework.empty(target, device)

@@ -20,6 +20,7 @@ from rawconv.runtime.streams import stream_handle
 
 _ARRAYS = (*INPUTS, "out")
 _PER_CHANNEL = (_ARRAYS.index("bias"), _ARRAYS.index("scale"))
+_CONSTANTS = (type(None), float, int)
 _REMEMBERED_CALLS = 4096
 
 
@@ -34,44 +35,59 @@ _load = functools.lru_cache(_REMEMBERED_CALLS)(planner.load)
 
 def run(operation: Operation, options: tuple[Any, ...], arrays: Sequence[Any], device: Any, stream: Any) -> Any:
     """`arrays` is x, w, bias, scale and out, with None for those absent."""
-    framework = framework_of(arrays[0])
+    x, w, bias, scale, out = arrays
+    framework = framework_of(x)
     if framework is None:
         return _run_from_host(operation, options, arrays, Device(device), stream)
 
-    held, addresses, keys = [], [], []
-    key: Hashable
-    for slot, array in enumerate(arrays):
-        if array is None or (slot in _PER_CHANNEL and isinstance(array, float | int)):
-            keeper, address, key = None, 0, array
-        elif slot and framework_of(array) is None:
-            return _run_with_host_values(operation, options, arrays, slot, device, stream)
-        else:
-            keeper, address, key = framework.read(array)
-        held.append(keeper)
-        addresses.append(address)
-        keys.append(key)
-
+    # Written out, not looped over: this runs on every call, and must cost less than a framework's own dispatch.
+    read = framework.read
     try:
-        call = _calls.get(whole_key := (operation.arrange, options, device, *keys))
-    except TypeError:
-        call = _calls.get(whole_key := (operation.arrange, _frozen(options), device, *keys))
-    if call is None:
-        call = _prepare(operation, options, arrays, device)
-        if len(_calls) >= _REMEMBERED_CALLS:
-            with contextlib.suppress(RuntimeError, KeyError):  # another thread may be here too
-                del _calls[next(iter(_calls))]
-        _calls[whole_key] = call
+        _x, x_address, x_key = read(x)
+        _w, w_address, w_key = read(w)
+        _bias, bias_address, bias_key = (None, 0, bias) if isinstance(bias, _CONSTANTS) else read(bias)
+        _scale, scale_address, scale_key = (None, 0, scale) if isinstance(scale, _CONSTANTS) else read(scale)
+        _out, out_address, out_key = (None, None, None) if out is None else read(out)
+    except ArgumentError:
+        on_host = [slot for slot, array in enumerate(arrays) if _is_host_array(slot, array)]
+        if not on_host:
+            raise
+        return _run_with_host_values(operation, options, arrays, on_host[0], device, stream)
 
-    out = arrays[-1]
-    target = None if out is None else addresses[-1]
+    key: tuple[Any, ...] = (operation.arrange, options, device, x_key, w_key, bias_key, scale_key, out_key)
+    try:
+        call = _calls.get(key)
+    except TypeError:
+        call = _calls.get(key := (key[0], _frozen(options), _frozen(device), *key[3:]))
+    if call is None:
+        call = _remember(key, _prepare(operation, options, arrays, device))
+
+    inputs = [x_address, w_address, bias_address, scale_address]
     if stream is None:
-        handle = framework.current_stream(arrays[0])
-        result = call.run(framework, addresses, target, handle)
+        handle = framework.current_stream(x)
+        result = call.run(framework, inputs, out_address, handle)
     else:
         handle = stream_handle(stream, call.device)
         with framework.allocating_on(handle, call.device):
-            result = call.run(framework, addresses, target, handle)
-    return framework.deliver(result, call.device, handle) if out is None else out
+            result = call.run(framework, inputs, out_address, handle)
+    if framework.must_wait:
+        call.device.backend.synchronize_stream(handle)
+        result = result if out is not None else framework.adopt(result)
+    return result if out is None else out
+
+
+def _is_host_array(slot: int, array: Any) -> bool:
+    if array is None:
+        return slot == _ARRAYS.index("w")
+    return framework_of(array) is None and not (slot in _PER_CHANNEL and isinstance(array, _CONSTANTS))
+
+
+def _remember(key: Hashable, call: Call) -> Call:
+    if len(_calls) >= _REMEMBERED_CALLS:
+        with contextlib.suppress(RuntimeError, KeyError):  # another thread may be here too
+            del _calls[next(iter(_calls))]
+    _calls[key] = call
+    return call
 
 
 def _frozen(value: Any) -> Hashable:
@@ -85,8 +101,6 @@ def _prepare(operation: Operation, options: tuple[Any, ...], arrays: Sequence[An
     device = foreign.as_device_array(arrays[0]).device
     if asked is not None and Device(asked) is not device:
         raise ArgumentError(f"the arrays are on {device}, but device={Device(asked)}. Move them, or pass NumPy arrays.")
-    if arrays[1] is None:
-        raise ArgumentError("w: expected an array, got NoneType")
     if (out := foreign.describe(arrays[-1])) is not None and out.framework == "jax":
         raise ArgumentError("out is a JAX array, which must not be written to; use the result instead")
     numbers = {slot: value for slot, value in enumerate(arrays) if isinstance(value, float | int)}
@@ -107,7 +121,8 @@ def _prepare(operation: Operation, options: tuple[Any, ...], arrays: Sequence[An
         Arrangement(arrangement.problem, inputs, arrangement.y, arrangement.empty), executable, layouts.get("out")
     )
     for slot, value in numbers.items():
-        call.constants[slot] = device.array(np.full(arrangement.inputs[_ARRAYS[slot]][1].shape, value, np.float32))
+        channels = arrangement.inputs[_ARRAYS[slot]][1].shape
+        call.constants.append((slot, device.array(np.full(channels, value, np.float32))))
     return call
 
 
@@ -124,7 +139,8 @@ def _run_with_host_values(
 ) -> Any:
     where = foreign.as_device_array(arrays[0]).device
     if slot not in _PER_CHANNEL:
-        raise ArgumentError(f"x is on {where}, but {_ARRAYS[slot]} is in the host's memory. Put both in one place.")
+        what = "in the host's memory" if hasattr(arrays[slot], "__array__") else f"a {type(arrays[slot]).__name__}"
+        raise ArgumentError(f"x is on {where}, but {_ARRAYS[slot]} is {what}; expected an array on {where}")
     uploaded = _per_channel_from_host(_ARRAYS[slot], arrays[slot], where)
     return run(operation, options, [*arrays[:slot], uploaded, *arrays[slot + 1 :]], device, stream)
 

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import sys
+import types
 from collections.abc import Hashable
 from typing import Any
 
@@ -21,6 +22,8 @@ NO_CONTEXT = contextlib.nullcontext()
 
 class Framework:
     """Our own arrays, and any that the runtime can view. Subclasses make results of their own kind."""
+
+    must_wait = False  # the framework could free an array while a kernel still reads it
 
     def read(self, array: Any) -> tuple[Any, int, Hashable]:
         """What keeps the array's address valid, that address, and a key that changes with all else about it."""
@@ -46,7 +49,8 @@ class Framework:
         """Whether work is going into a graph whose memory the framework manages."""
         return False
 
-    def deliver(self, result: Any, device: Device, stream: int) -> Any:
+    def adopt(self, result: Any) -> Any:
+        """A finished result as an array of the framework's own."""
         return result
 
 
@@ -56,19 +60,27 @@ class Torch(Framework):
     def __init__(self) -> None:
         self.torch = torch = sys.modules["torch"]
         self.dtypes = {name: getattr(torch, long) for name, long in NUMPY_NAMES.items()}
-        self._stream_of = foreign.stream_reader("torch")
+        self._tensor, self._stream_of = torch.Tensor, foreign.stream_reader("torch")
+        # The allocator that compiled graphs use skips the dispatcher, but serves only the current GPU.
+        guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+        self._quick_empty = getattr(guards, "_empty_strided_cuda", None)
+        self._current_gpu = getattr(torch._C, "_cuda_getDevice", lambda: None)
 
     def read(self, array: Any) -> tuple[Any, int, Hashable]:
-        if isinstance(array, self.torch.Tensor) and array.is_cuda and not array.is_neg():
+        if isinstance(array, self._tensor) and array.is_cuda and not array.is_neg():
             return array, array.data_ptr(), (array.shape, array.stride(), array.dtype, array.get_device())
         return super().read(array)
 
     def empty(self, layout: Layout, device: Device) -> tuple[Any, Any, int]:
         shape, strides, dtype = layout
-        if device.info.kind == "cpu":
+        info = device.info
+        if info.kind == "cpu":
             tensor = self.torch.empty_strided(shape, strides, dtype=self.dtypes[dtype], device="cpu")
             return tensor, *super().read(tensor)[:2]
-        tensor = self.torch.empty_strided(shape, strides, dtype=self.dtypes[dtype], device=device.info.index)
+        if self._quick_empty is not None and self._current_gpu() == info.index:
+            tensor = self._quick_empty(shape, strides, self.dtypes[dtype])
+        else:
+            tensor = self.torch.empty_strided(shape, strides, dtype=self.dtypes[dtype], device=info.index)
         return tensor, None, tensor.data_ptr()
 
     def current_stream(self, array: Any) -> int:
@@ -98,17 +110,22 @@ class CuPy(Framework):
             return self.cupy.ndarray(layout.shape, numpy_dtype(layout.dtype), memory, strides), None, memory.ptr
 
     def allocating_on(self, stream: int, device: Device) -> Any:
-        return self.cupy.cuda.ExternalStream(stream) if stream else self.cupy.cuda.Stream.null
+        cuda = self.cupy.cuda
+        if not stream:
+            return cuda.Stream.null
+        if hasattr(cuda.Stream, "from_external"):
+            return cuda.Stream.from_external(types.SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
+        return cuda.ExternalStream(stream)
 
 
 class Jax(Framework):
+    must_wait = True
+
     def read(self, array: Any) -> tuple[Any, int, Hashable]:
         keeper, address, key = super().read(array)
         return keeper, address, (key, "jax")  # so that a call that writes to one is never taken for a known one
 
-    def deliver(self, result: Any, device: Device, stream: int) -> Any:
-        # JAX does not know that a kernel is reading its arrays, and could free them under it.
-        device.backend.synchronize_stream(stream)
+    def adopt(self, result: Any) -> Any:
         return sys.modules["jax"].dlpack.from_dlpack(result)
 
 

@@ -13,7 +13,7 @@ from rawconv.ops import strides
 from rawconv.ops.binding import Addresses, Bindings
 from rawconv.ops.executable import Executable
 from rawconv.ops.family import Buffers, Step
-from rawconv.ops.frameworks import OURS, Jax, framework_of
+from rawconv.ops.frameworks import OURS, framework_of
 from rawconv.problems.fields import ITEM_SIZES, NUMPY_NAMES
 from rawconv.runtime import foreign
 from rawconv.runtime.array import DeviceArray
@@ -148,8 +148,8 @@ class Plan:
         self._bindings.run(buffers, handle)
         if handle in self.device.captures:
             self.device.captures[handle].append((self, x, w, y, more, bias, scale))  # the graph keeps them alive
-        elif any(isinstance(framework, Jax) for framework, _ in owners):
-            self.device.backend.synchronize_stream(handle)  # JAX could free its arrays under the kernel
+        elif any(framework.must_wait for framework, _ in owners):
+            self.device.backend.synchronize_stream(handle)
 
     def _take_positional(self, more: Sequence[Any], values: dict[str, Any]) -> None:
         """After y come the rest of `params`, then the stream."""
