@@ -16,7 +16,11 @@ from tests.ops.checking import family_named, prebuilt_candidates
 
 PAGE = Path(__file__).parents[2] / "docs/amd.md"
 TABLE = re.compile(r"(?<=<!-- figures -->\n).*?(?=<!-- end of figures -->)", re.DOTALL)
-TILED_FAMILIES = ("portable_igemm", "portable_tables", "portable_shift")
+LOOPS = [
+    *(("igemm", dtype, layout) for layout in ("nhwc", "nchw") for dtype in shipped.TYPES),
+    *(("tables", dtype, "nhwc") for dtype in shipped.TYPES),
+    *(("shift", dtype, "") for dtype in shipped.TYPES if dtype != "int8"),
+]
 _SIMDS = 4  # of a compute unit, or of an RDNA workgroup processor
 
 
@@ -51,11 +55,11 @@ def occupancy(path):
     return groups * waves_a_group // _SIMDS
 
 
-def _aligned_problem(family, dtype, channels):
+def _aligned_problem(kernel, dtype, layout, channels):
     """One workgroup's worth of outputs."""
-    if family == "portable_shift":
+    if kernel == "shift":
         return rc.ShiftProblem(8, channels, 64, (4, 4), [1] * channels, [-1] * channels, "zero", dtype)
-    return rc.ConvProblem(1, channels, 64, (16, 8), (1, 3), pad_left=(0, 1), dtype=dtype, layout="nhwc")
+    return rc.ConvProblem(1, channels, 64, (16, 8), (1, 3), pad_left=(0, 1), dtype=dtype, layout=layout)
 
 
 def _profile(device, family, problem):
@@ -80,48 +84,32 @@ class MainLoop(NamedTuple):
         return sum(count for name, count in self.counts.items() if name.startswith(prefixes))
 
 
-def main_loop(target, family, dtype):
+def main_loop(target, kernel, dtype, layout):
     """What a deeper problem executes beyond a shallower one is the main loop alone, which has one barrier a turn."""
-    device = emulated_device(target)
-    (path, shallow), (_, deep) = (
-        _profile(device, family_named(family), _aligned_problem(family, dtype, channels)) for channels in (64, 128)
-    )
+    device, family = emulated_device(target), family_named(f"portable_{kernel}")
+    path, shallow = _profile(device, family, _aligned_problem(kernel, dtype, layout, 64))
+    _, deep = _profile(device, family, _aligned_problem(kernel, dtype, layout, 128))
     extra = deep - shallow
     return MainLoop(path, {name: count / extra["s_barrier"] for name, count in extra.items()})
 
 
-def main_loops(target):
-    kernels = [(family, dtype) for family in TILED_FAMILIES for dtype in shipped.TYPES]
-    return [main_loop(target, *kernel) for kernel in kernels if kernel != ("portable_shift", "int8")]
-
-
-def row(loop):
-    matrix = loop.total("v_mfma", "v_wmma")
-    names = sorted(name for name in loop.counts if name.startswith(("v_mfma", "v_wmma")))
-    loads, lds = loop.total("global_load", "buffer_load"), loop.total("ds_")
-    ratios = [f"{matrix / loads:.1f}", f"{matrix / (loads + lds):.2f}"] if matrix else ["", ""]
-    kernel = " ".join(loop.path.stem.split("_")[1:3])
-    instruction = " ".join(f"`{name}`" for name in names) or "none"
-    counts = [f"{count:.0f}" for count in (matrix, loads, lds)]
-    return (
-        f"| {' | '.join([loop.path.parent.name, kernel, instruction, *counts, *ratios, str(occupancy(loop.path))])} |"
-    )
+def cell(loop):
+    matrix, loads, lds = loop.total("v_mfma", "v_wmma"), loop.total("global_load", "buffer_load"), loop.total("ds_")
+    return f"**{matrix / (loads + lds):.2f}** ({matrix:.0f} : {loads:.0f} + {lds:.0f}), {occupancy(loop.path)}"
 
 
 def table():
-    titles = (
-        "Target",
-        "Kernel",
-        "Instruction",
-        "Matrix",
-        "Global",
-        "LDS",
-        "Matrix / global",
-        "Matrix / memory",
-        "Waves",
-    )
-    rows = [row(loop) for target in TARGETS for loop in main_loops(target)]
-    return "\n".join([f"| {' | '.join(titles)} |", "|---" * 3 + "|--:" * (len(titles) - 3) + "|", *rows, ""])
+    rows = [["Loop", *TARGETS], ["---"] * (1 + len(TARGETS))]
+    for kernel, dtype, layout in LOOPS:
+        cells = [cell(main_loop(target, kernel, dtype, layout)) for target in TARGETS]
+        rows.append([f"{kernel} {dtype} {layout.upper()}".strip(), *cells])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def documented(target):
+    """The target's column of the table in the docs."""
+    titles, _, *rows = (line.strip("| ").split(" | ") for line in TABLE.search(PAGE.read_text())[0].splitlines())
+    return [row[titles.index(target)] for row in rows]
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """What the shipped kernels may use, as their objects state it, and what their main loops may hold."""
 
-import re
-
 import pytest
 
 from tests.amd import figures, shipped
@@ -25,17 +23,20 @@ def test_registers_lds_and_spills(path):
 
 @pytest.mark.parametrize("target", toolchain.TARGETS)
 def test_main_loops_and_their_figures_in_the_docs(target):
-    loops = figures.main_loops(target)
-    for loop in loops:
-        name = shipped.label(loop.path)
-        has_matrix_unit = not (target == "gfx1100" and "fp32" in name)
-        assert (loop.total("v_mfma", "v_wmma") >= 8) == has_matrix_unit, name
+    cells = []
+    for kernel, dtype, layout in figures.LOOPS:
+        loop, name = figures.main_loop(target, kernel, dtype, layout), f"{kernel} {dtype} {layout}"
+        cells.append(figures.cell(loop))
+        assert (loop.total("v_mfma", "v_wmma") >= 8) == ((target, dtype) != ("gfx1100", "fp32")), name
         assert loop.total("v_rcp", "v_div") == 0, f"{name} divides"  # every integer division starts from a reciprocal
-        if "tables" not in name:  # which also loads its table, a word at a time
-            assert loop.total("global_load") == loop.total("global_load_dwordx4", "global_load_b128") > 0, name
-
-    documented = re.findall(rf"^\| {target} .*", figures.TABLE.search(figures.PAGE.read_text())[0], re.MULTILINE)
-    assert documented == [figures.row(loop) for loop in loops], "run: python -m tests.amd.figures"
+        wide = loop.total("global_load_dwordx4", "global_load_b128")
+        narrow = loop.total("global_load") - wide
+        assert wide > 0, name
+        if (kernel, layout) == ("igemm", "nhwc"):
+            assert narrow == 0, name
+        if kernel == "shift":
+            assert narrow <= 1 / 4, f"{name}: only the one wave that reads the shifts may load words"
+    assert figures.documented(target) == cells, "run: python -m tests.amd.figures"
 
 
 @pytest.mark.parametrize("target", toolchain.TARGETS)

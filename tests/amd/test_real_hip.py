@@ -35,6 +35,12 @@ def test_the_back_ends_tests_with_two_gpus(tmp_path):
     assert passed and not failed and "skipped" not in output, output
 
 
+def test_hiprtc_builds_the_shipped_sources(tmp_path):
+    chosen = ("tests/ops/portable/test_kernels.py", "-k", "expressions or sizes_compiled")
+    output, passed, failed = on_the_rig(tmp_path, *chosen)
+    assert passed and not failed and "skipped" not in output, output
+
+
 def test_hip_5(tmp_path):
     paths = ("tests/amd/on_hip", "tests/amd/on_stand_in/hip_5.py", "tests/runtime/test_array.py")
     too_new = "(cooperative and hidden) or another_target or from_the_shipped_source"
