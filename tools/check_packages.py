@@ -32,6 +32,7 @@ LLVM_VERSION = 22
 GPU_SECTIONS = (b".nv_fatbin\0", b".hip_fatbin\0")
 GPU_MACHINES = (190, 224)
 RESERVED_SHARED = 1024
+ET_REL = 1
 
 Facts = dict[str, dict[str, Any]]  # for each kernel, what a tool says of it
 
@@ -60,7 +61,7 @@ def cuobjdump_facts(path: Path) -> Facts:
         }
     dump = run("cuobjdump", "-elf", path)
     entries = set(re.findall(r"[ _]ENTRY +(\S+)$", run("cuobjdump", "-symbols", path), re.MULTILINE))
-    for name, records in re.findall(r"^\.nv\.info\.(\S+)\n((?:\t.*\n)*)", dump, re.MULTILINE):
+    for name, records in re.findall(r"^\.nv\.info\.(\S+)\n((?:\t.*\n|\n)*)", dump, re.MULTILINE):
         rows = re.findall(r"Ordinal : (\w+)\s+Offset\s+: (\w+)\s+Size\s+: (\w+)", records)
         params = sorted(tuple(int(number, 16) for number in row) for row in rows)
         kernel = facts.setdefault(name, {})
@@ -117,7 +118,10 @@ def disagreements(image: Image) -> list[str]:
     ours = our_facts(rc.read(image.data).images[0])  # the object alone, without any Triton JSON beside it
     found = [f"only one side lists {name}" for name in ours.keys() ^ theirs.keys()]
     reserves = image.format == "cubin" and int(image.target.strip("sm_af")) >= 90
+    is_unlinked_cubin = image.format == "cubin" and image.data[16] == ET_REL
     for name in ours.keys() & theirs.keys():
+        if is_unlinked_cubin:  # we give the kernel's own frame, where cuobjdump says 0 until the calls are known
+            del theirs[name]["stack"]
         if reserves and theirs[name]["shared"] >= RESERVED_SHARED:  # cuobjdump counts what the system keeps
             theirs[name]["shared"] -= RESERVED_SHARED
         for key in {"params", *theirs[name]}:

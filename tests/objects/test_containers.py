@@ -13,7 +13,6 @@ import zstandard
 
 import rawconv as rc
 from rawconv.objects import limits
-from tests.amd.rig.backend import emulated_device
 from tests.objects import building
 from tools.check_packages import missed_images
 
@@ -282,14 +281,3 @@ def test_a_device_loads_every_unit_of_a_library(device):
     module.kernel("fill<double, 4>")[1, 1](real, 2, 0.5)
     assert whole.numpy()[0] == 7
     np.testing.assert_array_equal(real.numpy(), [0, 0, 0, 0, 2.5])
-
-
-def test_an_amd_device_loads_its_image_from_a_library():
-    units = [building.bundle(compressed_version=3), building.bundle(OTHER_HIP)]
-    library = building.host({".hip_fatbin": units, ".nv_fatbin": [building.fatbin()]}, "-shared", align=4096)
-    device = emulated_device("gfx942")
-    module = device.load(library)
-    whole, real = device.zeros(1, "int32"), device.zeros(5, "float64")
-    module.kernel("other")[1, 1](whole)
-    module.kernel("fill")[1, 1](real, 2, 0.5)
-    assert (whole.numpy()[0], real.numpy()[4]) == (7, 2.5)

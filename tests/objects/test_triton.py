@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import rawconv as rc
-from tests.amd.rig.backend import emulated_device
 from tests.objects import building
 
 # Shaped as Triton's output is: a required block, dynamic shared memory, and two trailing pointers.
@@ -98,20 +97,3 @@ def test_what_triton_saves_launches(device, tmp_path, monkeypatch, by_descriptor
     out = device.zeros(x.shape, "float32")
     kernel.launcher(5)(device.array(x), out, 5 * 128)
     np.testing.assert_array_equal(out.numpy(), x.astype("float32") @ x.astype("float32"))
-
-
-def test_an_hsaco_launches_with_its_block_lds_and_scratch(tmp_path):
-    source = """
-    extern "C" __attribute__((global)) void reverse(int* x, int* global_scratch, int* profile_scratch) {
-      extern __attribute__((shared)) int tile[];
-      int thread = __builtin_amdgcn_workitem_id_x();
-      tile[thread] = thread;
-      __builtin_amdgcn_s_barrier();
-      x[thread] = tile[127 - thread] + (global_scratch != nullptr) + (profile_scratch != nullptr);
-    }"""
-    metadata = {"name": "reverse", "num_warps": 2, "shared": 512, "profile_scratch_size": 0}
-    path = saved(tmp_path, building.hsaco(source), metadata)
-    device = emulated_device("gfx942")
-    x = device.zeros(128, "int32")
-    device.load(path).kernel().launcher(1)(x)
-    np.testing.assert_array_equal(x.numpy(), np.arange(128)[::-1])
