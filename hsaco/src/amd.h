@@ -29,7 +29,7 @@ RC_DEVICE u32 thread_index_afresh() { return thread_index(); }
 RC_DEVICE void commit_copies() {}
 template <int Pending> RC_DEVICE void await_copies() {}
 
-// Has the value worked out here, in a vector register. Otherwise the conditions behind it stay in scalar ones, which run out.
+// Has the value worked out here, in a vector register. Else its conditions stay in scalar ones, which run out.
 RC_DEVICE void settle(u32& value) { asm volatile("" : "+v"(value)); }
 
 // Up to four bytes, zero-extended; zero unless `present`. An absent element is read from `safe` and dropped, since a

@@ -14,7 +14,9 @@ template <class T, bool Tf32> struct MatrixInstruction {
   static constexpr int kSums = 8;
   using Fragment = Pack<u32, 4 * kChunks>;
 
-  template <bool Weights> static RC_DEVICE u32 offset(u32 lane, int step) { return chunk_offset(lane % 16, step * kChunks); }
+  template <bool Weights> static RC_DEVICE u32 offset(u32 lane, int step) {
+    return chunk_offset(lane % 16, step * kChunks);
+  }
 
   // A row's chunks are permuted by an exclusive or, so the second of a pair differs from the first in one bit.
   static RC_DEVICE Fragment load(const u8* tile, u32 offset) {
@@ -34,7 +36,8 @@ template <class T, bool Tf32> struct MatrixInstruction {
     } else {
       using Bytes = Vector<i32, 4>;
       constexpr bool kSigned = true, kClamp = false;
-      s = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(kSigned, piece<Bytes>(x, 0), kSigned, piece<Bytes>(w, 0), s, kClamp);
+      s = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(kSigned, piece<Bytes>(x, 0), kSigned, piece<Bytes>(w, 0), s,
+                                                     kClamp);
     }
     RC_UNROLL for (int i = 0; i < kSums; ++i) sums[i] = s[i];
   }

@@ -12,7 +12,8 @@
 using namespace rc;
 
 constexpr int kGroups = 2;
-constexpr int kSide = 64, kRowBytes = kSide * sizeof(INPUT), kSquareBytes = kSide * kRowBytes;  // all is in swizzled squares
+constexpr int kSide = 64, kRowBytes = kSide * sizeof(INPUT);
+constexpr int kSquareBytes = kSide * kRowBytes;  // all is in swizzled squares
 constexpr int kTilePixels = kGroups * kSide, kWeightSquares = TILE_K / kSide;
 constexpr int kPixelBytes = kGroups * kSquareBytes, kWeightBytes = kWeightSquares * kSquareBytes;
 constexpr int kStageBytes = kPixelBytes + kWeightBytes, kStagingSquares = 2;
@@ -34,38 +35,57 @@ RC_DEVICE Tile tile_at(u32 item, const Product& product) {
   return {(item * CLUSTER + blockIdx.x % CLUSTER) * kTilePixels, channel_tile * TILE_K};
 }
 
+// What the host has worked out for a channel. One list, padded to whole steps, serves pixels that are shifted, and a
+// second those that are not.
+struct alignas(16) Move {
+  i64 bytes;  // from a pixel of the first channel
+  u32 h, w;
+};
+
 RC_DEVICE void load_weights(u32 to, const TensorMap& w, Barrier full, u32 first_input, u32 first_output) {
   const int own = blockIdx.x % CLUSTER * (kSide / CLUSTER);
-  full.arrive_expecting(kWeightBytes);
-  RC_UNROLL for (int square = 0; square < kWeightSquares; ++square) {
-    const u32 address = to + square * kSquareBytes + own * kRowBytes;
-    if constexpr (CLUSTER == 1) load_box(address, w, full, first_output + square * kSide, first_input, 0);
-    else load_box_to_pair(address, w, full, first_output + square * kSide, first_input + own, 0);
-  }
+  full.arrive_expecting(kSquareBytes);
+  if constexpr (CLUSTER == 1) load_box(to, w, full, first_output, first_input, 0);
+  else load_box_to_pair(to + own * kRowBytes, w, full, first_output, first_input + own, 0);
 }
 
-// A thread keeps one chunk of pixels for the whole tile, and copies it from eight channels in each step.
-RC_DEVICE void produce(const Shared& shared, const ShiftedPlanes<INPUT>& x, const TensorMap& w, u32 items) {
-  constexpr int kChunkPixels = kChunk / sizeof(INPUT), kChunks = kTilePixels / kChunkPixels, kRowChunks = kRowBytes / kChunk;
+RC_DEVICE void copy_or_zero(u32 to, const void* from, bool present) {
+  asm volatile("{.reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent;}"
+               ::"r"(to), "l"(from), "r"(u32(present)) : "memory");
+}
+
+// A thread keeps one chunk of pixels for the whole tile, and copies it from eight channels in each step. Its warp is
+// alone on a scheduler, so every instruction's latency shows: Moves are read a step ahead, and warps share the weights.
+RC_DEVICE void produce(const Shared& shared, const INPUT* x, const TensorMap& w, const Move* lists,
+                       const Product& product, const Planes& planes, u32 items) {
+  constexpr int kChunkPixels = kChunk / sizeof(INPUT), kChunks = kTilePixels / kChunkPixels;
+  constexpr int kRowChunks = kRowBytes / kChunk;
   constexpr int kOwnChannels = kSide * kChunks / kWarpgroup;
   const u32 thread = threadIdx.x % kWarpgroup, chunk = thread % kChunks, own = thread / kChunks * kOwnChannels;
   const u32 offset = chunk / kRowChunks * kSquareBytes + own * kRowBytes + chunk % kRowChunks * kChunk;
+  const u32 square = warp_index() % kGroupWarps, padded = (product.depth + kSide - 1) / kSide * kSide;
   Cursor cursor;
   for (u32 item = blockIdx.x / CLUSTER; item < items; item += gridDim.x / CLUSTER) {
-    const Tile tile = tile_at(item, x.product);
-    const auto row = x.row(lesser(tile.pixel + chunk * kChunkPixels, x.product.rows - kChunkPixels));
-    RC_ROLLED for (u32 first = 0; first < x.product.depth; first += kSide, cursor.advance(STAGES)) {
-      ShiftedPlanes<INPUT>::Column columns[kOwnChannels];
-      RC_UNROLL for (int i = 0; i < kOwnChannels; ++i) columns[i] = x.column(first + own + i);
+    const Tile tile = tile_at(item, product);
+    const ShiftRow row = shift_row(planes, lesser(tile.pixel + chunk * kChunkPixels, product.rows - kChunkPixels));
+    const u8* const pixel = reinterpret_cast<const u8*>(x + row.index);
+    const Move* const list = lists + (row.moves ? 0 : padded) + own;
+    Move moves[kOwnChannels];
+    RC_UNROLL for (int i = 0; i < kOwnChannels; ++i) moves[i] = list[i];
+    RC_ROLLED for (u32 first = 0; first < padded; first += kSide, cursor.advance(STAGES)) {
       const u32 stage = shared.stages + cursor.slot * kStageBytes;
       const Barrier full = shared.full[cursor.slot];
+      const Move* const next = list + lesser<u32>(first + kSide, padded - kSide);
       shared.empty[cursor.slot].wait(cursor.lap ^ 1);
-      if (thread == 0) load_weights(stage + kPixelBytes, w, full, first, tile.channel);
       RC_UNROLL for (int i = 0; i < kOwnChannels; ++i) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(stage + (offset ^ i * kChunk) + i * kRowBytes),
-                     "l"(x.address(row, columns[i])), "r"(x.holds(row, columns[i]) ? kChunk : 0) : "memory");
+        const bool inside_h = row.h + moves[i].h < planes.height, inside_w = row.w + moves[i].w < planes.width.value;
+        copy_or_zero(stage + (offset ^ i * kChunk) + i * kRowBytes, pixel + moves[i].bytes, inside_h && inside_w);
       }
       asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(full.address) : "memory");
+      RC_UNROLL for (int i = 0; i < kOwnChannels; ++i) moves[i] = next[i];
+      if (lane_index() == 0 && square < kWeightSquares) {
+        load_weights(stage + kPixelBytes + square * kSquareBytes, w, full, first, tile.channel + square * kSide);
+      }
     }
   }
 }
@@ -118,9 +138,11 @@ RC_DEVICE void sum_channels(Sums& sums, const Shared& shared, Cursor& cursor, u3
 }
 
 // 16-bit outputs: each square is transposed into one of two buffers, which the copy engine stores and clips.
-RC_DEVICE void store_squares(const Sums& sums, const TensorMap& y, u32 buffers, u32& turn, const Tile& corner, int group) {
+RC_DEVICE void store_squares(const Sums& sums, const TensorMap& y, u32 buffers, u32& turn, const Tile& corner,
+                             int group) {
   const u32 thread = threadIdx.x % kWarpgroup, lane = lane_index();
-  const u32 offset = swizzled<kRowBytes>((lane / 16 * 8 + lane % 8) * kRowBytes + (thread / kWarp * kWarpPixels + (lane & 8)) * 2);
+  const u32 offset =
+      swizzled<kRowBytes>((lane / 16 * 8 + lane % 8) * kRowBytes + (thread / kWarp * kWarpPixels + (lane & 8)) * 2);
   RC_UNROLL for (int square = 0; square < kWeightSquares; ++square, turn ^= kSquareBytes) {
     if (thread == 0) asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kStagingSquares - 1) : "memory");
     sync_warpgroup(group);
@@ -133,8 +155,11 @@ RC_DEVICE void store_squares(const Sums& sums, const TensorMap& y, u32 buffers, 
     fence_async_reads();
     sync_warpgroup(group);
     if (thread == 0) {
-      asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1]; cp.async.bulk.commit_group;"
-                   ::"l"(&y), "r"(buffers + turn), "r"(corner.pixel), "r"(corner.channel + square * kSide), "r"(0) : "memory");
+      asm volatile(
+          "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1]; "
+          "cp.async.bulk.commit_group;" ::"l"(&y),
+          "r"(buffers + turn), "r"(corner.pixel), "r"(corner.channel + square * kSide), "r"(0)
+          : "memory");
     }
   }
 }
@@ -152,7 +177,8 @@ RC_DEVICE void store_floats(const Sums& sums, f32* y, const Product& product, co
   }
 }
 
-RC_DEVICE void consume(const Shared& shared, const TensorMap& y_map, void* y, const Product& product, u32 items, int group) {
+RC_DEVICE void consume(const Shared& shared, const TensorMap& y_map, void* y, const Product& product, u32 items,
+                       int group) {
   Sums sums = {};  // if they start undefined, ptxas 12.4 serialises the wgmmas
   Cursor cursor;
   u32 turn = 0;
@@ -170,12 +196,12 @@ RC_KERNEL((kGroups + 1) * kWarpgroup, 1)
 #if CLUSTER > 1
 __cluster_dims__(CLUSTER, 1, 1)
 #endif
-hopper_shift(const __grid_constant__ TensorMap w, const __grid_constant__ TensorMap y_map, const INPUT* x, void* y, const i32* shifts,
-             const __grid_constant__ Product product, const __grid_constant__ Planes planes, u32 items) {
+hopper_shift(const __grid_constant__ TensorMap w, const __grid_constant__ TensorMap y_map, const INPUT* x, void* y,
+             const Move* moves, const __grid_constant__ Product product, const __grid_constant__ Planes planes, u32 items) {
   const Shared shared;
   const int group = warp_index() / kGroupWarps;
   if (threadIdx.x < STAGES) {
-    shared.full[threadIdx.x].init(kWarpgroup + 1);  // each thread's copies, and the weights
+    shared.full[threadIdx.x].init(kWarpgroup + kWeightSquares);
     shared.empty[threadIdx.x].init(kGroups * kGroupWarps * CLUSTER);
     publish_barriers();
   }
@@ -186,7 +212,7 @@ hopper_shift(const __grid_constant__ TensorMap w, const __grid_constant__ Tensor
 
   if (group == kGroups) {
     give_up_registers<88>();
-    produce(shared, {{}, x, planes, product, shifts}, w, items);
+    produce(shared, x, w, moves, product, planes, items);
   } else {
     claim_registers<208>();
     consume(shared, y_map, y, product, items, group);

@@ -33,7 +33,8 @@ RC_DEVICE Patch patch_of(const CopyShape& shape, u32 block) {
 
 RC_DEVICE u32 skewed(u32 index) { return index + index / kBanks; }
 
-template <class Raw> RC_DEVICE void read_patch(u32* tile, const void* source, const CopyShape& shape, const Patch& patch) {
+template <class Raw>
+RC_DEVICE void read_patch(u32* tile, const void* source, const CopyShape& shape, const Patch& patch) {
   const u32 far_bits = kTileBits - shape.near_bits;
   u32 places[kTurns];
   Raw values[kTurns];

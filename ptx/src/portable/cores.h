@@ -21,14 +21,18 @@ template <class T, bool Tf32, int Rows, int Columns> struct MatrixCore {
   static RC_DEVICE u32 warp_row() { return thread_index() / kWarpSize / kWarpsAcross * kFragment; }
   static RC_DEVICE u32 warp_column() { return thread_index() / kWarpSize % kWarpsAcross * kFragment; }
   static RC_DEVICE u32 row_of(int e) { return warp_row() + Instruction::row_of(lane(), e); }
-  static RC_DEVICE u32 column_of(int j, int e) { return j * kColumnStep + warp_column() + Instruction::column_of(lane(), e); }
+  static RC_DEVICE u32 column_of(int j, int e) {
+    return j * kColumnStep + warp_column() + Instruction::column_of(lane(), e);
+  }
 
   RC_DEVICE void multiply(const u8* x_tile, const u8* w_tile) {
     RC_UNROLL for (int step = 0; step < Instruction::kSteps; ++step) {
       const u32 x_offset = warp_row() * kRowBytes + Instruction::template offset<false>(lane(), step);
       const u32 w_offset = warp_column() * kRowBytes + Instruction::template offset<true>(lane(), step);
       typename Instruction::Fragment w[kAcross];
-      RC_UNROLL for (int j = 0; j < kAcross; ++j) w[j] = Instruction::load(w_tile + j * kColumnStep * kRowBytes, w_offset);
+      RC_UNROLL for (int j = 0; j < kAcross; ++j) {
+        w[j] = Instruction::load(w_tile + j * kColumnStep * kRowBytes, w_offset);
+      }
       RC_UNROLL for (int i = 0; i < kDown; ++i) {
         const auto x = Instruction::load(x_tile + i * kRowStep * kRowBytes, x_offset);
         RC_UNROLL for (int j = 0; j < kAcross; ++j) Instruction::multiply(sums[i][j], x, w[j]);

@@ -42,19 +42,24 @@ template <int Channels> class Window {
  public:
   Sum<Element> sums[Channels] = {};
 
-  RC_DEVICE Window(const Element* input, const Element* weights, const ConvShape& shape, const DirectBlock& layout, u32 row,
-                   u32 channel, u32 count)
+  RC_DEVICE Window(const Element* input, const Element* weights, const ConvShape& shape, const DirectBlock& layout,
+                   u32 row, u32 channel, u32 count)
       : image(shape.image), layout(layout), input(input) {
     const Corner corner = corner_of(image, output_position(image, row));
     d = taps_inside(image.d, layout.dilations[0], corner.d);
     h = taps_inside(image.h, layout.dilations[1], corner.h);
     w = taps_inside(image.w, layout.dilations[2], corner.w);
-    RC_UNROLL for (u32 i = 0; i < Channels; ++i) filters[i] = weights + (channel + lesser(i, count - 1)) * shape.filter.row_pitch;
+    RC_UNROLL for (u32 i = 0; i < Channels; ++i) {
+      filters[i] = weights + (channel + lesser(i, count - 1)) * shape.filter.row_pitch;
+    }
 
     i64 x = corner.offset + w.first * image.w.dilation * image.w.pitch;
     i64 weight = w.first * layout.tap_step;
-    RC_ROLLED for (u32 outer = 0; outer < layout.outer_channels; ++outer, x += image.outer_pitch, weight += layout.outer_step) {
-      RC_ROLLED for (u32 inner = 0; inner < image.inner.value; ++inner) add_channel(x + inner, weight + inner * layout.inner_step);
+    RC_ROLLED for (u32 outer = 0; outer < layout.outer_channels; ++outer, x += image.outer_pitch) {
+      RC_ROLLED for (u32 inner = 0; inner < image.inner.value; ++inner) {
+        add_channel(x + inner, weight + inner * layout.inner_step);
+      }
+      weight += layout.outer_step;
     }
   }
 
@@ -83,7 +88,9 @@ template <int Channels> class Window {
 
   RC_DEVICE void add_tap(i64& x, i64& weight) {
     const auto value = widen(InputElements<Element>::transform(input[x]));
-    RC_UNROLL for (int i = 0; i < Channels; ++i) sums[i] += value * widen(WeightElements<Element>::transform(filters[i][weight]));
+    RC_UNROLL for (int i = 0; i < Channels; ++i) {
+      sums[i] += value * widen(WeightElements<Element>::transform(filters[i][weight]));
+    }
     x = opaque(x + image.w.dilation * image.w.pitch);
     weight = opaque(weight + layout.tap_step);
   }
@@ -100,7 +107,8 @@ RC_NAME(const Element* x, const Element* w, void* y, ConvShape shape, Epilogue e
   const u32 row = block * quotient(kThreads, layout.channel_lanes) + pixel_lane;
   if (row >= product.rows || group >= product.groups.value) return;
 
-  const u32 channel = group * product.columns + column, count = lesser(layout.channels_a_thread, product.columns - column);
+  const u32 channel = group * product.columns + column;
+  const u32 count = lesser(layout.channels_a_thread, product.columns - column);
   x += group * shape.image.group_pitch;
   Sum<Element> sums[kManyChannels] = {};
   if (layout.channels_a_thread == 1) {
@@ -112,7 +120,9 @@ RC_NAME(const Element* x, const Element* w, void* y, ConvShape shape, Epilogue e
   const auto late = read_again(Parameters<Element, ConvShape>{x, w, y, shape, epilogue});
   RC_ROLLED for (u32 i = 0; i < count; ++i) {
     store_output(late.epilogue, late.y, output_offset(late.shape.output, row, channel + i), sums[0], channel + i);
-    RC_UNROLL for (int next = 1; next < kManyChannels; ++next) sums[next - 1] = sums[next];  // an index would need a stack
+    RC_UNROLL for (int next = 1; next < kManyChannels; ++next) {
+      sums[next - 1] = sums[next];  // an index would need a stack
+    }
   }
 }
 

@@ -38,14 +38,16 @@ struct Windows : InputElements<Element> {
   RC_DEVICE void enter(Row&, u32) const {}
 
   RC_DEVICE bool holds(const Row& row, const Column& column) const {
-    const bool d = row.d + column.d < image.d.size, h = row.h + column.h < image.h.size, w = row.w + column.w < image.w.size;
+    const bool d = row.d + column.d < image.d.size, h = row.h + column.h < image.h.size;
+    const bool w = row.w + column.w < image.w.size;
     return d && h && w;
   }
 
   RC_DEVICE const Element* address(const Row& row, const Column& column) const { return row.corner + column.offset; }
 };
 
-RC_KERNEL(kThreads, RC_BLOCKS) RC_NAME(const Element* x, const Element* w, void* y, ConvShape shape, Epilogue epilogue) {
+RC_KERNEL(kThreads, RC_BLOCKS)
+RC_NAME(const Element* x, const Element* w, void* y, ConvShape shape, Epilogue epilogue) {
   RC_FIX_SIZES(shape, epilogue);
   const Place place = place_of_block(shape.product);
   Windows windows = {{}, x + place.group * shape.image.group_pitch, shape.image, shape.product.depth};

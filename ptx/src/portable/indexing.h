@@ -25,7 +25,8 @@ RC_DEVICE Corner corner_of(const Image& image, const Position& at) {
   const u32 d = at.d * image.d.stride - image.d.padding;
   const u32 h = at.h * image.h.stride - image.h.padding;
   const u32 w = at.w * image.w.stride - image.w.padding;
-  return {at.image * image.image_pitch + i32(d) * image.d.pitch + i32(h) * image.h.pitch + i32(w) * image.w.pitch, d, h, w};
+  const i64 within = i32(d) * image.d.pitch + i32(h) * image.h.pitch + i32(w) * image.w.pitch;
+  return {at.image * image.image_pitch + within, d, h, w};
 }
 
 RC_DEVICE i64 filter_offset(const Filter& filter, u32 depth) {
@@ -80,7 +81,7 @@ template <class T> struct Weights : WeightElements<T> {
   RC_DEVICE Row row(u32 index) const { return base + index * filter.row_pitch; }
   RC_DEVICE Column column(u32 k) const { return {filter_offset(filter, k), k < depth}; }
   RC_DEVICE void enter(Row&, u32) const {}
-  // With few channels every block would read the last row many times over, and they would queue at one line of the cache.
+  // With few channels every block would read the last row many times over, queueing at one line of the cache.
   RC_DEVICE void drop(Row& row) const { row = nullptr; }
   RC_DEVICE bool holds(Row row, const Column& column) const { return column.exists && row; }
   RC_DEVICE const T* address(Row row, const Column& column) const { return row + column.offset; }

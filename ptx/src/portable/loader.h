@@ -154,7 +154,8 @@ template <class Operand, int Rows> class TileLoader {
       RC_UNROLL for (int turn = 0; turn < kTurns; ++turn) {
         const int i = turn * kChunkDepth + k;
         const bool present = operand.holds(rows[turn], column);
-        loose.elements[i] = *reinterpret_cast<const Bits*>(present ? operand.address(rows[turn], column) : operand.base);
+        loose.elements[i] =
+            *reinterpret_cast<const Bits*>(present ? operand.address(rows[turn], column) : operand.base);
         loose.present[i / kWordDepth] |= present ? u32(Bits(~0u)) << i % kWordDepth * kBits : 0;
         settle(loose.present[i / kWordDepth]);
       }
@@ -172,7 +173,8 @@ template <class Operand, int Rows> class TileLoader {
       RC_UNROLL for (int byte = 0; byte < 4 * kWords; byte += Bytes) {
         const Column column = columns[byte / sizeof(T)];
         RC_UNROLL for (int turn = 0; turn < kTurns; ++turn) {
-          staged.words[4 * turn + 4 - kWords + byte / 4] |= read_piece<Bytes>(operand, rows[turn], column) << byte % 4 * 8;
+          staged.words[4 * turn + 4 - kWords + byte / 4] |= read_piece<Bytes>(operand, rows[turn], column)
+                                                            << byte % 4 * 8;
         }
       }
     }
@@ -197,7 +199,8 @@ template <class Operand, int Rows> class TileLoader {
         const T* from = operand.address(rows[turn], column);
         const bool present = operand.holds(rows[turn], column);
         RC_UNROLL for (int word = 0; word < kBandWords; word += kWordsALoad) {
-          read_words<kWordsALoad>(staged.words + turn * kBand + k * kBandWords + word, from + word * kWordDepth, present);
+          read_words<kWordsALoad>(staged.words + turn * kBand + k * kBandWords + word, from + word * kWordDepth,
+                                  present);
         }
       }
     }

@@ -19,14 +19,15 @@ RC_DEVICE u32 shared_address(const u8* pointer) { return u32(__cvta_generic_to_s
 
 // Zeros are written, and nothing is read, unless `present`.
 RC_DEVICE void copy_chunk_async(u8* to, const void* from, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(present ? kChunkBytes : 0)
-               : "memory");
+  asm volatile("{.reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent;}"
+               ::"r"(shared_address(to)), "l"(from), "r"(u32(present)) : "memory");
 }
 
 RC_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-template <int Pending> RC_DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
+template <int Pending> RC_DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
 
 // What is computed from it cannot be moved out of a loop.
 RC_DEVICE u32 thread_index_afresh() {
@@ -40,8 +41,10 @@ RC_DEVICE void settle(u32&) {}
 // Up to four bytes, zero-extended; zero unless `present`. Predicated, since a branch would keep loads from overlapping.
 template <int Bytes> RC_DEVICE u32 load_or_zero(const void* from, bool present, const void*) {
   u32 value = 0;
-#define RC_LOAD(type) \
-  asm("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc." type " %0, [%1];}" : "+r"(value) : "l"(from), "r"(u32(present)))
+#define RC_LOAD(type)                                                            \
+  asm("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc." type " %0, [%1];}" \
+      : "+r"(value)                                                              \
+      : "l"(from), "r"(u32(present)))
   if constexpr (Bytes == 1) RC_LOAD("u8");
   else if constexpr (Bytes == 2) RC_LOAD("u16");
   else RC_LOAD("u32");
@@ -68,7 +71,9 @@ template <class T, bool Tf32> struct MatrixInstruction {
                  : "r"(shared_address(tile) + offset)
                  : "memory");
     if constexpr (Tf32) {  // the tensor cores would truncate, which biases a sum
-      RC_UNROLL for (int i = 0; i < 4; ++i) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(f.at[i]) : "f"(bit_cast<f32>(f.at[i])));
+      RC_UNROLL for (int i = 0; i < 4; ++i) {
+        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(f.at[i]) : "f"(bit_cast<f32>(f.at[i])));
+      }
     }
     return f;
   }

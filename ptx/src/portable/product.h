@@ -58,8 +58,8 @@ template <class Input> class TileProduct {
   u8* const shared = tile_memory<greater(kStages * kStageBytes, Writer::kBytes)>();
 
  public:
-  RC_DEVICE TileProduct(Input& input, const Access& access, const Element* w, const Filter& filter, const Product& product,
-                        const Place& place)
+  RC_DEVICE TileProduct(Input& input, const Access& access, const Element* w, const Filter& filter,
+                        const Product& product, const Place& place)
       : input(input),
         weights{{}, w + place.group * product.columns * filter.row_pitch, filter, product.depth},
         x_loader(input, access, place.row, product.rows),
@@ -74,12 +74,14 @@ template <class Input> class TileProduct {
   RC_DEVICE void sum() { loop<kAny, kAny>(); }
 
   template <class Shape> RC_DEVICE void write(const Parameters<Element, Shape>& parameters, const Place& place) const {
-    Writer(parameters.shape.product, parameters.shape.output, parameters.epilogue, parameters.y, shared).write(core, place);
+    Writer(parameters.shape.product, parameters.shape.output, parameters.epilogue, parameters.y, shared)
+        .write(core, place);
   }
 
  private:
   // Where copies are asynchronous the choices cost little beside a gather, and fp32's loop is long enough to hide them.
-  template <u32 X> static constexpr bool kHasOwnLoop = !kCopiesAsync || (X == kChunks && MatrixInstruction<Element, RC_TF32>::kExists);
+  template <u32 X>
+  static constexpr bool kHasOwnLoop = !kCopiesAsync || (X == kChunks && MatrixInstruction<Element, RC_TF32>::kExists);
 
   RC_DEVICE void multiply(const u8* stage) { core.multiply(stage, stage + kRows * kRowBytes); }
 

@@ -5,11 +5,22 @@
 namespace rc {
 
 // x is C,H,W,N: one row for each (h, w, n), and one column a channel.
+struct ShiftRow {
+  u32 index, h, w;
+  u32 moves;  // all ones, or zero for a pixel that is not shifted
+};
+
+RC_DEVICE ShiftRow shift_row(const Planes& planes, u32 index) {
+  u32 h = index;
+  peel(h, planes.batch);
+  const u32 w = peel(h, planes.width);
+  const bool inner_h = h >= planes.margin_h && h + planes.margin_h < planes.height;
+  const bool inner_w = w >= planes.margin_w && w + planes.margin_w < planes.width.value;
+  return {index, h, w, inner_h && inner_w ? ~0u : 0};
+}
+
 template <class T> struct ShiftedPlanes : InputElements<T> {
-  struct Row {
-    u32 index, h, w;
-    u32 moves;  // all ones, or zero for a pixel that is not shifted
-  };
+  using Row = ShiftRow;
   struct alignas(16) Column {
     u32 channel;
     u32 rows, h, w;  // the shift, which wraps if it is negative
@@ -20,14 +31,7 @@ template <class T> struct ShiftedPlanes : InputElements<T> {
   const Product& product;
   const i32* shifts;  // (h, w) for each channel, no larger than the image
 
-  RC_DEVICE Row row(u32 index) const {
-    u32 h = index;
-    peel(h, planes.batch);
-    const u32 w = peel(h, planes.width);
-    const bool inner_h = h >= planes.margin_h && h + planes.margin_h < planes.height;
-    const bool inner_w = w >= planes.margin_w && w + planes.margin_w < planes.width.value;
-    return {index, h, w, inner_h && inner_w ? ~0u : 0};
-  }
+  RC_DEVICE Row row(u32 index) const { return shift_row(planes, index); }
 
   RC_DEVICE Column column(u32 k) const {
     const auto shift = reinterpret_cast<const Pack<u32, 2>*>(shifts)[lesser(k, product.depth - 1)];
@@ -37,7 +41,8 @@ template <class T> struct ShiftedPlanes : InputElements<T> {
   RC_DEVICE void enter(Row&, u32) const {}
 
   RC_DEVICE bool holds(const Row& row, const Column& column) const {
-    const bool h = row.h + (column.h & row.moves) < planes.height, w = row.w + (column.w & row.moves) < planes.width.value;
+    const bool h = row.h + (column.h & row.moves) < planes.height;
+    const bool w = row.w + (column.w & row.moves) < planes.width.value;
     return h && w && column.channel < product.depth;
   }
 

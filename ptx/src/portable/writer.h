@@ -64,10 +64,13 @@ template <class T, int Rows, int Columns> class TileWriter {
   }
 
   // The band is lines of contiguous outputs. A thread keeps its place along them, and takes every few lines.
-  template <int Width> RC_DEVICE void drain(const Epilogue& chosen, bool along_rows, u32 first_row, const Place& place) const {
-    const u32 length = along_rows ? kBand : Columns, step = along_rows ? kThreads * Width / kBand : kThreads * Width / Columns;
+  template <int Width>
+  RC_DEVICE void drain(const Epilogue& chosen, bool along_rows, u32 first_row, const Place& place) const {
+    const u32 length = along_rows ? kBand : Columns;
+    const u32 step = along_rows ? kThreads * Width / kBand : kThreads * Width / Columns;
     const u32 along = thread_index() * Width & (length - 1);
-    const u32 rows = lesser<u32>(kBand, product.rows - first_row), columns = lesser<u32>(Columns, product.columns - place.column);
+    const u32 rows = lesser<u32>(kBand, product.rows - first_row);
+    const u32 columns = lesser<u32>(Columns, product.columns - place.column);
     if (along >= (along_rows ? rows : columns)) return;
     const u32 first_channel = place.group * product.columns + place.column;
     u32 line = along_rows ? thread_index() * Width / kBand : thread_index() * Width / Columns;

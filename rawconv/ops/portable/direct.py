@@ -21,8 +21,8 @@ _MOST_CHANNEL_LANES = 64
 
 # The cost model, in microseconds on one multiprocessor of an H100.
 _BLOCK_US = 0.3
-_PRODUCT_US = {1: 0.04, _MANY_CHANNELS: 0.06}  # a block's step of depth, by the channels that a thread has
-_PRODUCT_LATENCY_US = 0.15
+_PRODUCT_US = {1: 0.055, _MANY_CHANNELS: 0.085}  # a block's step of depth, by the channels that a thread has
+_PRODUCT_LATENCY_US = {1: 0.04, _MANY_CHANNELS: 0.2}
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Direct(Family[ConvProblem]):
         blocks = sum(map(division.blocks, division.slabs(info)))
         block_us = _BLOCK_US + problem.depth * _PRODUCT_US[division.channels_a_thread]
         busy_us = ceil_div(blocks, info.multiprocessors) * block_us
-        estimate = LAUNCH_US + max(busy_us, problem.depth * _PRODUCT_LATENCY_US)
+        estimate = LAUNCH_US + max(busy_us, problem.depth * _PRODUCT_LATENCY_US[division.channels_a_thread])
         return [
             Candidate({"specialize": 0}, estimate, (division.source(info, False),)),
             Candidate({"specialize": 1}, estimate + LAUNCH_US, (division.source(info, True),), CHUNK_BYTES),

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+import numpy.typing as npt
+
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops import sources
 from rawconv.ops.arguments import C_TYPES, ceil_div, pointer
 from rawconv.ops.family import Algorithm, Buffers, Candidate, Config, Family, Program, Source, Step
 from rawconv.ops.portable import layouts, targets
 from rawconv.ops.portable.layouts import CHUNK_BYTES
-from rawconv.ops.portable.shift import planes, rows_of, upload_shifts
+from rawconv.ops.portable.shift import clipped_shifts, planes, rows_of
 from rawconv.ops.portable.tiles import LAUNCH_US
 from rawconv.problems.shift import ShiftProblem
 from rawconv.runtime.array import DeviceArray
@@ -17,7 +20,7 @@ from rawconv.runtime.device import Device
 from rawconv.runtime.tensor_maps import TensorMap, tensor_map
 
 _PARAMETERS = (
-    "CUtensorMap w, CUtensorMap y_map, const void* x, void* y, const int* shifts, Product product, Planes planes, "
+    "CUtensorMap w, CUtensorMap y_map, const void* x, void* y, const void* moves, Product product, Planes planes, "
     "unsigned items"
 )
 _THREADS = 384
@@ -28,6 +31,8 @@ _STAGING_BYTES = 4 * _SQUARE_BYTES
 _BARRIER_BYTES = 128
 _CHUNK_ELEMENTS = 8
 _MOST_EXTENT = 2**30
+_MOVE = np.dtype([("bytes", "<i8"), ("h", "<i4"), ("w", "<i4")])
+_NOWHERE = -(2**31)  # a shift that no pixel survives
 
 # The cost model, in microseconds on one multiprocessor of an H100, by the tile's width.
 _STEP_US = {256: 0.72, 128: 0.45, 64: 0.35}
@@ -76,6 +81,17 @@ _TILINGS = [_Tiling(tile_k, cluster) for tile_k in _STEP_US for cluster in (2, 1
 _SHIPPED = _Tiling(256, 2)
 
 
+def _moves(problem: ShiftProblem) -> npt.NDArray[np.uint8]:
+    """The kernel's two lists of `Move`: for the pixels that are shifted, and for those that are not."""
+    moves = np.zeros((2, ceil_div(problem.c, _SIDE) * _SIDE), _MOVE)
+    moves["h"][:, problem.c :] = _NOWHERE
+    shift_h, shift_w = clipped_shifts(problem).T
+    moves["h"][0, : problem.c], moves["w"][0, : problem.c] = shift_h, shift_w
+    moves["bytes"][:, : problem.c] = np.arange(problem.c) * rows_of(problem) * problem.itemsize
+    moves["bytes"][0, : problem.c] += (shift_h * problem.size[1] + shift_w) * problem.n * problem.itemsize
+    return moves.view(np.uint8)
+
+
 class HopperShift(Family[ShiftProblem]):
     """Its configurations have `tile_k`, the output channels of a tile, and `cluster`."""
 
@@ -112,7 +128,7 @@ class HopperShift(Family[ShiftProblem]):
         clusters = min(items, device.info.multiprocessors // tiling.cluster)
         launcher = kernel.launcher(clusters * tiling.cluster, _THREADS, tiling.shared_bytes, overlap=True)
         product = layouts.product(rows, problem.k, problem.c, 1, ceil_div(problem.k, tiling.tile_k))
-        shifts = upload_shifts(problem, device)
+        moves = device.array(_moves(problem))
 
         def matrix_map(address: int, shape: tuple[int, int], box_rows: int) -> TensorMap:
             matrix = DeviceArray.at(device, address, (1, *shape), problem.dtype)
@@ -123,7 +139,7 @@ class HopperShift(Family[ShiftProblem]):
             y = (
                 matrix_map(buffers.y, (problem.k, rows), _SIDE) if problem.out_dtype == problem.dtype else w
             )  # unused for fp32
-            addresses = pointer(buffers.x), pointer(buffers.y), pointer(shifts.address)
+            addresses = pointer(buffers.x), pointer(buffers.y), pointer(moves.address)
             return [Step(launcher, (w, y, *addresses, product, planes(problem, buffers.x), items))]
 
         return Program(source.name, bind)

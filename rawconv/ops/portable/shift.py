@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import numpy.typing as npt
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops import sources
@@ -13,7 +14,6 @@ from rawconv.ops.portable import layouts, targets, tiles
 from rawconv.ops.portable.layouts import ALIGNED, MOST_ROWS, WIDE_STORE, Fields
 from rawconv.ops.portable.tiles import Tile
 from rawconv.problems.shift import ShiftProblem
-from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.device import Device
 
 _PARAMETERS = "const void* x, const void* w, void* y, ShiftShape shape, Epilogue epilogue, const int* shifts"
@@ -23,10 +23,10 @@ def rows_of(problem: ShiftProblem) -> int:
     return math.prod(problem.size) * problem.n
 
 
-def upload_shifts(problem: ShiftProblem, device: Device) -> DeviceArray:
+def clipped_shifts(problem: ShiftProblem) -> npt.NDArray[np.int64]:
     """An (h, w) pair for each channel. A shift past the image reads what a shift by its size does: nothing."""
-    limits = np.array(problem.size)
-    return device.array(np.clip(np.column_stack([problem.shift_h, problem.shift_w]), -limits, limits).astype(np.int32))
+    limits = np.array(problem.size, np.int64)
+    return np.clip(np.column_stack([problem.shift_h, problem.shift_w]), -limits, limits).astype(np.int64)
 
 
 def planes(problem: ShiftProblem, address: int) -> Fields:
@@ -72,7 +72,7 @@ class Shift(Family[ShiftProblem]):
         launcher = kernel.launcher(
             _blocks(problem, tile), targets.THREADS, shared=tiles.dynamic_shared(tile, device.info)
         )
-        shifts = upload_shifts(problem, device)
+        shifts = device.array(clipped_shifts(problem).astype(np.int32))
 
         def bind(buffers: Buffers) -> list[Step]:
             tensors = pointer(buffers.x), pointer(buffers.w), pointer(buffers.y)

@@ -34,8 +34,9 @@ TILES = (SQUARE, NARROW, Tile(64, 64), Tile(128, 32))
 # The cost model, in microseconds on one multiprocessor of an H100.
 LAUNCH_US = 2.0
 _BYTES_A_US = 2.6e6 / 132
-_MULTIPLY_US = {"fp16": 0.36, "bf16": 0.36, "int8": 0.36, "tf32": 0.5, "fp32": 1.6}  # a pair of 128-row tiles
-_LOAD_US = {Pattern.CHUNKS: 0.05, Pattern.ACROSS: 0.15, Pattern.WORDS: 0.2, Pattern.ELEMENTS: 0.2}  # 128 rows of words
+_MULTIPLY_US = {"fp16": 0.29, "bf16": 0.29, "int8": 0.32, "tf32": 0.39, "fp32": 1.7}  # a pair of 128-row tiles
+_LOAD_US = {Pattern.CHUNKS: 0.05, Pattern.ACROSS: 0.3, Pattern.WORDS: 0.25, Pattern.ELEMENTS: 0.25}  # 128 rows of words
+_TURN_US = 0.07
 _TURN_LATENCY_US = 0.25
 _START_US = 0.6
 _WRITE_US = 2.0  # a SQUARE tile
@@ -82,13 +83,13 @@ def estimate_us(
     problem: Problem, info: DeviceInfo, tile: Tile, blocks: int, x_access: Fields, w_access: Fields
 ) -> float:
     def load_us(access: Fields, rows: int) -> float:
-        pieces = 4 // problem.itemsize if access["pattern"] == Pattern.ELEMENTS else 1
+        pieces = min(4 // problem.itemsize, 3) if access["pattern"] == Pattern.ELEMENTS else 1
         return _LOAD_US[Pattern(access["pattern"])] * pieces * max(rows, 64) / SQUARE.rows
 
     share = tile.rows * tile.columns / (SQUARE.rows * SQUARE.columns)
     turns = ceil_div(problem.depth, tile_depth(problem.math))
     turn_us = _MULTIPLY_US[problem.math] * share + load_us(x_access, tile.rows) + load_us(w_access, tile.columns)
-    block_us = _START_US + turns * turn_us + _WRITE_US * share
+    block_us = _START_US + turns * (_TURN_US + turn_us) + _WRITE_US * share
     busy_us = max(ceil_div(blocks, info.multiprocessors) * block_us, block_us + turns * _TURN_LATENCY_US)
     return LAUNCH_US + max(busy_us, problem.min_bytes / (_BYTES_A_US * info.multiprocessors))
 
