@@ -14,11 +14,12 @@ from rawconv.errors import ArgumentError, LoadError
 from rawconv.objects.image import CodeObject
 from rawconv.objects.limits import MAX_SEGMENT_BYTES
 from rawconv.objects.lookup import find_kernel
-from rawconv.objects.reader import read_file
+from rawconv.objects.reader import Options, read_file
 from rawconv.objects.variants import Variant, for_target, select_symbols, variants
 
 _MOST_KERNELS_IN_FULL = 16
 _MOST_REASONS = 10
+_LIBRARY_BYTES = 16 << 20
 _SLOW_FILE_BYTES = 128 << 20
 _MAX_BUFFER_BYTES = 4 * MAX_SEGMENT_BYTES
 
@@ -62,7 +63,9 @@ def command(
     # A library makes millions of objects and no cycles, so collecting would only cost time.
     gc.disable()
     click.get_current_context().call_on_close(gc.enable)
-    code_object = _read(file, search_data)
+    requests = (kernel, target, buffer, hex_text, prototype, struct, emit)
+    is_overview = not full and not as_json and all(request is None for request in requests)
+    code_object = _read(file, search_data, is_overview)
     for reason in code_object.unreadable[:_MOST_REASONS]:
         common.note(f"unreadable: {common.safe(reason)}")
     if len(code_object.unreadable) > _MOST_REASONS:
@@ -95,10 +98,14 @@ def command(
         common.note("Name a kernel, or pass --full, to see argument layouts.")
 
 
-def _read(file: str, search_data: bool) -> CodeObject:
-    is_large = os.path.isfile(file) and os.path.getsize(file) > _SLOW_FILE_BYTES
-    with common.progress() if is_large else contextlib.nullcontext() as on_image:
-        return read_file(file, search_data=search_data, mapped=True, on_image=on_image)
+def _read(file: str, search_data: bool, is_overview: bool) -> CodeObject:
+    size = os.path.getsize(file) if os.path.isfile(file) else 0
+    brief = is_overview and size > _LIBRARY_BYTES
+    with common.progress() if size > _SLOW_FILE_BYTES else contextlib.nullcontext() as on_image:
+        code_object = read_file(file, Options(search_data, mapped=True, skip_assembled_ptx=brief, on_image=on_image))
+    if brief and any(image.format == "cubin" for image in code_object.images):
+        common.note("note: PTX that has a cubin of the same target beside it is left out: see --full or --json")
+    return code_object
 
 
 def _print_paragraphs(paragraphs: Iterator[str]) -> None:

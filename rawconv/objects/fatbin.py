@@ -45,6 +45,12 @@ def fatbin_parts(data: memoryview) -> Iterator[Part]:
         position = following
 
 
+def without_assembled_ptx(parts: list[Part]) -> list[Part]:
+    """The parts less each PTX entry that has a cubin of the same target, and so the same kernels, beside it."""
+    assembled = {(_PTX, *part.build[1:]) for part in parts if part.build and part.build[0] == _ELF}
+    return [part for part in parts if part.build not in assembled]
+
+
 def _entry(data: memoryview, position: int) -> tuple[Part, int]:
     """An entry, and the position of the next."""
     kind, header_size, padded_size, packed_size, sm, flags, full_size = unpack(_ENTRY, data, position, "an entry")
@@ -63,4 +69,4 @@ def _entry(data: memoryview, position: int) -> tuple[Part, int]:
         part = Part(place, functools.partial(decompress, method, packed, full_size), full_size, suffix, packed=packed)
     else:
         part = Part(place, payload.toreadonly, suffix=suffix)
-    return part, position + header_size + padded_size
+    return part._replace(build=(kind, sm, suffix)), position + header_size + padded_size

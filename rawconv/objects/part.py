@@ -15,6 +15,7 @@ class Part(NamedTuple):
     suffix: str = ""  # the `a` or `f` that a fatbin records for its target
     optional: bool = False  # it may well hold no GPU code, as an archive's member may
     packed: memoryview | None = None  # a fatbin entry's compressed bytes, by which to know a repeat of it
+    build: tuple[int, int, str] | None = None  # a fatbin entry's kind, SM number and suffix
 
 
 def refusal(place: str, reason: str) -> Part:

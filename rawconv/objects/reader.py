@@ -20,7 +20,6 @@ from rawconv.objects.text import printable
 from rawconv.objects.triton import with_triton_metadata
 
 Readable = str | os.PathLike[str] | bytes | bytearray | memoryview
-_Progress = Callable[[str], None]
 _Fetch = Callable[[], bytes | memoryview]
 
 _HEAD_BYTES = 4096
@@ -62,6 +61,13 @@ _CONTAINERS = (
 )
 
 
+class Options(NamedTuple):
+    search_data: bool = False
+    mapped: bool = False  # quicker, but the file must then outlive the result unchanged
+    skip_assembled_ptx: bool = False  # PTX takes the longest to unpack, and says less than the cubin built from it
+    on_image: Callable[[str], None] | None = None  # told the format and target of each image read
+
+
 class _PastLimitError(FormatError):
     """Ends the whole read, where other faults cost only the image that has them."""
 
@@ -82,23 +88,20 @@ def read(source: Readable | CodeObject, *, search_data: bool = False) -> CodeObj
     if isinstance(source, CodeObject):
         return source
     if isinstance(source, bytes | bytearray | memoryview):
-        return _read_source(memoryview(bytes(source)), "<bytes>", search_data, None)
+        return _read_source(memoryview(bytes(source)), "<bytes>", Options(search_data))
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(f"read takes a path or bytes, not {type(source).__name__}")
     path = os.fsdecode(source)
     if ".version" in path and "\n" in path:
         raise ArgumentError("read takes a str for a path. Pass PTX text as bytes: text.encode()")
-    return read_file(path, search_data=search_data)
+    return read_file(path, Options(search_data))
 
 
-def read_file(
-    path: str, *, search_data: bool = False, mapped: bool = False, on_image: _Progress | None = None
-) -> CodeObject:
-    """`mapped` is quicker, but the file must then outlive the result unchanged. `on_image` is told of each image."""
+def read_file(path: str, options: Options) -> CodeObject:
     origin = printable(path)
     try:
         with open(path, "rb") as file:
-            code_object = _read_source(_source_of(file, origin, mapped), origin, search_data, on_image)
+            code_object = _read_source(_source_of(file, origin, options.mapped), origin, options)
     except FormatError:
         raise
     except (OSError, ValueError) as error:
@@ -132,8 +135,8 @@ def _container_of(head: bytes) -> _Container | None:
     return next((container for container in _CONTAINERS if head.startswith(container.magic)), None)
 
 
-def _read_source(source: Source, origin: str, search_data: bool, on_image: _Progress | None) -> CodeObject:
-    walk = _Walk(len(source), search_data, on_image)
+def _read_source(source: Source, origin: str, options: Options) -> CodeObject:
+    walk = _Walk(len(source), options)
     try:
         walk.visit(source, _Context())
     except FormatError as error:
@@ -161,12 +164,11 @@ class _Context(NamedTuple):
 class _Walk:
     """Descends through containers, collecting the images and the reasons why others cannot be read."""
 
-    def __init__(self, file_size: int, search_data: bool, on_image: _Progress | None) -> None:
+    def __init__(self, file_size: int, options: Options) -> None:
         self.images: list[Image] = []
         self.unreadable: list[str] = []
         self.unsearched = 0
-        self._search_data = search_data
-        self._on_image = on_image
+        self._options = options
         self._units = itertools.count()
         self._allowance = max(limits.MAX_EXPANSION * file_size, limits.EXPANSION_ALLOWANCE)
         self._expanded = 0
@@ -200,8 +202,8 @@ class _Walk:
         suffix = context.suffix if image.format == "cubin" and image.target[-1].isdigit() else ""
         unit = next(self._units) if context.unit is None else context.unit
         self.images.append(Image(image.format, image.target + suffix, image.kernels, data, image.version, unit))
-        if self._on_image:
-            self._on_image(f"{image.format} {image.target}")
+        if self._options.on_image:
+            self._options.on_image(f"{image.format} {image.target}")
 
     def _note(self, path: tuple[str, ...], error: FormatError) -> None:
         if isinstance(error, _PastLimitError):
@@ -218,7 +220,7 @@ class _Walk:
         first = len(self.images)
         self._visit_parts(host.compiled_parts(), inside)
         has_kernels = any(image.kernels for image in self.images[first:])
-        if has_kernels and host.data_size > limits.ALWAYS_SEARCHED_BYTES and not self._search_data:
+        if has_kernels and host.data_size > limits.ALWAYS_SEARCHED_BYTES and not self._options.search_data:
             self.unsearched += host.data_size
         else:
             self._visit_parts(host.embedded_parts(), inside)
@@ -242,7 +244,10 @@ class _Walk:
                 refetch = None
                 if context.decompressed and context.fetch:
                     refetch = functools.partial(_refetch, context.fetch, position, container)
-                self._visit_parts(container.parts(rest), context._replace(path=path, unit=unit), refetch)
+                parts = container.parts(rest)
+                if self._options.skip_assembled_ptx and magic == fatbin.MAGIC and refetch is None:
+                    parts = iter(fatbin.without_assembled_ptx(list(parts)))
+                self._visit_parts(parts, context._replace(path=path, unit=unit), refetch)
                 position += length
             except FormatError as error:
                 self._note(path, error)

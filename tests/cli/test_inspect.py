@@ -73,6 +73,15 @@ def test_many_kernels_get_a_row_each_unless_asked_for_in_full(inspect):
     assert [inspect(text, *args).stdout.count("Pass 4 bytes") for args in ([], ["--full"], ["k1?"])] == [0, 20, 10]
 
 
+def test_a_library_overview_leaves_out_ptx_that_repeats_a_cubin(inspect, monkeypatch):
+    monkeypatch.setattr("rawconv.cli.inspect._LIBRARY_BYTES", 1000)
+    repeated = building.fatbin(targets=("sm_75",))
+    overview = inspect(repeated)
+    assert ("ptx sm_75" in overview.stdout, "is left out" in overview.stderr) == (False, True)
+    assert "ptx sm_75" in inspect(repeated, "--full").stdout
+    assert "ptx sm_75" in inspect(building.fatbin(targets=("sm_80",))).stdout
+
+
 def test_an_unreadable_image_is_a_note(inspect):
     result = inspect(building.fatbin().replace(b"\x7fELF", b"\0ELF", 1), "--json")
     listing = json.loads(result.stdout)
