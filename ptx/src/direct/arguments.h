@@ -36,7 +36,8 @@ struct GatherTiling {
   Divisor plane_sheets;
   Divisor out_d;
   Divisor out_w;
-  Divisor row_chunks;   // 16-byte chunks in a row of the patch
+  int row_chunks;       // 16-byte chunks in a row of the patch
+  Divisor row_threads;  // that share them out
   Divisor filter_d;
   Divisor planes;       // of the patch: one a channel, or one in all when channels are last
   int row_pitch;
@@ -108,6 +109,7 @@ struct BlocksTiling {
   Divisor out_d;
   Divisor slice_bands;
   Divisor warp_blocks;  // blocks of channels that one thread block's warps share out
+  Divisor slabs;        // thread blocks that cover the channels
   Divisor group_filters;
 };
 
@@ -118,6 +120,7 @@ struct BandedTiling {
   int block_samples;
   Divisor tiles_w;
   Divisor tiles_h;
+  Divisor team_threads;
   Divisor chunks;    // 16-byte chunks in a block's channels
   Divisor in_pairs;  // of pixels, in a plane
   Divisor out_pairs;

@@ -28,18 +28,19 @@ struct Part {
 };
 
 RC_DEVICE void build_band(const In* filter, Band& band) {
-  const int output_row = lane_index() / kQuad / 2, output_column = lane_index() / kQuad % 2;
+  const int output_row = lane_index() / kQuad / 2;
+  const bool second_column = lane_index() / kQuad % 2;
   RC_UNROLL for (int row_step = 0; row_step < kRowSteps; ++row_step) {
     const int down = row_step * kQuad + lane_index() % kQuad - output_row * STRIDE_H;
     const bool is_row = down % DILATION_H == 0 && within(down / DILATION_H, BAND_H);
+    const In* row = filter + (is_row ? down / DILATION_H * FILTER_W : 0);
+    const auto weight = [&](int across) -> u32 {
+      return across % DILATION_W == 0 && within(across / DILATION_W, FILTER_W) ? row[across / DILATION_W].bits : 0;
+    };
+    const auto pair = [&](int across) { return permute_bytes(weight(across), weight(across + 1), kLowHalves); };
     RC_UNROLL for (int word = 0; word < 2 * kColumnSteps; ++word) {
-      u32 pair[2] = {};
-      RC_UNROLL for (int i = 0; i < 2; ++i) {
-        const int across = 2 * word + i - output_column * STRIDE_W;
-        const bool is_tap = is_row && across % DILATION_W == 0 && within(across / DILATION_W, FILTER_W);
-        if (is_tap) pair[i] = filter[down / DILATION_H * FILTER_W + across / DILATION_W].bits;
-      }
-      band[row_step][word / 2][word % 2] = {permute_bytes(pair[0], pair[1], kLowHalves)};
+      const u32 first = pair(2 * word), second = pair(2 * word - STRIDE_W);
+      band[row_step][word / 2][word % 2] = Operand::of(is_row ? second_column ? second : first : 0);
     }
   }
 }
@@ -52,24 +53,25 @@ RC_DEVICE Operand pair_at(const RowWords& row, int column) {
     words[i] = column + i >= kWindowW || is_padding(column + i) ? 0 : row[at / LOAD][at % LOAD / 2];
     selector |= (0x10 + 0x22 * (2 * i + at % LOAD % 2)) << 8 * i;
   }
-  return {permute_bytes(words[0], words[1], selector)};
+  return Operand::of(permute_bytes(words[0], words[1], selector));
 }
 
 RC_DEVICE void add_tile(const Shape& shape, const In* plane, Place at, bool wanted, const Band& band, Accumulator (&sums)[kPairs]) {
   const int top = at.row * STRIDE_H - shape.pad_h + lane_index() % kQuad, left = at.column * STRIDE_W - PAD_W - kLead;
+  const In* corner = plane + (top * shape.in_w + left);
   RowWords rows[kRowSteps + STRIDE_H];
   RC_UNROLL for (int step = 0; step < kRowSteps + STRIDE_H; ++step) {
     const int row = top + step * kQuad;
-    load_row<true>(shape, plane + (row * shape.in_w + left), left, wanted && within(row, shape.in_h), rows[step]);
+    load_row<true>(shape, corner + step * kQuad * shape.in_w, left, wanted && within(row, shape.in_h), rows[step]);
   }
+  // By column of the window, so that the products which share a fragment follow each other.
   RC_UNROLL for (int row_step = 0; row_step < kRowSteps; ++row_step) {
-    RC_UNROLL for (int step = 0; step < kColumnSteps; ++step) {
-      RC_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
-        const RowWords &upper = rows[row_step], &lower = rows[row_step + STRIDE_H];
-        const int column = 2 * pair * STRIDE_W + 4 * step;
-        const Operand pixels[4] = {pair_at(upper, column), pair_at(lower, column), pair_at(upper, column + 2),
-                                   pair_at(lower, column + 2)};
-        sums[pair].add(pixels, band[row_step][step]);
+    const RowWords &upper = rows[row_step], &lower = rows[row_step + STRIDE_H];
+    RC_UNROLL for (int column = 0; column < kWindowW; column += 2) {
+      const Operand pixels[4] = {pair_at(upper, column), pair_at(lower, column), pair_at(upper, column + 2), pair_at(lower, column + 2)};
+      RC_UNROLL for (int step = 0; step < kColumnSteps; ++step) {
+        const int start = column - 4 * step, pair = start / (2 * STRIDE_W);
+        if (start >= 0 && start % (2 * STRIDE_W) == 0 && pair < kPairs) sums[pair].add(pixels, band[row_step][step]);
       }
     }
   }
@@ -88,10 +90,11 @@ RC_DEVICE bool keep_tile(const Shape& shape, const Epilogue& epilogue, const Acc
       found_nan |= sum != sum;
     }
     const int row = at.row + half * kQuad;
+    Out* const first = plane + (row * shape.out_w + at.column);
     RC_UNROLL for (int column = 0; column < TILE_W; column += STORE) {
       const Packed<Out, STORE> packed(results[half] + column);
       const bool inside = wanted && row < shape.out_h && at.column + column < shape.out_w;
-      if (inside) packed.store_shared(plane + (row * shape.out_w + at.column + column));
+      if (inside) packed.store_shared(first + column);
     }
   }
   return found_nan;
@@ -165,13 +168,17 @@ RC_KERNEL(THREADS, MIN_BLOCKS) direct_banded(const In* x, const In* w, Out* y, E
   const int output_at = tiling.output_at + (CHANNELS_LAST ? 0 : misalignment(y + first_plane * outputs));
   const int weights_at = tiling.weights_at + misalignment(w + first_channel * taps);
 
+  // With channels first, a team of warps copies each sample's planes.
+  u32 team = thread_index();
+  const int team_threads = tiling.team_threads.value, in_team = split(team, tiling.team_threads), teams = THREADS / team_threads;
+
   fetch_run(weights_at, w + first_channel * taps, tiling.block_channels * taps, thread_index(), THREADS);
   if constexpr (CHANNELS_LAST) {
     transpose_in(shape, tiling, part, x);
   } else {
-    RC_ROLLED for (int sample = 0; sample < part.samples; ++sample) {
+    RC_ROLLED for (int sample = team; sample < part.samples; sample += teams) {
       const In* run = x + (first_plane + i64(sample) * shape.groups) * inputs;
-      fetch_run(input_at + sample * tiling.in_sample_pitch, run, tiling.block_channels * inputs, thread_index(), THREADS);
+      fetch_run(input_at + sample * tiling.in_sample_pitch, run, tiling.block_channels * inputs, in_team, team_threads);
     }
   }
   await_chunks();
@@ -203,9 +210,9 @@ RC_KERNEL(THREADS, MIN_BLOCKS) direct_banded(const In* x, const In* w, Out* y, E
   if constexpr (CHANNELS_LAST) {
     transpose_out(shape, tiling, part, y);
   } else {
-    RC_ROLLED for (int sample = 0; sample < part.samples; ++sample) {
+    RC_ROLLED for (int sample = team; sample < part.samples; sample += teams) {
       Out* run = y + (first_plane + i64(sample) * shape.groups) * outputs;
-      store_run(run, output_at + sample * tiling.out_sample_pitch, tiling.block_channels * outputs, thread_index(), THREADS);
+      store_run(run, output_at + sample * tiling.out_sample_pitch, tiling.block_channels * outputs, in_team, team_threads);
     }
   }
 }

@@ -16,13 +16,16 @@ constexpr int kPass = kUnit * kWarps;    // a block's
 // With direct channels-first stores, a lane gets this many pixels in a row. More would make the gathers conflict.
 constexpr int kPixelRun = !CHANNELS_LAST && !STAGED ? lesser(kLanePixels, 4) : 1;
 
+// STAGED is how many channels go to shared memory in one store: 2 if they are last and even in number, else 1.
+constexpr int kStagedRun = greater(STAGED, 1);
+
 using Results = u32[kLanePixels][2 * CHANNEL_TILES];
 
 RC_DEVICE int pixel_in_unit(int slot) {
   return slot / kPixelRun * (8 * kPixelRun) + lane_index() / kQuad * kPixelRun + slot % kPixelRun;
 }
 
-RC_DEVICE int channel_of(int slot) { return channel_in_slab<kLaneChannels>(slot / 2, lane_index() % kQuad * 2 + slot % 2); }
+RC_DEVICE int channel_of(int slot) { return channel_in_slab(slot / 2, lane_index() % kQuad * 2 + slot % 2); }
 
 using Entries = Pack<u32, kLanePieces>;
 
@@ -35,7 +38,7 @@ RC_DEVICE void add_step(const Entries& entries, const int (&windows)[kLanePixels
   Operand pixels[PIXEL_TILES][4];
   RC_UNROLL for (int slot = 0; slot < kLanePixels; ++slot) {
     RC_UNROLL for (int half = 0; half < 2; ++half) {
-      pixels[slot / 2][2 * half + slot % 2] = Operand::of_input(gather(windows[slot], entries.at + half * kParts));
+      pixels[slot / 2][2 * half + slot % 2] = Operand::of(gather(windows[slot], entries.at + half * kParts));
     }
   }
   multiply_step(step, pixels, sums);
@@ -109,11 +112,11 @@ RC_DEVICE void store_staged(const GatherTiling& tiling, const Destination& to, c
   const int pixel_pitch = CHANNELS_LAST ? tiling.stage_pitch : sizeof(Out);
   const int channel_pitch = CHANNELS_LAST ? sizeof(Out) : tiling.stage_pitch;
   sync_block();
-  RC_UNROLL for (int channel = 0; channel < 2 * CHANNEL_TILES; ++channel) {
+  RC_UNROLL for (int channel = 0; channel < 2 * CHANNEL_TILES; channel += kStagedRun) {
     if (CHANNELS_LAST && channel_of(channel) >= to.channels) continue;
     const int line = stage + channel_of(channel) * channel_pitch + warp * kUnit * pixel_pitch;
     RC_UNROLL for (int pixel = 0; pixel < kLanePixels; ++pixel) {
-      Packed<Out, 1>(&results[pixel][channel]).store_shared(&shared_at<Out>(line + pixel_in_unit(pixel) * pixel_pitch));
+      Packed<Out, kStagedRun>(&results[pixel][channel]).store_shared(&shared_at<Out>(line + pixel_in_unit(pixel) * pixel_pitch));
     }
   }
   sync_block();

@@ -51,14 +51,17 @@ class Patch {
   }
 
   RC_DEVICE void fetch() const {
-    RC_ROLLED for (u32 index = thread_index(); index < rows * tiling.row_chunks.value; index += THREADS) {
+    RC_ROLLED for (u32 index = thread_index(); index < rows * tiling.row_threads.value; index += THREADS) {
       u32 rest = index;
-      const int along = split(rest, tiling.row_chunks) * kChunk;
+      int along = split(rest, tiling.row_threads) * kChunk;
       const Row row = locate(rest);
-      const int source = ((row.start + left) & -kChunk) + along;
-      const bool has_data = row.inside && source + kChunk > row.start && source < row.start + row_bytes;
-      const int bytes = has_data ? lesser(row.start + row_bytes - source, kChunk) : 0;
-      fetch_chunk((row.target & -kChunk) + along, base + u32(has_data ? source : 0), bytes);
+      const int first = (row.start + left) & -kChunk, end = row.inside ? row.start + row_bytes : first;
+#pragma unroll 2
+      for (; along < tiling.row_chunks * kChunk; along += tiling.row_threads.value * kChunk) {
+        const int source = first + along;
+        const bool has_data = source + kChunk > row.start && source < end;
+        fetch_chunk((row.target & -kChunk) + along, base + u32(has_data ? source : 0), has_data ? lesser(end - source, kChunk) : 0);
+      }
     }
   }
 
@@ -66,7 +69,7 @@ class Patch {
   RC_DEVICE void await() const {
     await_chunks();
     if (!tiling.clear_margin || left >= 0) return;
-    const int fetched = tiling.row_chunks.value * kChunk;
+    const int fetched = tiling.row_chunks * kChunk;
     RC_ROLLED for (u32 index = thread_index(); index < rows; index += THREADS) {
       const int target = locate(index).target, data = target - left;
       if (data - (target & -kChunk) >= fetched) continue;

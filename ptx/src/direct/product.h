@@ -5,13 +5,13 @@
 
 namespace rc {
 
-#define RC_MMA(shape_and_types, kind, d, a0, a1, a2, a3, b0, b1)                                                  \
+// The host defines SPLIT_FP32 for fp32 inputs that may not be rounded to tf32.
+#define RC_MMA(shape_and_types, kind, d, a, b, a_part, b_part)                                                        \
   asm volatile("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : kind(d[0]), kind(d[1]), kind(d[2]), kind(d[3])                                                            \
-      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
-#define RC_MMA_TF32(d, a, b, a_part, b_part)                                                                      \
-  RC_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f", d, a[0].a_part, a[1].a_part, a[2].a_part, a[3].a_part,        \
-         b[0].b_part, b[1].b_part)
+               : kind(d[0]), kind(d[1]), kind(d[2]), kind(d[3])                                                       \
+               : "r"(a[0].part[a_part]), "r"(a[1].part[a_part]), "r"(a[2].part[a_part]), "r"(a[3].part[a_part]),      \
+                 "r"(b[0].part[b_part]), "r"(b[1].part[b_part]))
+#define RC_MMA_TF32(...) RC_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f", __VA_ARGS__)
 
 // Adds half of tf32's last place; the matrix unit then drops the low bits. Rounding toward zero keeps the largest
 // numbers finite, and a NaN comes out quiet, so that dropping bits cannot turn it into an infinity.
@@ -25,16 +25,14 @@ RC_DEVICE u32 nudge_to_tf32(f32 value) {
 
 // fp32 as the sum of two tf32 numbers.
 struct Operand {
-  u32 high;
-  u32 low;
+  enum { kHigh, kLow, kParts };
+  u32 part[kParts];
 
-  static RC_DEVICE u32 for_keeping(u32 weights) { return weights; }
-  static RC_DEVICE Operand of_weights(u32 bits) { return of_input(bits); }
-  static RC_DEVICE Operand of_input(u32 bits) {
+  static RC_DEVICE Operand of(u32 bits) {
     constexpr u32 kTf32Bits = 0xffffe000, kHalfPlace = 0x1000;
     const f32 value = bit_cast<f32>(bits);
     const u32 high = nudge_to_tf32(value) & kTf32Bits;
-    return {high, bit_cast<u32>(value - bit_cast<f32>(high)) + kHalfPlace};
+    return {{high, bit_cast<u32>(value - bit_cast<f32>(high)) + kHalfPlace}};
   }
 };
 
@@ -43,11 +41,11 @@ struct Accumulator {
   f32 small[4] = {};
 
   RC_DEVICE void add(const Operand (&a)[4], const Operand (&b)[2]) {
-    RC_MMA_TF32(small, a, b, low, high);
-    RC_MMA_TF32(small, a, b, high, low);
+    RC_MMA_TF32(small, a, b, Operand::kLow, Operand::kHigh);
+    RC_MMA_TF32(small, a, b, Operand::kHigh, Operand::kLow);
     // The matrix unit truncates as it adds, so the large terms are summed outside it.
     f32 term[4] = {};
-    RC_MMA_TF32(term, a, b, high, high);
+    RC_MMA_TF32(term, a, b, Operand::kHigh, Operand::kHigh);
     RC_UNROLL for (int i = 0; i < 4; ++i) large[i] += term[i];
   }
 
@@ -61,23 +59,20 @@ struct Accumulator {
 #else
 
 struct Operand {
-  u32 bits;
+  enum { kWhole, kParts };
+  u32 part[kParts];
 
-  static RC_DEVICE u32 for_keeping(u32 weights) { return of_input(weights).bits; }
-  static RC_DEVICE Operand of_weights(u32 kept) { return {kept}; }
-  static RC_DEVICE Operand of_input(u32 bits) { return {same<In, f32> ? nudge_to_tf32(bit_cast<f32>(bits)) : bits}; }
+  static RC_DEVICE Operand of(u32 bits) { return {{same<In, f32> ? nudge_to_tf32(bit_cast<f32>(bits)) : bits}}; }
 };
 
 template <class T> struct PlainAccumulator {
   Sum<T> sums[4] = {};
 
   RC_DEVICE void add(const Operand (&a)[4], const Operand (&b)[2]) {
-#define RC_MMA_PACKED(shape_and_types, kind) \
-  RC_MMA(shape_and_types, kind, sums, a[0].bits, a[1].bits, a[2].bits, a[3].bits, b[0].bits, b[1].bits)
-    if constexpr (same<T, f16>) RC_MMA_PACKED("m16n8k16.row.col.f32.f16.f16.f32", "+f");
-    if constexpr (same<T, bf16>) RC_MMA_PACKED("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
-    if constexpr (same<T, i8>) RC_MMA_PACKED("m16n8k32.row.col.s32.s8.s8.s32", "+r");
-    if constexpr (same<T, f32>) RC_MMA_TF32(sums, a, b, bits, bits);
+    if constexpr (same<T, f16>) RC_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f", sums, a, b, 0, 0);
+    if constexpr (same<T, bf16>) RC_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f", sums, a, b, 0, 0);
+    if constexpr (same<T, i8>) RC_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r", sums, a, b, 0, 0);
+    if constexpr (same<T, f32>) RC_MMA_TF32(sums, a, b, 0, 0);
   }
 
   RC_DEVICE Sum<T> sum(int i) const { return sums[i]; }

@@ -75,7 +75,7 @@ RC_DEVICE void multiply_chunks(const Chunks& chunks, int load, Sums& sums) {
         if constexpr (CHANNELS_LAST) word = chunks[slot][2 * step + half];
         else if constexpr (kWordLength == 1) word = chunks[half][slot];
         else word = permute_bytes(chunks[2 * half][slot / 2], chunks[2 * half + 1][slot / 2], slot % 2 ? kHighHalves : kLowHalves);
-        pixels[slot / 2][2 * half + slot % 2] = Operand::of_input(word);
+        pixels[slot / 2][2 * half + slot % 2] = Operand::of(word);
       }
     }
     multiply_step(load * kLoadSteps + step, pixels, sums);

@@ -14,6 +14,12 @@ constexpr int kPieceLength = PIECE_BYTES / sizeof(In);
 // With direct channels-last stores, a lane gets this many channels in a row.
 constexpr int kLaneChannels = CHANNELS_LAST && !STAGED ? lesser<int>(2 * CHANNEL_TILES, kChunk / sizeof(Out)) : 2;
 
+// The columns are shuffled so that a lane's sums for a pixel come in such runs, and a quad's runs adjoin.
+RC_DEVICE constexpr int channel_in_slab(int tile, int column) {
+  constexpr int kTiles = kLaneChannels / 2;
+  return tile / kTiles * (kQuad * kLaneChannels) + column / 2 * kLaneChannels + tile % kTiles * 2 + column % 2;
+}
+
 struct Piece {
   u32 run;
   int first;  // its first element's place in the run; negative in the lead
@@ -75,7 +81,7 @@ RC_DEVICE void keep_weights(const GatherTiling& tiling, const In* w, int channel
     RC_UNROLL for (int lane_piece = 0; lane_piece < kLanePieces; ++lane_piece) {
       const Piece piece(tiling, step, lane_piece, lane % kQuad);
       RC_UNROLL for (int tile = 0; tile < CHANNEL_TILES; ++tile) {
-        const int channel = slab * kSlab + channel_in_slab<kLaneChannels>(tile, lane / kQuad);
+        const int channel = slab * kSlab + channel_in_slab(tile, lane / kQuad);
         const In* source = w + (channel * filter_length + int(piece.run) * tiling.run_length + piece.first);
         RC_UNROLL for (int element = 0; element < kPieceLength; ++element) {
           u32 weight;

@@ -33,7 +33,7 @@ _MOST_STEPS = 16  # each takes two registers of weights
 _MOST_LOADED = 64  # registers of input
 _BLOCK_CHANNELS = (1, 2, 4, 8, 16, 32, 64)
 _SHARED_LIMIT = 112 * 1024  # leaves two blocks on a multiprocessor
-_REGISTERS = 128
+_REGISTERS = 96
 
 
 class _Kernel(NamedTuple):
@@ -67,12 +67,12 @@ class Banded(DirectFamily):
         channels_last = problem.layout == "nhwc"
         fewest = CHUNK // _ITEM if channels_last else 1
         slabs = [channels for channels in _BLOCK_CHANNELS if channels >= fewest and problem.c % channels == 0]
-        for window, channels, warps in itertools.product(_windows(shape), slabs, (4, 8)):
+        for window, channels, warps in itertools.product(_windows(shape), slabs, (4, 8, 16)):
             kernel = _Kernel(channels_last, window, math.gcd(shape.in_w, 2), math.gcd(shape.out_w, 2), warps)
             plane_tiles = ceil_div(shape.out_h, _TILE_H) * ceil_div(shape.out_w, window.tile_w)
             filling = {max(1, QUADS // plane_tiles), QUADS // math.gcd(QUADS, plane_tiles)}
-            for samples, specialize in itertools.product(sorted({min(n, problem.n) for n in filling}), (0, 1)):
-                if layout := _layout(problem, shape, info, kernel, channels, samples, specialize):
+            for samples in sorted({min(n * rounds, problem.n) for n in filling for rounds in (1, 2)}):
+                if layout := _layout(problem, shape, info, kernel, channels, samples):
                     yield layout
 
     def prebuilt(self) -> Sequence[Source]:
@@ -138,7 +138,7 @@ def _planes(
 
 
 def _layout(
-    problem: ConvProblem, shape: Shape, info: DeviceInfo, kernel: _Kernel, channels: int, samples: int, specialize: int
+    problem: ConvProblem, shape: Shape, info: DeviceInfo, kernel: _Kernel, channels: int, samples: int
 ) -> Layout | None:
     if samples * channels * (shape.in_pixels + shape.out_pixels) * _ITEM > _SHARED_LIMIT or channels < kernel.warps / 2:
         return None
@@ -156,6 +156,7 @@ def _layout(
         "block_samples": samples,
         "tiles_w": By(tiles_w),
         "tiles_h": By(tiles_h),
+        "team_threads": By(threads // math.gcd(samples, kernel.warps)),
         "chunks": By(ceil_div(channels * _ITEM, CHUNK)),
         "in_pairs": By(ceil_div(shape.in_pixels, 2)),
         "out_pairs": By(ceil_div(shape.out_pixels, 2)),
@@ -171,12 +172,12 @@ def _layout(
         "channels": channels,
         "samples": samples,
         "warps": kernel.warps,
-        "specialize": specialize,
+        "specialize": 1,
     }
 
     steps, loads, stores = math.prod(_steps(shape)), _loads(shape, window), 2 * window.tile_w // kernel.store
     rounds, matrix = ceil_div(samples * tiles_h * tiles_w, QUADS), steps * window.tile_w // 2
-    per_channel = 12 * steps + rounds * (4 * matrix + 2 * loads + 3 * stores + (50 if specialize else 150))
+    per_channel = 12 * steps + rounds * (4 * matrix + 2 * loads + 3 * stores + 50)
     wavefronts = 4 * steps + rounds * (loads * inputs.passes + stores * outputs.passes)
     copies = problem.tensor_bytes / (WARP * CHUNK)
     segment = channels * _ITEM * (1 if kernel.channels_last else shape.out_pixels)

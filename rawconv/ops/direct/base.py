@@ -4,7 +4,7 @@ import hashlib
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import ClassVar
 
 from rawconv.drivers.backend import DeviceInfo
@@ -17,6 +17,7 @@ from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.device import Device
 
 CHUNK = 16  # bytes in the widest access, and so the tensors' alignment
+SHIPPED_TYPES = ("fp16", "bf16")
 _OLDEST_SM = 80
 _OVERLAP_SM = 90  # the first whose launches can overlap
 _OFFSET_LIMIT = 2**30  # half of what offsets hold, since tiles overhang the tensors
@@ -93,16 +94,18 @@ class DirectFamily(Family[ConvProblem]):
             return "a sample or the weights take 1 GiB or more"
         if reason := self.shape_refusal(problem, shape_of(problem)):
             return reason
-        if next(self.fitting(problem, info), None) is None:
+        if not self.fitting(problem, info):
             return "no tile of it fits the device"
         return None
 
     def candidates(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Candidate]:
         room = {True: _OFFERED_PREBUILT, False: _OFFERED}
+        can_overlap = sources.sm_number(info) >= _OVERLAP_SM
         offered = []
         for layout in self.fitting(problem, info):
-            source = self.source_of(problem, layout, info, sizes=False)
-            offered.append((estimate_us(layout.work, info, _overlaps(source)), layout, source in self.shipped))
+            general = None if layout.config["specialize"] else self.source_of(problem, layout, info)
+            overlaps = _overlaps(general) if general else can_overlap
+            offered.append((estimate_us(layout.work, info, overlaps), layout, general in self.shipped))
         candidates = []
         for estimate, layout, ships in sorted(offered, key=lambda offer: offer[0]):
             if room[ships]:
@@ -138,21 +141,34 @@ class DirectFamily(Family[ConvProblem]):
     def shipped(self) -> frozenset[Source]:
         return frozenset(self.prebuilt())
 
-    def source_of(self, problem: ConvProblem, layout: Layout, info: DeviceInfo, sizes: bool = True) -> Source:
-        """With `sizes` false, a specialized source has only a mark where its sizes would be, which is quicker."""
+    def source_of(self, problem: ConvProblem, layout: Layout, info: DeviceInfo) -> Source:
         ties_away = problem.rounding == "away" and problem.out_dtype.startswith("int")
         source = layout.variant.source(problem.math, problem.out_dtype, problem.activation, ties_away)
         if layout.config["specialize"]:
-            source = _specialized(source, problem, layout) if sizes else replace(source, prelude="sizes")
+            source = _specialized(source, problem, layout)
         twin = overlapping(source)
         usable = sources.sm_number(info) >= _OVERLAP_SM and (twin in self.shipped or source not in self.shipped)
         return twin if usable else source
 
-    def fitting(self, problem: ConvProblem, info: DeviceInfo) -> Iterator[Layout]:
-        for layout in self.layouts(problem, shape_of(problem), info):
-            fits_grid = all(blocks <= most for blocks, most in zip(layout.grid, info.max_grid, strict=False))
-            if fits_grid and layout.shared <= info.max_shared and layout.count < _OFFSET_LIMIT:
-                yield layout
+    def fitting(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Layout]:
+        return _fitting(self, problem, info)
+
+
+@lru_cache(maxsize=16)
+def _fitting(family: DirectFamily, problem: ConvProblem, info: DeviceInfo) -> Sequence[Layout]:
+    """Remembered, as one plan asks three times."""
+    return [
+        layout
+        for layout in family.layouts(problem, shape_of(problem), info)
+        if all(blocks <= most for blocks, most in zip(layout.grid, info.max_grid, strict=False))
+        and layout.shared <= info.max_shared
+        and layout.count < _OFFSET_LIMIT
+    ]
+
+
+def specializations(problem: ConvProblem, ships: bool) -> tuple[int, ...]:
+    """Sizes at run time are slower, so they are offered only where that may save compiling."""
+    return (0, 1) if ships and problem.dtype == problem.out_dtype and problem.dtype in SHIPPED_TYPES else (1,)
 
 
 def round_up(number: int, to: int) -> int:

@@ -8,15 +8,25 @@ from typing import NamedTuple
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops.arguments import ELEMENT_SIZES, ceil_div
 from rawconv.ops.direct import stencil
-from rawconv.ops.direct.base import CHUNK, By, DirectFamily, Layout, Variant, overlapping
+from rawconv.ops.direct.base import (
+    CHUNK,
+    SHIPPED_TYPES,
+    By,
+    DirectFamily,
+    Layout,
+    Variant,
+    overlapping,
+    specializations,
+)
 from rawconv.ops.direct.cost import LINE, QUAD, QUADS, SECTOR, WARP, Work, launch_bounds, resident_blocks, store_traffic
-from rawconv.ops.direct.reduction import STEP_BYTES
+from rawconv.ops.direct.reduction import step_weight_bytes
 from rawconv.ops.direct.shape import Shape
 from rawconv.ops.direct.stencil import Window
 from rawconv.ops.family import Source
 from rawconv.problems.conv import ConvProblem
 
 _WARPS = 4
+_ROUNDS = (0, 1, 2, 4)  # tiles for each quad; 0 stands for as many as leave one wave of blocks
 _LANE_WORDS = (1, 2, 4)
 _FEWEST_DENSE_CHANNELS = 5
 _MOST_FILTERS = 64
@@ -39,14 +49,14 @@ class _Kernel(NamedTuple):
         return ceil_div(self.window.band_h * self.window.filter_w * self.lane_words, 2)
 
     def matrix_instructions(self, math: str) -> int:
-        return self.band_steps * self.window.outputs // 2 * self.channel_tiles * (3 if math == "fp32" else 1)
+        return self.band_steps * self.window.outputs * self.channel_tiles // 2 * (3 if math == "fp32" else 1)
 
     def registers(self, math: str) -> int | None:
         window = self.window
         sums = 2 * window.outputs * self.channel_tiles * (2 if math == "fp32" else 1)
         transposed = not self.channels_last and ELEMENT_SIZES[math] < 4
         held = window.height * (window.width + 2 * transposed * (window.filter_w > 1)) * self.lane_words
-        operands = 2 * window.outputs * (3 if math == "fp32" else 1)
+        operands = held if math == "fp32" else transposed * held * 2 // window.height
         return stencil.register_cap(sums + held + operands + 2 * self.channel_tiles + 28, _REGISTER_CAPS)
 
     def variant(self, registers: int) -> Variant:
@@ -58,6 +68,15 @@ class _Kernel(NamedTuple):
         defines = self.window.defines() | launch_bounds(_WARPS * WARP, registers)
         defines |= {name.upper(): int(value) for name, value in self._asdict().items() if name != "window"}
         return Variant("blocks", tag, tuple(defines.items()))
+
+
+# For up to 16 channels in and out, through 1 x 1 and 3 x 3 filters that keep the size.
+_SHIPPED = (
+    _Kernel(True, Window(4, 1, 1, 1), 2, 2),
+    _Kernel(True, Window(8, 1, 3, 3, pad_w=1), 2, 2),
+    _Kernel(False, Window(1, 8, 1, 1), 2, 2, 8, 8),
+    _Kernel(False, Window(2, 8, 3, 3, pad_w=1), 2, 2, 8, 8),
+)
 
 
 class Blocks(DirectFamily):
@@ -79,21 +98,15 @@ class Blocks(DirectFamily):
             if registers is None or kernel.matrix_instructions(problem.math) > _MOST_UNROLLED:
                 continue
             can_stack = shape.filter_h > 1 and shape.out_w > QUADS * kernel.window.tile_w
-            for stacked, specialize in itertools.product((0, 1) if can_stack else (0,), (0, 1)):
-                if layout := _layout(problem, shape, info, kernel, registers, stacked, specialize):
+            modes = specializations(problem, kernel in _SHIPPED)
+            for stacked, rounds, specialize in itertools.product((0, 1) if can_stack else (0,), _ROUNDS, modes):
+                if layout := _layout(problem, shape, info, kernel, registers, stacked, rounds, specialize):
                     yield layout
 
     def prebuilt(self) -> Sequence[Source]:
-        """For up to 16 channels in and out, through 1 x 1 and 3 x 3 filters that keep the size."""
-        kernels = (
-            _Kernel(True, Window(8, 1, 1, 1), 2, 2),
-            _Kernel(True, Window(8, 1, 3, 3, pad_w=1), 2, 2),
-            _Kernel(False, Window(1, 8, 1, 1), 2, 2, 8, 8),
-            _Kernel(False, Window(1, 8, 3, 3, pad_w=1), 2, 2, 8, 8),
-        )
         shipped = [
             kernel.variant(registers).source(dtype, dtype)
-            for kernel, dtype in itertools.product(kernels, ("fp16", "bf16"))
+            for kernel, dtype in itertools.product(_SHIPPED, SHIPPED_TYPES)
             if (registers := kernel.registers(dtype))
         ]
         return [*shipped, *map(overlapping, shipped)]
@@ -110,9 +123,9 @@ def _channel_blocks(problem: ConvProblem, shape: Shape) -> Iterator[tuple[int, i
         inputs = _inputs(problem, lane_words)
         if shape.groups > 1:
             tiles = inputs // 8
-            suits = shape.c == shape.k and inputs % shape.c == 0 and 0 < tiles <= 4
+            suits = shape.c == shape.k and inputs % shape.c == 0 and 2 <= tiles <= 4
         else:
-            tiles = 1 << (ceil_div(shape.k, 8) - 1).bit_length()
+            tiles = 2 << (ceil_div(shape.k, 16) - 1).bit_length()
             suits = max(inputs // 2 + 1, _FEWEST_DENSE_CHANNELS) <= shape.c <= inputs and shape.k <= _MOST_FILTERS
         if suits and problem.layout == "nhwc":
             suits = problem.c % (inputs // QUAD) == 0 and problem.k % _lane_outputs(problem, tiles) == 0
@@ -121,7 +134,7 @@ def _channel_blocks(problem: ConvProblem, shape: Shape) -> Iterator[tuple[int, i
 
 
 def _lane_outputs(problem: ConvProblem, channel_tiles: int) -> int:
-    return min(2 * channel_tiles, CHUNK // problem.out_itemsize)
+    return min(channel_tiles, CHUNK // problem.out_itemsize)
 
 
 def _kernels(problem: ConvProblem, shape: Shape) -> Iterator[_Kernel]:
@@ -129,7 +142,7 @@ def _kernels(problem: ConvProblem, shape: Shape) -> Iterator[_Kernel]:
     for window, (lane_words, tiles) in itertools.product(
         stencil.windows(shape, (1, 2, 4, 7, 8), (1, 2, 4, 8), whole_rows=False), _channel_blocks(problem, shape)
     ):
-        if window.outputs % 2:
+        if window.height >= WARP:
             continue
         load = 1 if channels_last else math.gcd(shape.in_w, window.tile_w * shape.stride_w, CHUNK // problem.itemsize)
         store = 1 if channels_last else math.gcd(shape.out_w, window.tile_w, CHUNK // problem.out_itemsize)
@@ -139,13 +152,20 @@ def _kernels(problem: ConvProblem, shape: Shape) -> Iterator[_Kernel]:
 
 
 def _layout(
-    problem: ConvProblem, shape: Shape, info: DeviceInfo, kernel: _Kernel, registers: int, stacked: int, specialize: int
+    problem: ConvProblem,
+    shape: Shape,
+    info: DeviceInfo,
+    kernel: _Kernel,
+    registers: int,
+    stacked: int,
+    rounds: int,
+    specialize: int,
 ) -> Layout | None:
     window, threads = kernel.window, _WARPS * WARP
     channel_blocks = ceil_div(problem.c, _inputs(problem, kernel.lane_words))
     warp_blocks = math.gcd(channel_blocks, _WARPS) if kernel.channels_last else 1
     bands = shape.filter_d * shape.filter_h // window.band_h
-    shared = warp_blocks * bands * kernel.band_steps * 8 * kernel.channel_tiles * STEP_BYTES
+    shared = warp_blocks * bands * kernel.band_steps * step_weight_bytes(problem, kernel.channel_tiles)
     resident = resident_blocks(info, threads, registers, shared)
     if not resident or (stacked and warp_blocks == _WARPS):
         return None
@@ -153,8 +173,11 @@ def _layout(
     strip_tiles, stack_strips = (QUADS, _WARPS // warp_blocks) if stacked else (tiles_w, 1)
     stacks_h, stacks_w = ceil_div(tiles_h, stack_strips), ceil_div(tiles_w, strip_tiles)
     tiles = problem.n * shape.out_d * stacks_h * stacks_w * stack_strips * strip_tiles
-    rounds, grid_y = ceil_div(tiles, QUADS * _WARPS // warp_blocks), channel_blocks // warp_blocks
-    grid_x = min(rounds, max(1, resident * info.multiprocessors // grid_y))
+    slab_pieces, slabs = ceil_div(tiles, QUADS * _WARPS // warp_blocks), channel_blocks // warp_blocks
+    one_wave = ceil_div(slab_pieces, max(1, resident * info.multiprocessors // slabs))
+    if rounds >= one_wave:
+        return None
+    blocks = slabs * ceil_div(slab_pieces, rounds or one_wave)
     tiling = {
         "strip_tiles": By(strip_tiles),
         "stack_strips": By(stack_strips),
@@ -163,6 +186,7 @@ def _layout(
         "out_d": By(shape.out_d),
         "slice_bands": By(shape.filter_h // window.band_h),
         "warp_blocks": By(warp_blocks),
+        "slabs": By(slabs),
         "group_filters": By(shape.k),
     }
     config = {
@@ -171,11 +195,12 @@ def _layout(
         "band_h": window.band_h,
         "lane_words": kernel.lane_words,
         "stacked": stacked,
+        "rounds": rounds,
         "specialize": specialize,
     }
-    warps = _WARPS * ceil_div(grid_x * grid_y, info.multiprocessors)
-    work = _work(problem, shape, kernel, rounds * grid_y, stack_strips, warp_blocks, warps, specialize)
-    return Layout(config, kernel.variant(registers), shape, tiling, tiles, (grid_x, grid_y), threads, shared, work)
+    warps = _WARPS * min(resident, ceil_div(blocks, info.multiprocessors))
+    work = _work(problem, shape, kernel, slab_pieces * slabs, blocks, stack_strips, warp_blocks, warps, specialize)
+    return Layout(config, kernel.variant(registers), shape, tiling, tiles, (blocks, 1), threads, shared, work)
 
 
 def _work(
@@ -183,6 +208,7 @@ def _work(
     shape: Shape,
     kernel: _Kernel,
     pieces: int,
+    blocks: int,
     stack_strips: int,
     warp_blocks: int,
     warps: int,
@@ -196,33 +222,34 @@ def _work(
     if kernel.channels_last:
         loads, run = window.height * window.width, _lane_outputs(problem, kernel.channel_tiles)
         load_passes = min(QUADS, 0.5 + QUADS * window.tile_w * shape.stride_w * problem.c * problem.itemsize / LINE)
-        store_passes = min(QUADS, QUADS * window.tile_w * problem.k * problem.out_itemsize / LINE)
-        segment = QUAD * run * problem.out_itemsize * (QUADS if window.tile_w == shape.groups == 1 else 1)
+        store_passes = min(QUAD, max(1, QUAD * window.tile_w * problem.k * problem.out_itemsize / LINE))
+        segment = QUADS * run * problem.out_itemsize * (QUAD if window.tile_w == shape.groups == 1 else 1)
         aligned = problem.k * problem.out_itemsize % SECTOR == 0 or segment >= LINE
     else:
         lane_inputs, run = _inputs(problem, kernel.lane_words) // QUAD, kernel.store
         loads = window.height * lane_inputs * (ceil_div(window.width - 1, kernel.load) + 1)
         loads -= window.height * lane_inputs * (window.filter_w == 1 < kernel.load)
-        load_passes = store_passes = QUAD * 1.2
-        segment = run * problem.out_itemsize * (QUADS if run == window.tile_w else 1)
+        load_passes, store_passes = QUAD * 1.2, QUADS
+        segment = run * problem.out_itemsize * (QUAD if run == window.tile_w else 1)
         aligned = shape.out_w * problem.out_itemsize % SECTOR == 0 or (stack_strips == 1 and shape.out_w < 64)
     stores = results // run
     matrix = kernel.matrix_instructions(problem.math)
-    weight_words = 2 * kernel.band_steps * kernel.channel_tiles
-    per_band = matrix + loads * (3 if specialize else 6) + weight_words / 4 + kernel.band_steps * window.outputs
-    per_band += words * ({"tf32": 2, "fp32": 8}.get(problem.math, 0) + (not kernel.channels_last))
+    weight_words = kernel.band_steps * step_weight_bytes(problem, kernel.channel_tiles) / LINE
+    per_band = matrix + loads * (3 if specialize else 6) + weight_words / 4
+    per_band += words * ({"tf32": 2, "fp32": 5}.get(problem.math, 0) + (not kernel.channels_last))
     if problem.math == "fp32":
-        per_band += 4 * matrix / 3 + 5 * weight_words
-    per_unit = bands * per_band + results * (1.5 + kernel.mixed) + stores * 3 + (50 if specialize else 120)
+        per_band += 4 * matrix / 3
+    per_unit = bands * per_band + results * (1.5 + kernel.mixed) + stores * 3 + (90 if specialize else 200)
+    kept_steps = warp_blocks * bands * kernel.band_steps
     stack_rows = window.tile_h * stack_strips
     rereads = shape.filter_d * shape.rows_under(stack_rows, shape.filter_h) / (stack_rows * shape.stride_h)
     return Work(
         memory_bytes=problem.min_bytes,
         cache_bytes=math.prod(problem.x_shape) * problem.itemsize * rereads + store_traffic(problem, segment, aligned),
-        instructions=units * per_unit,
+        instructions=units * per_unit + blocks * (_WARPS * 80 + kept_steps * 25 * kernel.channel_tiles),
         wavefronts=units * (bands * (loads * load_passes + weight_words) + stores * store_passes),
         matrix_instructions=units * bands * matrix,
         pieces=pieces,
         warps=warps,
-        serial_cycles=1000 + 300 * ceil_div(warp_blocks * bands * kernel.band_steps, _WARPS) + per_unit,
+        serial_cycles=1000 + 300 * ceil_div(kept_steps, _WARPS) + per_unit,
     )

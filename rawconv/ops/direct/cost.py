@@ -40,7 +40,7 @@ class Work:
     wavefronts: float  # passes through the L1 and shared-memory pipe
     matrix_instructions: float = 0.0
     pieces: int = 1  # equal parts that multiprocessors take whole
-    warps: int = 1  # resident on a multiprocessor
+    warps: float = 1  # resident on a multiprocessor; more if each hides some latency itself
     serial_cycles: float = 0.0  # that nothing overlaps
 
 

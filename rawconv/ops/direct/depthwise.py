@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops.arguments import ELEMENT_SIZES, ceil_div
 from rawconv.ops.direct import stencil
-from rawconv.ops.direct.base import CHUNK, By, DirectFamily, Layout, Variant
+from rawconv.ops.direct.base import CHUNK, SHIPPED_TYPES, By, DirectFamily, Layout, Variant, specializations
 from rawconv.ops.direct.cost import LINE, SECTOR, WARP, Work, launch_bounds, resident_blocks
 from rawconv.ops.direct.shape import Shape
 from rawconv.ops.direct.stencil import Window
@@ -37,6 +37,10 @@ class _Kernel(NamedTuple):
         return Variant("depthwise", f"g{self.group}_{self.window.tag}_v{self.vector}", tuple(defines.items()))
 
 
+# For 3 x 3 filters with a padding of 1.
+_SHIPPED = (_Kernel(Window(4, 2, 3, 3, pad_w=1), 4), _Kernel(Window(2, 2, 3, 3, 2, 2, pad_w=1), 4))
+
+
 class Depthwise(DirectFamily):
     name = "direct_depthwise"
     tiling_struct = "DepthwiseTiling"
@@ -55,15 +59,14 @@ class Depthwise(DirectFamily):
             registers = kernel.registers(problem.itemsize)
             if registers is None or vector * shape.c * window.products > stencil.MOST_UNROLLED:
                 continue
-            for lanes, rounds, specialize in itertools.product(_lanes(problem.c // vector), _ROUNDS, (0, 1)):
+            modes = specializations(problem, kernel in _SHIPPED)
+            for lanes, rounds, specialize in itertools.product(_lanes(problem.c // vector), _ROUNDS, modes):
                 yield _layout(problem, shape, info, kernel, registers, lanes, rounds, specialize)
 
     def prebuilt(self) -> Sequence[Source]:
-        """For 3 x 3 filters with a padding of 1."""
-        kernels = (_Kernel(Window(4, 2, 3, 3, pad_w=1), 4), _Kernel(Window(2, 2, 3, 3, 2, 2, pad_w=1), 4))
         return [
             kernel.variant(registers).source(dtype, dtype)
-            for kernel, dtype in itertools.product(kernels, ("fp16", "bf16"))
+            for kernel, dtype in itertools.product(_SHIPPED, SHIPPED_TYPES)
             if (registers := kernel.registers(ELEMENT_SIZES[dtype]))
         ]
 

@@ -6,8 +6,19 @@ from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops.arguments import ceil_div
-from rawconv.ops.direct.base import CHUNK, By, DirectFamily, Layout, Variant, round_up
-from rawconv.ops.direct.cost import QUAD, QUADS, SECTOR, WARP, Work, bank_passes, launch_bounds, resident_blocks
+from rawconv.ops.direct.base import CHUNK, SHIPPED_TYPES, By, DirectFamily, Layout, Variant, round_up, specializations
+from rawconv.ops.direct.cost import (
+    LINE,
+    QUAD,
+    QUADS,
+    SECTOR,
+    WARP,
+    Work,
+    bank_passes,
+    launch_bounds,
+    resident_blocks,
+    store_traffic,
+)
 from rawconv.ops.direct.reduction import (
     STEP_BYTES,
     Patch,
@@ -16,6 +27,7 @@ from rawconv.ops.direct.reduction import (
     pixel_length,
     reductions,
     spread_pitch,
+    step_weight_bytes,
 )
 from rawconv.ops.direct.shape import Shape
 from rawconv.ops.family import Source
@@ -25,8 +37,11 @@ _MOST_CHANNELS = 64  # beyond, and from _ALIGNED_CHANNELS on if rows are aligned
 _ALIGNED_CHANNELS = 32
 _PATCH_LIMIT = 2**16  # a tap's offset has 16 bits
 _WEIGHT_BUDGET = 48 * 1024  # of a block that keeps more than one slab
-_MOST_UNROLLED_STEPS = 12
+_MOST_STEP = 48  # matrix instructions; the sums of more do not fit in registers
+_MOST_UNROLLED = 400  # matrix instructions
 _AFFINE_BYTES = 8
+_FEWEST_ROW_THREADS = 12
+_MOST_THREAD_CHUNKS = 4
 _PASSES = (1, 2, 4, 8)
 
 
@@ -35,9 +50,8 @@ class _Kernel(NamedTuple):
     piece_bytes: int
     pixel_tiles: int
     channel_tiles: int
-    staged: bool
+    staged: int  # 0, or how many channels go to shared memory in one store
     warps: int = 8
-    sizes_fixed: bool = False
     unrolled_steps: int = 1
 
     @property
@@ -50,24 +64,30 @@ class _Kernel(NamedTuple):
 
     def registers(self, math: str) -> int:
         sums = 4 * self.pixel_tiles * self.channel_tiles * (2 if math == "fp32" else 1)
-        if sums > 64:
-            return 168 if self.sizes_fixed and self.unrolled_steps == 1 and self.warps == 4 else 248
-        return 128 if sums > 32 or math == "fp32" else 96
+        return 248 if sums > 64 else 128 if sums > 32 or math == "fp32" else 96
 
     def variant(self, math: str) -> Variant:
         threads = self.warps * WARP
         tag = f"{'nhwc' if self.channels_last else 'nchw'}_{self.unit}x{self.slab}_p{self.piece_bytes}_w{self.warps}"
-        tag += "_staged" * self.staged + f"_u{self.unrolled_steps}" * (self.unrolled_steps > 1)
+        tag += f"_staged{self.staged}" * bool(self.staged) + f"_u{self.unrolled_steps}" * (self.unrolled_steps > 1)
         defines: dict[str, int | str] = {
             **launch_bounds(threads, self.registers(math)),
             "CHANNELS_LAST": int(self.channels_last),
             "PIECE_BYTES": self.piece_bytes,
             "PIXEL_TILES": self.pixel_tiles,
             "CHANNEL_TILES": self.channel_tiles,
-            "STAGED": int(self.staged),
+            "STAGED": self.staged,
             "UNROLL_STEPS": f"({self.unrolled_steps})",
         }
         return Variant("gather", tag, tuple(defines.items()))
+
+
+_SHIPPED = tuple(
+    _Kernel(channels_last, piece_bytes, *design)
+    for channels_last, staged_designs in ((True, ((2, 8, 1), (2, 8, 2))), (False, ((4, 4, 1),)))
+    for design in ((4, 4, 0), (2, 8, 0), *staged_designs)
+    for piece_bytes in (2, 4)
+)
 
 
 class _Tiles(NamedTuple):
@@ -98,36 +118,33 @@ class Gather(DirectFamily):
     def layouts(self, problem: ConvProblem, shape: Shape, info: DeviceInfo) -> Iterator[Layout]:
         for reduction in reductions(problem, shape):
             for kernel in _kernels(problem, shape, reduction):
-                for tiles, specialize in itertools.product(_tilings(problem, shape, kernel), (0, 1, 2)):
+                modes = specializations(problem, kernel in _SHIPPED)
+                for tiles, specialize in itertools.product(_tilings(problem, shape, kernel), modes):
                     if layout := _layout(problem, shape, info, kernel, reduction, tiles, specialize):
                         yield layout
 
     def prebuilt(self) -> Sequence[Source]:
-        shipped = []
-        for channels_last in (True, False):
-            for math, piece_bytes in itertools.product(("fp16", "bf16"), (2, 4)):
-                kernels = [
-                    _Kernel(channels_last, piece_bytes, *tiles, staged=False) for tiles in ((4, 4), (2, 8), (4, 8))
-                ]
-                kernels.append(_Kernel(channels_last, piece_bytes, 4, 4, staged=True))
-                shipped += [kernel.variant(math).source(math, math) for kernel in kernels]
-        return shipped
+        return [kernel.variant(math).source(math, math) for kernel in _SHIPPED for math in SHIPPED_TYPES]
 
 
 def _kernels(problem: ConvProblem, shape: Shape, reduction: Reduction) -> Iterator[_Kernel]:
-    channels_last = problem.layout == "nhwc"
-    most_tiles = 16 if problem.math == "fp32" else 32
+    channels_last, products = problem.layout == "nhwc", 3 if problem.math == "fp32" else 1
+    fitting_tiles = min(1 << (ceil_div(shape.k, 8) - 1).bit_length(), 8)
     for pixel_tiles, channel_tiles, warps in itertools.product((2, 4), (1, 2, 4, 8), (4, 8)):
-        # Four channel tiles always stay in, because those kernels ship.
-        wasteful = channel_tiles != 4 and not channel_tiles * 4 < max(shape.k, 5) <= channel_tiles * 32
-        if pixel_tiles * channel_tiles > most_tiles or (wasteful and (channel_tiles < 8 or shape.k <= 32)):
-            continue
         if channels_last:
             aligned = shape.k % min(2 * channel_tiles, CHUNK // problem.out_itemsize) == 0
+            whole_sectors = shape.k * problem.out_itemsize % SECTOR == 0
+            stagings = (0,) * aligned + (2 - shape.k % 2,) * (not (aligned and whole_sectors))
         else:
-            aligned = shape.out_h * shape.out_w % 4 == 0
-        for staged in (False, True) if aligned else (True,):
-            yield _Kernel(channels_last, reduction.piece_bytes, pixel_tiles, channel_tiles, staged, warps)
+            plane = shape.out_h * shape.out_w
+            stagings = (0,) * (plane % 4 == 0) + (1,) * (plane * problem.out_itemsize % SECTOR != 0)
+        step = pixel_tiles * channel_tiles * products
+        unrollings = {1, reduction.steps if step * reduction.steps <= _MOST_UNROLLED else 2}
+        for staged, unrolled in itertools.product(stagings, sorted(unrollings)):
+            kernel = _Kernel(channels_last, reduction.piece_bytes, pixel_tiles, channel_tiles, staged, warps, unrolled)
+            suits = fitting_tiles // 2 <= channel_tiles <= fitting_tiles and step <= _MOST_STEP
+            if suits or kernel in _SHIPPED:
+                yield kernel
 
 
 def _tilings(problem: ConvProblem, shape: Shape, kernel: _Kernel) -> Iterator[_Tiles]:
@@ -146,6 +163,11 @@ def _tilings(problem: ConvProblem, shape: Shape, kernel: _Kernel) -> Iterator[_T
             yield _Tiles(plane, pixels, overlap, patch_for(problem, shape, rows, shape.out_w), mean_rows)
         if rows_aligned and (passes == 1 or pixels < 2 * shape.out_w):
             yield _Tiles(shape.out_w, pixels, overlap, patch_for(problem, shape, 1, min(reach, shape.out_w)), 1)
+
+
+def _row_threads(patch: Patch) -> int:
+    """A thread fetches several chunks of a long row, to locate it only once."""
+    return ceil_div(patch.row_chunks, min(max(patch.row_chunks // _FEWEST_ROW_THREADS, 1), _MOST_THREAD_CHUNKS))
 
 
 def _stage(problem: ConvProblem, shape: Shape, kernel: _Kernel) -> tuple[int, int]:
@@ -172,12 +194,7 @@ def _layout(
     specialize: int,
 ) -> Layout | None:
     patch, steps, threads = tiles.patch, reduction.steps, kernel.warps * WARP
-    kernel = kernel._replace(sizes_fixed=bool(specialize))
-    if specialize == 2:
-        if not 1 < steps <= _MOST_UNROLLED_STEPS:
-            return None
-        kernel = kernel._replace(unrolled_steps=steps)
-    slab_bytes = steps * kernel.slab * STEP_BYTES
+    slab_bytes = steps * step_weight_bytes(problem, kernel.channel_tiles)
     slabs = ceil_div(shape.k, kernel.slab)
     group_blocks = ceil_div(slabs, max(1, _WEIGHT_BUDGET // slab_bytes))
     block_slabs = ceil_div(slabs, group_blocks)
@@ -204,7 +221,8 @@ def _layout(
         "plane_sheets": By(plane_sheets),
         "out_d": By(shape.out_d),
         "out_w": By(shape.out_w),
-        "row_chunks": By(patch.row_chunks),
+        "row_chunks": patch.row_chunks,
+        "row_threads": By(_row_threads(patch)),
         "filter_d": By(shape.filter_d),
         "planes": By(patch.planes),
         "row_pitch": patch.row_pitch,
@@ -232,7 +250,8 @@ def _layout(
         "pixel_tiles": kernel.pixel_tiles,
         "channel_tiles": kernel.channel_tiles,
         "warps": kernel.warps,
-        "staged": int(kernel.staged),
+        "staged": kernel.staged,
+        "unrolled_steps": kernel.unrolled_steps,
         "tile_pixels": tiles.pixels,
         "within_rows": int(tiles.sheet_pixels == shape.out_w),
         "specialize": specialize,
@@ -268,24 +287,40 @@ def _work(
 
     per_product = matrix + gathers * {"tf32": 6, "fp32": 9}.get(problem.math, 3) + steps * 12 + 2.5 * results
     if problem.math == "fp32":
-        per_product += steps * (results + 12 * kernel.channel_tiles)
-    wavefronts = gathers * _conflicts(problem, shape, kernel) + steps * (2 * kernel.channel_tiles + 2)
+        per_product += steps * results
+    wavefronts = gathers * _conflicts(problem, shape, kernel) + steps * (
+        step_weight_bytes(problem, kernel.channel_tiles) / LINE + 2
+    )
     wavefronts += result_bytes / 64
     if kernel.staged:
-        per_product += 2 * results + 35 * result_bytes / (WARP * CHUNK) + 100
-        wavefronts += 1.3 * results + result_bytes / 128
-    overhead = units * (20 + 14 * kernel.pixel_tiles) + fetches * 45 + pieces * kernel.warps * 150
+        per_product += results / kernel.staged + 30 * result_bytes / (WARP * CHUNK) + 60
+        wavefronts += results / kernel.staged + result_bytes / 128
+    overhead = (
+        units * (20 + 14 * kernel.pixel_tiles)
+        + fetches * (14 + 40 * _row_threads(tiles.patch) / tiles.patch.row_chunks)
+        + pieces * kernel.warps * 150
+    )
     weight_rounds = ceil_div(block_slabs * steps, kernel.warps)
     return Work(
         memory_bytes=problem.min_bytes,
-        cache_bytes=fetches * WARP * CHUNK + products * result_bytes,
+        cache_bytes=fetches * WARP * CHUNK + store_traffic(problem, *_segment(problem, shape, kernel)),
         instructions=products * per_product * (0.9 if specialize else 1) + overhead * (0.6 if specialize else 1),
         wavefronts=products * wavefronts + fetches * 8,
         matrix_instructions=products * matrix,
         pieces=pieces,
-        warps=blocks * kernel.warps,
+        warps=blocks * kernel.warps * (1.5 if kernel.unrolled_steps > 1 else 1),
         serial_cycles=1500 + 900 * weight_rounds + 2 * per_product * block_slabs * units / pieces / kernel.warps,
     )
+
+
+def _segment(problem: ConvProblem, shape: Shape, kernel: _Kernel) -> tuple[int, bool]:
+    """How many consecutive bytes a store writes, and whether they are whole sectors."""
+    size = problem.out_itemsize
+    if not kernel.channels_last:
+        return (kernel.unit * size, True) if kernel.staged else (32 * size, shape.out_pixels * size % SECTOR == 0)
+    if shape.k <= (kernel.slab if kernel.staged else QUAD * min(2 * kernel.channel_tiles, CHUNK // size)):
+        return shape.k * size * (kernel.unit * kernel.warps if kernel.staged else QUADS), not kernel.staged
+    return min(kernel.slab * size, QUAD * CHUNK), shape.k * size % SECTOR == 0
 
 
 def _conflicts(problem: ConvProblem, shape: Shape, kernel: _Kernel) -> float:

@@ -8,8 +8,18 @@ from typing import NamedTuple
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops.arguments import ELEMENT_SIZES, ceil_div
 from rawconv.ops.direct import stencil
-from rawconv.ops.direct.base import CHUNK, By, DirectFamily, Layout, Variant, overlapping, round_up
-from rawconv.ops.direct.cost import LINE, SECTOR, WARP, Work, launch_bounds, resident_blocks
+from rawconv.ops.direct.base import (
+    CHUNK,
+    SHIPPED_TYPES,
+    By,
+    DirectFamily,
+    Layout,
+    Variant,
+    overlapping,
+    round_up,
+    specializations,
+)
+from rawconv.ops.direct.cost import LINE, SECTOR, WARP, Work, launch_bounds, resident_blocks, store_traffic
 from rawconv.ops.direct.shape import Shape
 from rawconv.ops.direct.stencil import Window
 from rawconv.ops.family import Source
@@ -53,6 +63,14 @@ class _Kernel(NamedTuple):
         return Variant("planes", tag + "_staged" * self.staged, tuple(defines.items()))
 
 
+# For 3 x 3 filters that keep an even image's size.
+_SHIPPED = (
+    _Kernel(Window(8, 2, 3, 3, pad_w=1), 4, 2, 2, channels_last=True),
+    _Kernel(Window(4, 4, 3, 3, pad_w=1), 4, 4, 4),
+    _Kernel(Window(4, 4, 3, 3, pad_w=1), 1, 4, 4),
+)
+
+
 class Planes(DirectFamily):
     name = "direct_planes"
     tiling_struct = "PlanesTiling"
@@ -69,20 +87,15 @@ class Planes(DirectFamily):
             registers = kernel.registers(problem.itemsize)
             if registers is None or kernel.filters * kernel.window.products > stencil.MOST_UNROLLED:
                 continue
-            for rounds, specialize in itertools.product(_STAGED_ROUNDS if kernel.staged else (1,), (0, 1)):
+            modes = specializations(problem, kernel in _SHIPPED)
+            for rounds, specialize in itertools.product(_STAGED_ROUNDS if kernel.staged else (1,), modes):
                 if layout := _layout(problem, shape, info, kernel, registers, rounds, specialize):
                     yield layout
 
     def prebuilt(self) -> Sequence[Source]:
-        """For 3 x 3 filters that keep an even image's size."""
-        kernels = (
-            _Kernel(Window(4, 2, 3, 3, pad_w=1), 4, 2, 2, channels_last=True),
-            _Kernel(Window(2, 4, 3, 3, pad_w=1), 4, 4, 4),
-            _Kernel(Window(4, 4, 3, 3, pad_w=1), 1, 4, 4),
-        )
         shipped = [
             kernel.variant(registers).source(dtype, dtype)
-            for kernel, dtype in itertools.product(kernels, ("fp16", "bf16"))
+            for kernel, dtype in itertools.product(_SHIPPED, SHIPPED_TYPES)
             if (registers := kernel.registers(ELEMENT_SIZES[dtype]))
         ]
         return [*shipped, *map(overlapping, shipped)]
@@ -176,9 +189,10 @@ def _work(
         load_passes = _line_passes(in_apart, row_lanes)
         store_passes = 2 * _line_passes(out_apart, row_lanes)
         copies = 0
-        # Every store that touches a sector sends the whole of it.
-        sent = max(store_bytes, min(out_apart, SECTOR)) + SECTOR / row_lanes * bool(shape.out_w * out_apart % SECTOR)
-        cache_bytes = 1.3 * math.prod(problem.x_shape) * problem.itemsize + 1.5 * warp_items * WARP * stores * sent
+        segment = store_bytes * (row_lanes if store_bytes == out_apart else 1)
+        row_bytes = shape.out_w * out_apart // window.tile_w
+        stored = store_traffic(problem, segment, row_bytes % SECTOR == 0)
+        cache_bytes = 1.3 * math.prod(problem.x_shape) * problem.itemsize + stored
     return Work(
         memory_bytes=problem.min_bytes,
         cache_bytes=cache_bytes,

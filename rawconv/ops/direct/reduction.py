@@ -29,6 +29,11 @@ class Reduction:
         return ceil_div(self.runs * self.run_pieces * self.piece_bytes, STEP_BYTES)
 
 
+def step_weight_bytes(problem: ConvProblem, channel_tiles: int) -> int:
+    """What a step's weights take in shared memory, where fp32 is kept split in two."""
+    return 8 * channel_tiles * STEP_BYTES * (2 if problem.math == "fp32" else 1)
+
+
 def pixel_length(problem: ConvProblem, shape: Shape) -> int:
     """Elements from one pixel of a row to the next."""
     return shape.c if problem.layout == "nhwc" else 1

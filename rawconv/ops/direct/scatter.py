@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops.arguments import ceil_div
-from rawconv.ops.direct.base import CHUNK, By, DirectFamily, Layout, Variant, round_up
+from rawconv.ops.direct.base import CHUNK, SHIPPED_TYPES, By, DirectFamily, Layout, Variant, round_up, specializations
 from rawconv.ops.direct.cost import SECTOR, WARP, Work, launch_bounds, resident_blocks
-from rawconv.ops.direct.reduction import STEP_BYTES
+from rawconv.ops.direct.reduction import STEP_BYTES, step_weight_bytes
 from rawconv.ops.direct.shape import Shape
 from rawconv.ops.family import Source
 from rawconv.problems.conv import ConvProblem
@@ -45,6 +45,10 @@ class _Kernel(NamedTuple):
         return Variant("scatter", tag, tuple(defines.items()))
 
 
+# For three filters of 3 x 3, which make an image.
+_SHIPPED = (_Kernel(True, 4, 4, 4), _Kernel(False, 4, 12, 4))
+
+
 class Scatter(DirectFamily):
     name = "direct_scatter"
     tiling_struct = "ScatterTiling"
@@ -63,17 +67,14 @@ class Scatter(DirectFamily):
     def layouts(self, problem: ConvProblem, shape: Shape, info: DeviceInfo) -> Iterator[Layout]:
         channels_last = problem.layout == "nhwc"
         aligned = 1 if channels_last else CHUNK // problem.itemsize
-        for tile, warps, at_once, specialize in itertools.product(
-            _tiles(shape, aligned), (4, 8, 12, 16), (2, 4), (0, 1)
-        ):
+        for tile, warps, at_once in itertools.product(_tiles(shape, aligned), (4, 8, 12, 16), (2, 4)):
             kernel = _Kernel(channels_last, ceil_div(shape.k * shape.taps, 8), warps, at_once)
-            if layout := _layout(problem, shape, info, kernel, tile, specialize):
-                yield layout
+            for specialize in specializations(problem, kernel in _SHIPPED):
+                if layout := _layout(problem, shape, info, kernel, tile, specialize):
+                    yield layout
 
     def prebuilt(self) -> Sequence[Source]:
-        """For three filters of 3 x 3, which make an image."""
-        kernels = (_Kernel(channels_last, 4, 8) for channels_last in (True, False))
-        return [kernel.variant(math).source(math, math) for kernel in kernels for math in ("fp16", "bf16")]
+        return [kernel.variant(math).source(math, math) for kernel in _SHIPPED for math in SHIPPED_TYPES]
 
 
 class _Tile(NamedTuple):
@@ -109,7 +110,7 @@ def _layout(
     patch_h = shape.rows_under(tile.height, shape.filter_h)
     units = ceil_div(patch_h * tile.patch_w, unit)
     column_pitch = units * unit * _PARTIAL_BYTES + CHUNK  # the spare chunk spreads a quad's columns over the banks
-    partials_at = loads * load_steps * 8 * kernel.channel_tiles * STEP_BYTES
+    partials_at = loads * load_steps * step_weight_bytes(problem, kernel.channel_tiles)
     shared = partials_at + shape.k * shape.taps * column_pitch
     resident = resident_blocks(info, threads, kernel.registers(problem.math), shared)
     if not resident:

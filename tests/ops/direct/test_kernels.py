@@ -21,6 +21,8 @@ DRAWS = [
 # Between them these reach every object that ships.
 COMMON_LAYERS = [
     {"c": 3, "k": 64, "size": (22, 38), "filter": 7, "stride": 2, "pad_left": 3, "pad_right": (3, 5)},
+    {"c": 3, "k": 58, "size": (9, 22), "filter": 3, "stride": 2},
+    {"c": 3, "k": 35, "size": (11, 20), "filter": 3, "stride": 2},
     {"c": 1, "k": 4, "size": (9, 24), "filter": 3, "pad_left": 1},
     {"c": 16, "k": 16, "groups": 16, "size": (9, 12), "filter": 3, "pad_left": 1},
     {"c": 16, "k": 16, "groups": 16, "size": (9, 12), "filter": 3, "pad_left": 1, "stride": 2},
