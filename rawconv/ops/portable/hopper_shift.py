@@ -35,9 +35,9 @@ _MOVE = np.dtype([("bytes", "<i8"), ("h", "<i4"), ("w", "<i4")])
 _NOWHERE = -(2**31)  # a shift that no pixel survives
 
 # The cost model, in microseconds on one multiprocessor of an H100, by the tile's width.
-_STEP_US = {256: 0.72, 128: 0.45, 64: 0.35}
-_STORE_US_A_BYTE = 1 / 60e3
-_UNPAIRED_COST = 1.05
+_STEP_US = {256: 0.74, 128: 0.47, 64: 0.37}
+_STORE_US_A_BYTE = 1 / 45e3
+_UNPAIRED_COST = 1.01
 _BYTES_A_US = 2.8e6 / 132
 
 
