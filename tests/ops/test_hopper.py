@@ -55,7 +55,13 @@ def wide_problem(rng, **fixed):
         "activation": rng.choice([None, None, None, "relu", "silu", "gelu"]),
         "filter_layout": rng.choice([None] * 7 + ["crsk"]),
     } | fixed
-    if rng.random() < 0.1:
+    special = rng.random()
+    if special < 0.25:  # pointwise, or windows that tile the image
+        window = rng.choice([(1, 1), (1, 1), (4, 4), (2, 14), (16, 16)])
+        fields |= {"filter": window, "stride": window, "dilation": (1, 1), "pad_left": (0, 0), "pad_right": (0, 0)}
+        fields["size"] = (window[0] * rng.choice([3, 8, 20]), window[1] * rng.choice([5, 6, 14]))
+        fields["c"] = fields["c"] if window == (1, 1) else 3
+    elif special < 0.35:
         fields |= {"groups": 2, "c": 128, "k": rng.choice([64, 256])}
     if (fields["dtype"] == "int8" and (fields["activation"] or rng.random() < 0.5)) or rng.random() < 0.05:
         fields |= {"out_dtype": "int8", "scaled": True, "rounding": rng.choice(["even", "away"])}

@@ -27,13 +27,14 @@ struct Im2colShape {
   Divisor splits;
   Divisor channel_tiles;    // of the output
   Divisor tiles_per_group;
-  Divisor channel_blocks;   // of one group's input
+  int channel_blocks;  // of one group's input
+  int taps;
+  int taps_inside;  // the order of the steps
   int group_channels;
-  // The slowest axis, whose taps are skipped where a whole tile would read only padding. `slice_steps` is 0 if none are.
+  // The slowest axis, whose taps are skipped where a whole tile would read only padding. `slice_taps` is 0 if none are.
   Axis outer;
   Divisor slice;    // output pixels for each position on it
-  int slice_steps;  // steps for each of its taps
-  int steps;
+  int slice_taps;  // the filter's taps for each of its own
   Divisor padded_plane;  // for a channels-first input: an image's pixels, rounded up to whole blocks
   void* partials;
   unsigned* arrivals;
@@ -97,18 +98,18 @@ struct HaloShape {
   PlanarInput planar;
 };
 
-// A strided tensor to be written channels-last, each pixel's channels padded with zeros to `row`.
+// A strided tensor to be written channels-last, each pixel's channels padded with zeros to whole chunks of 16 bytes.
 struct RepackJob {
   const void* source;
   void* target;
   long long image_stride;
   long long channel_stride;
-  long long stride[3];
-  Divisor size[3];
+  long long stride[4];
+  Divisor size[4];
   Divisor channel_tiles;
+  Divisor row_chunks;
   int pixels;
   int channels;
-  int row;
   int even_first;  // each 16 channels are stored as the 8 even ones, then the 8 odd ones
   int split;       // fp32 becomes two tf32 tensors, the second holding what the first lost
   int blocks;

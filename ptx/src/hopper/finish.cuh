@@ -1,10 +1,11 @@
 // Scale, bias, activation and rounding, on sums that are still in registers.
 //
-// The host defines OUTPUT (the element type), SCALED, ACTIVATION (one that is compiled in; ReLU needs none) and TIES_AWAY.
+// The host defines OUTPUT (the element type), ACTIVATION (one that is compiled in; ReLU needs none) and TIES_AWAY.
 // A thread's sums 4j to 4j + 3 belong to channels 8j + 2 * (lane % 4) and the next, at pixel lane / 4 and 8 beyond.
 #pragma once
 #include "common/epilogue.h"
 #include "hopper/arguments.h"
+#include "hopper/sync.cuh"
 #include "hopper/wgmma.cuh"
 
 namespace rc {
@@ -16,21 +17,6 @@ static_assert(!same<Out, i32> || same<Input, i8>, "int32 outputs are the exact s
 
 RC_DEVICE int pair_channel() { return threadIdx.x % 4 * 2; }
 RC_DEVICE int pair_pixel() { return threadIdx.x % 32 / 4; }
-
-// A thread's view of the scales or the biases, which may be absent.
-struct ChannelValues {
-  const f32* first;
-  int count;
-
-  RC_DEVICE ChannelValues(const f32* values, int first_channel, const Output& output)
-      : first(values + first_channel + pair_channel()), count(values ? output.channels - first_channel - pair_channel() : 0) {}
-
-  // In assembly because the compiler would branch round each load, and hold them all in registers at once.
-  RC_DEVICE f32 at(int offset, f32 otherwise) const {
-    asm volatile("{.reg .pred p; setp.lt.s32 p, %2, %3; @p ld.global.f32 %0, [%1];}" : "+f"(otherwise) : "l"(first + offset), "r"(offset), "r"(count));
-    return otherwise;
-  }
-};
 
 RC_DEVICE f32 adjust(f32 sum, f32 scale, f32 bias, bool rectify) {
   constexpr u32 kMinusInfinity = 0xff800000;
@@ -81,30 +67,43 @@ template <int Channels> struct Piece {
   }
 };
 
+// Keeps a tile's scales and biases in shared memory, in pairs, for one warpgroup.
 class Finisher {
  public:
-  RC_DEVICE Finisher(const Output& output, int first_channel)
-      : epilogue_(output.epilogue), scales_(epilogue_.scale, first_channel, output), biases_(epilogue_.bias, first_channel, output) {}
+  static constexpr int kTableBytes = TILE_K > 128 ? 2048 : 1024;
+
+  RC_DEVICE Finisher(const Output& output, u32 table) : output_(output), table_(table) {}
+
+  RC_DEVICE void prepare(int first_channel, int group) {
+    if (output_.epilogue.plain || first_channel == first_channel_) return;
+    first_channel_ = first_channel;
+    sync_warpgroup(group);
+    RC_ROLLED for (int i = threadIdx.x % kWarpgroup; i < TILE_K; i += kWarpgroup) {
+      const int channel = lesser(first_channel + i, output_.channels - 1);
+      shared_at<float2>(table_ + i * sizeof(float2)) = {scale_of(output_.epilogue, channel), bias_of(output_.epilogue, channel)};
+    }
+    sync_warpgroup(group);
+  }
 
   // `first` counts from the tile's first channel.
   template <int Channels> RC_DEVICE Piece<Channels> piece(const Sums& sums, int first) const {
     Piece<Channels> piece;
     RC_UNROLL for (int i = 0; i < Channels / 2; ++i) piece.values[i] = Value(sums[first / 2 + i]);
-    if (!SCALED && epilogue_.plain) return piece;
-    RC_UNROLL for (int column = 0; column < Channels / 4; ++column) {
-      const int offset = first + column / 2 * 8 + column % 2;
-      const f32 scale = SCALED ? scales_.at(offset, 1.0f) : 1.0f, bias = biases_.at(offset, 0.0f);
-      RC_UNROLL for (int half = 0; half < 2; ++half) {
-        Value& value = piece.values[column / 2 * 4 + half * 2 + column % 2];
-        value = adjust(value, scale, bias, epilogue_.activation == kRelu);
+    if (output_.epilogue.plain) return piece;
+    const bool rectify = output_.epilogue.activation == kRelu;
+    RC_UNROLL for (int eighth = 0; eighth < Channels / 8; ++eighth) {
+      const float4 two = shared_at<float4>(table_ + (first + 8 * eighth + pair_channel()) * sizeof(float2));
+      RC_UNROLL for (int i = 4 * eighth; i < 4 * eighth + 4; ++i) {
+        piece.values[i] = i % 2 ? adjust(piece.values[i], two.z, two.w, rectify) : adjust(piece.values[i], two.x, two.y, rectify);
       }
     }
     return piece;
   }
 
  private:
-  const Epilogue& epilogue_;
-  const ChannelValues scales_, biases_;
+  const Output& output_;
+  const u32 table_;
+  int first_channel_ = -1;
 };
 
 }  // namespace rc

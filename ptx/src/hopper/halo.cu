@@ -157,8 +157,9 @@ RC_DEVICE void consume(const HaloShape& shape, const Output& output, int group) 
   const Shared shared(shape, group);
   const int stages_a_tile = shape.axis[2].taps.value * shape.channel_blocks;
   Writer writer(output, shared.staging, group);
-  Sums sums[BLOCKS];
+  Sums sums[BLOCKS] = {};  // ptxas 12 serialises wgmma over sums that start undefined.
   Cursor cursor;
+  writer.prepare(own_filter(shape));
   shared.weights_full.wait(0);
   for_each_tile(shape, group, [&](const Tile& tile) {
     u64 weights = descriptor(shared.weights);

@@ -29,7 +29,7 @@ struct Shared {
 // A tile, and the steps of its reduction that fall to this block.
 struct Item {
   u32 tile, split, channel_tile;
-  int pixel, first_step, steps;
+  int pixel, first_tap, taps, first_step, steps;
 };
 
 RC_DEVICE Item item_at(u32 index, const Im2colShape& shape, const Output& output) {
@@ -38,19 +38,20 @@ RC_DEVICE Item item_at(u32 index, const Im2colShape& shape, const Output& output
   item.tile = index;
   item.channel_tile = peel(index, shape.channel_tiles);
   item.pixel = (index * CLUSTER + blockIdx.x % CLUSTER) * kTilePixels;
-  item.first_step = 0, item.steps = shape.steps;
-  if (shape.slice_steps) {
+  item.first_tap = 0, item.taps = shape.taps;
+  if (shape.slice_taps) {
     const Axis& axis = shape.outer;
     u32 first_image = quotient(index * CLUSTER * kTilePixels, shape.slice);
     u32 last_image = quotient(lesser<int>((index + 1) * CLUSTER * kTilePixels, output.pixels) - 1, shape.slice);
     const int first_corner = peel(first_image, axis.outputs) * axis.stride - axis.pad;
     const int last_corner = peel(last_image, axis.outputs) * axis.stride - axis.pad;
     const int begin = taps_before(0, last_corner, axis), end = taps_before(axis.inputs, first_corner, axis);
-    if (first_image == last_image && begin < end) item.first_step = begin * shape.slice_steps, item.steps = (end - begin) * shape.slice_steps;
+    if (first_image == last_image && begin < end) item.first_tap = begin * shape.slice_taps, item.taps = (end - begin) * shape.slice_taps;
   }
+  item.first_step = 0, item.steps = item.taps * shape.channel_blocks;
   if constexpr (SPLIT_SUMS) {
     const int begin = quotient(item.steps * item.split, shape.splits), end = quotient(item.steps * (item.split + 1), shape.splits);
-    item.first_step += begin, item.steps = end - begin;
+    item.first_step = begin, item.steps = end - begin;
   }
   return item;
 }
@@ -85,22 +86,24 @@ RC_DEVICE void produce(const Shared& shared, const TensorMap& x, const TensorMap
     const Item item = item_at(index, shape, output);
     const Window window = window_of(item.pixel, shape.axis);
     const int filter = item.channel_tile * TILE_K, group_start = quotient(item.channel_tile, shape.tiles_per_group) * shape.group_channels;
-    u32 tap = item.first_step, block = peel(tap, shape.channel_blocks);
-    for (int left = item.steps; left > 0; ++tap, block = 0) {
+    // Taps read the same pixels again. As the inner loop they find them still in L2; channels there read longer runs.
+    const int inner_count = shape.taps_inside ? item.taps : shape.channel_blocks;
+    int outer = SPLIT_SUMS ? item.first_step / inner_count : 0, inner = item.first_step - outer * inner_count;
+    RC_ROLLED for (int left = item.steps; left > 0; --left, cursor.advance(STAGES)) {
+      const int tap = item.first_tap + (shape.taps_inside ? inner : outer), channel = (shape.taps_inside ? outer : inner) * kStepChannels;
+      if (++inner == inner_count) inner = 0, ++outer;
       u16 offset[3];
       u32 rest = tap;
-      RC_UNROLL for (int i = 0; i < 3; ++i) offset[i] = peel(rest, shape.axis[i].taps) * shape.axis[i].dilation.value;
-      RC_ROLLED for (; block < shape.channel_blocks.value && left > 0; ++block, --left, cursor.advance(STAGES)) {
-        const u32 stage = shared.stages + cursor.slot * kStageBytes;
-        const Barrier full = shared.full[cursor.slot];
-        const int channel = block * kStepChannels;
-        shared.empty[cursor.slot].wait(cursor.lap ^ 1);
-        full.arrive_expecting(kStepBytes);
-        if constexpr (PIXEL_MAJOR) load_planes(stage, x, full, group_start + channel, item.pixel, shape);
-        else load_im2col(stage, x, full, shape.rank, group_start + channel, window.corner, window.image, offset);
-        load_weights(stage + kPixelBytes, w, full, channel, tap, filter);
-        if constexpr (kSplit) load_weights(stage + kPixelBytes + kWeightBytes, w, full, channel, tap, output.channels + filter);
-      }
+      RC_UNROLL for (int i = 0; i < 2; ++i) offset[i] = peel(rest, shape.axis[i].taps) * shape.axis[i].dilation.value;
+      offset[2] = rest * shape.axis[2].dilation.value;
+      const u32 stage = shared.stages + cursor.slot * kStageBytes;
+      const Barrier full = shared.full[cursor.slot];
+      shared.empty[cursor.slot].wait(cursor.lap ^ 1);
+      full.arrive_expecting(kStepBytes);
+      if constexpr (PIXEL_MAJOR) load_planes(stage, x, full, group_start + channel, item.pixel, shape);
+      else load_im2col(stage, x, full, shape.rank, group_start + channel, window.corner, window.image, offset);
+      load_weights(stage + kPixelBytes, w, full, channel, tap, filter);
+      if constexpr (kSplit) load_weights(stage + kPixelBytes + kWeightBytes, w, full, channel, tap, output.channels + filter);
     }
   }
 }
@@ -150,16 +153,15 @@ template <class Issued> RC_DEVICE void sum_steps(Sums (&sums)[BLOCKS], const Sha
 RC_DEVICE void consume(const Shared& shared, const Im2colShape& shape, const Output& output, int group) {
   const int place = PINGPONG ? 0 : group;
   Writer writer(output, shared.staging, group);
-  Sums sums[BLOCKS];
+  Sums sums[BLOCKS] = {};  // ptxas 12 serialises wgmma over sums that start undefined.
   u32 steps_before = 0, count = 0;
   for (int index = blockIdx.x / CLUSTER; index < shape.items; index += gridDim.x / CLUSTER, ++count) {
     const Item item = item_at(index, shape, output);
     const Cursor cursor{steps_before % STAGES, steps_before / STAGES % 2};
     steps_before = (steps_before + item.steps) % (2 * STAGES);
-    if constexpr (PINGPONG) {
-      if (count % kGroups != group) continue;
-      shared.turn[group].wait(count / kGroups % 2 ^ group ^ 1);
-    }
+    if (PINGPONG && count % kGroups != group) continue;
+    writer.prepare(item.channel_tile * TILE_K);
+    if constexpr (PINGPONG) shared.turn[group].wait(count / kGroups % 2 ^ group ^ 1);
     sum_steps(sums, shared, cursor, item.steps, place * kGroupPixels, [&] {
       if constexpr (PINGPONG) shared.turn[group ^ 1].arrive_once_a_warp();
     });

@@ -113,9 +113,10 @@ RC_DEVICE void consume(const Shared& shared, const PatchShape& shape, const Outp
   const int group = warp / kGroupWarps, first = group * kGroupPixels;
   Multiplier multiplier(shared, shape);
   Writer writer(output, shared.staging, group);
-  Sums sums[BLOCKS];
+  Sums sums[BLOCKS] = {};  // ptxas 12 serialises wgmma over sums that start undefined.
   for (int index = blockIdx.x; index < shape.tiles; index += gridDim.x) {
     const Tile tile(index, shape, output);
+    writer.prepare(tile.filter);
     Reader readers[BLOCKS];
     RC_UNROLL for (int i = 0; i < BLOCKS; ++i) {
       readers[i].aim(first + i * kBlockPixels + warp % kGroupWarps * kWarpPixels + fragment_pixel(), tile, shape);

@@ -14,7 +14,7 @@ constexpr int kPasses = kPixels * kChunks / kThreads;
 
 RC_DEVICE const Element* source_pixel(const RepackJob& job, u32 pixel) {
   const Element* from = static_cast<const Element*>(job.source);
-  RC_UNROLL for (int i = 0; i < 3; ++i) from += peel(pixel, job.size[i]) * job.stride[i];
+  RC_UNROLL for (int i = 0; i < 4; ++i) from += peel(pixel, job.size[i]) * job.stride[i];
   return from + pixel * job.image_stride;
 }
 
@@ -41,45 +41,50 @@ template <bool Whole> RC_DEVICE void read_tile(u32 tile, const RepackJob& job, u
   }
 }
 
-// Neighbouring threads write neighbouring chunks, which `fetch(place in the tile, pixel, chunk)` gives them.
-template <class Fetch> RC_DEVICE void write_tile(const RepackJob& job, u32 first_pixel, int first_chunk, Fetch fetch) {
-  const int row_chunks = job.row / kChunkChannels, chunk = first_chunk + threadIdx.x % kChunks;
-  if (chunk >= row_chunks) return;
-  uint4 chunks[kPasses];
-  RC_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
-    const u32 place = pass * kThreads + threadIdx.x;
-    chunks[pass] = fetch(place, lesser<u32>(first_pixel + place / kChunks, job.pixels - 1), chunk);
+RC_DEVICE void write_chunk(const RepackJob& job, i64 index, uint4 bits) {
+  uint4* to = static_cast<uint4*>(job.target) + index;
+  if (ELEMENT_BYTES == 4 && job.split) {
+    Pack<u32, 4> high = bit_cast<Pack<u32, 4>>(bits), low;
+    RC_UNROLL for (int i = 0; i < 4; ++i) split_tf32(high.at[i], high.at[i], low.at[i]), low.at[i] = round_to_tf32(low.at[i]);
+    to[i64(job.pixels) * job.row_chunks.value] = bit_cast<uint4>(low);
+    bits = bit_cast<uint4>(high);
   }
+  *to = bits;
+}
+
+RC_DEVICE void transpose(const RepackJob& job, u32 block) {
+  __shared__ uint4 buffer[kPixels * kChunks];
+  const u32 tile = __cvta_generic_to_shared(buffer);
+  const int first_chunk = peel(block, job.channel_tiles) * kChunks, chunk = first_chunk + threadIdx.x % kChunks;
+  if ((first_chunk + kChunks) * kChunkChannels <= job.channels) read_tile<true>(tile, job, block * kPixels, first_chunk);
+  else read_tile<false>(tile, job, block * kPixels, first_chunk);
+  __syncthreads();
   RC_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
-    const u32 pixel = first_pixel + (pass * kThreads + threadIdx.x) / kChunks;
-    if (pixel >= job.pixels) return;
-    uint4* to = static_cast<uint4*>(job.target) + i64(pixel) * row_chunks + chunk;
-    if (ELEMENT_BYTES == 4 && job.split) {
-      Pack<u32, 4> high = bit_cast<Pack<u32, 4>>(chunks[pass]), low;
-      RC_UNROLL for (int i = 0; i < 4; ++i) split_tf32(high.at[i], high.at[i], low.at[i]), low.at[i] = round_to_tf32(low.at[i]);
-      to[i64(job.pixels) * row_chunks] = bit_cast<uint4>(low);
-      chunks[pass] = bit_cast<uint4>(high);
-    }
-    *to = chunks[pass];
+    const u32 place = pass * kThreads + threadIdx.x, pixel = block * kPixels + place / kChunks;
+    const uint4 bits = shared_at<uint4>(tile + swizzled<kRow>(place * kChunk));
+    if (pixel < job.pixels && chunk < job.row_chunks.value) write_chunk(job, i64(pixel) * job.row_chunks.value + chunk, bits);
   }
 }
 
-RC_DEVICE void repack(const RepackJob& job, u32 block) {
-  __shared__ uint4 buffer[kPixels * kChunks];
-  const u32 tile = __cvta_generic_to_shared(buffer);
-  const int first_chunk = peel(block, job.channel_tiles) * kChunks;
-  const u32 first_pixel = block * kPixels;
-  if (job.channel_stride == 1) {  // There is nothing to turn round.
-    return write_tile(job, first_pixel, first_chunk, [&](u32, u32 pixel, int chunk) { return gather_chunk<false>(job, source_pixel(job, pixel), chunk); });
+// For a source whose channels already lie side by side.
+RC_DEVICE void copy(const RepackJob& job, u32 block) {
+  const u32 first = block * kPasses * kThreads + threadIdx.x, count = job.pixels * job.row_chunks.value;
+  uint4 chunks[kPasses];
+  RC_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+    u32 pixel = lesser(first + pass * kThreads, count - 1);
+    const int chunk = peel(pixel, job.row_chunks);
+    chunks[pass] = gather_chunk<false>(job, source_pixel(job, pixel), chunk);
   }
-  if ((first_chunk + kChunks) * kChunkChannels <= job.channels) read_tile<true>(tile, job, first_pixel, first_chunk);
-  else read_tile<false>(tile, job, first_pixel, first_chunk);
-  __syncthreads();
-  write_tile(job, first_pixel, first_chunk, [&](u32 place, u32, int) { return shared_at<uint4>(tile + swizzled<kRow>(place * kChunk)); });
+  RC_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+    if (first + pass * kThreads < count) write_chunk(job, first + pass * kThreads, chunks[pass]);
+  }
 }
 
 RC_KERNEL(kThreads, 4) hopper_repack(const __grid_constant__ RepackJob first, const __grid_constant__ RepackJob second) {
   await_earlier_kernels();
   const bool later = blockIdx.x >= first.blocks;
-  repack(later ? second : first, later ? blockIdx.x - first.blocks : blockIdx.x);
+  const RepackJob& job = later ? second : first;
+  const u32 block = later ? blockIdx.x - first.blocks : blockIdx.x;
+  if (job.channel_stride == 1) copy(job, block);
+  else transpose(job, block);
 }

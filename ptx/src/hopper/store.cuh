@@ -9,7 +9,7 @@
 
 namespace rc {
 
-constexpr int kStagingBytes = 9216;  // for each warpgroup
+constexpr int kBufferBytes = 9216, kStagingBytes = kBufferBytes + Finisher::kTableBytes;  // for each warpgroup
 constexpr int kStoreElements = STORE_BYTES / sizeof(Out);
 constexpr int kPieceChannels = TILE_K % 16 ? 8 : 16;
 constexpr bool kStoresMatrices = sizeof(Out) == 2 && kPieceChannels == 16;
@@ -20,15 +20,18 @@ RC_DEVICE constexpr int largest_power_of_two_in(int number, int most) { return l
 
 class Writer {
  public:
-  RC_DEVICE Writer(const Output& output, u32 staging, int group) : output_(output), staging_(staging + group * kStagingBytes), group_(group) {}
+  RC_DEVICE Writer(const Output& output, u32 staging, int group)
+      : output_(output), staging_(staging + group * kStagingBytes), group_(group), finisher_(output, staging_ + kBufferBytes) {}
+
+  // Before a tile's products, which hide what it loads.
+  RC_DEVICE void prepare(int first_channel) { finisher_.prepare(first_channel, group_); }
 
   template <class Locate> RC_DEVICE void write(Sums (&sums)[BLOCKS], int first_channel, Locate locate) {
-    const Finisher finisher(output_, first_channel);
     RC_UNROLL for (int block = 0; block < BLOCKS; ++block) {
       auto locate_in_block = [&](int pixel) { return locate(block * kBlockPixels + pixel); };
-      if constexpr (PLANAR) write_planes(sums[block], finisher, first_channel, locate_in_block);
-      else if constexpr (STORE_BYTES == kChunk) write_rows(sums[block], finisher, first_channel, locate_in_block);
-      else write_elements(sums[block], finisher, first_channel, locate_in_block);
+      if constexpr (PLANAR) write_planes(sums[block], first_channel, locate_in_block);
+      else if constexpr (STORE_BYTES == kChunk) write_rows(sums[block], first_channel, locate_in_block);
+      else write_elements(sums[block], first_channel, locate_in_block);
     }
   }
 
@@ -38,7 +41,7 @@ class Writer {
   RC_DEVICE Out* y() const { return static_cast<Out*>(output_.y); }
 
   // Channels-last. Each warp turns its own 16 pixels round, so no barrier is needed.
-  template <class Locate> RC_DEVICE void write_rows(const Sums& sums, const Finisher& finisher, int first_channel, Locate locate) {
+  template <class Locate> RC_DEVICE void write_rows(const Sums& sums, int first_channel, Locate locate) {
     constexpr int kRow = largest_power_of_two_in(TILE_K * sizeof(Out), 128), kChannels = kRow / sizeof(Out);
     constexpr int kAcross = greater(kRow / kChunk, 1), kDown = kWarp / kAcross, kPasses = greater(kWarpPixels / kDown, 1);
     const int lane = lane_index(), channel = first_channel + lane % kAcross * kStoreElements;
@@ -53,7 +56,7 @@ class Writer {
     RC_UNROLL for (int base = 0; base < TILE_K; base += kChannels) {
       __syncwarp();
       RC_UNROLL for (int offset = 0; offset < kChannels; offset += kPieceChannels) {
-        const auto piece = finisher.piece<kPieceChannels>(sums, base + offset);
+        const auto piece = finisher_.piece<kPieceChannels>(sums, base + offset);
         if constexpr (kStoresMatrices) {
           u32 matrices[4];
           piece.as_matrices(matrices);
@@ -74,11 +77,11 @@ class Writer {
   }
 
   // Channels-last, where a pixel's channels do not fill whole chunks.
-  template <class Locate> RC_DEVICE void write_elements(const Sums& sums, const Finisher& finisher, int first_channel, Locate locate) {
+  template <class Locate> RC_DEVICE void write_elements(const Sums& sums, int first_channel, Locate locate) {
     const int channel = first_channel + pair_channel();
     const int pixels[2] = {locate(warp_pixel() + pair_pixel()), locate(warp_pixel() + pair_pixel() + 8)};
     RC_UNROLL for (int base = 0; base < TILE_K; base += 8) {
-      const auto piece = finisher.piece<8>(sums, base);
+      const auto piece = finisher_.piece<8>(sums, base);
       RC_UNROLL for (int half = 0; half < 2; ++half) {
         const int room = pixels[half] < 0 ? 0 : output_.channels - channel;
         Out* row = y() + i64(pixels[half]) * output_.channels + channel;
@@ -93,11 +96,11 @@ class Writer {
   }
 
   // Channels-first. The warpgroup transposes a few channels at a time, in two buffers by turns, with one barrier each.
-  template <class Locate> RC_DEVICE void write_planes(const Sums& sums, const Finisher& finisher, int first_channel, Locate locate) {
+  template <class Locate> RC_DEVICE void write_planes(const Sums& sums, int first_channel, Locate locate) {
     constexpr int kChannels = largest_power_of_two_in(TILE_K, sizeof(Out) == 4 ? 16 : 32);
     constexpr int kPitch = kBlockPixels * sizeof(Out) + kChunk;  // the extra chunk spreads channels over the banks
     constexpr int kAcross = kBlockPixels / kStoreElements, kDown = kWarpgroup / kAcross;
-    static_assert(2 * kChannels * kPitch <= kStagingBytes, "both buffers must fit in the staging area");
+    static_assert(2 * kChannels * kPitch <= kBufferBytes, "both buffers must fit in the staging area");
     const int lane = lane_index(), column = threadIdx.x % kAcross, row = threadIdx.x % kWarpgroup / kAcross;
     const int pixel = locate(column * kStoreElements);
     const int room = pixel < 0 || row >= kChannels ? 0 : output_.channels - first_channel - row;
@@ -106,10 +109,10 @@ class Writer {
     Out* to = y() + (i64(image) * output_.channels + first_channel + row) * output_.plane.value + within;
     const u64 step = u64(output_.plane.value) * lesser(kDown, kChannels);
     RC_UNROLL for (int base = 0; base < TILE_K; base += kChannels) {
-      turn_ ^= kStagingBytes / 2;
+      turn_ ^= kBufferBytes / 2;
       const u32 buffer = staging_ + turn_;
       RC_UNROLL for (int offset = 0; offset < kChannels; offset += kPieceChannels) {
-        const auto piece = finisher.piece<kPieceChannels>(sums, base + offset);
+        const auto piece = finisher_.piece<kPieceChannels>(sums, base + offset);
         const u32 corner = buffer + offset * kPitch + warp_pixel() * sizeof(Out);
         if constexpr (kStoresMatrices) {
           u32 matrices[4];
@@ -137,6 +140,7 @@ class Writer {
   const Output& output_;
   const u32 staging_;
   const int group_;
+  Finisher finisher_;
   u32 turn_ = 0;
 };
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops import sources
-from rawconv.ops.arguments import ACTIVATIONS, C_TYPES, ELEMENT_SIZES, ceil_div, divisor, epilogue, pointer
+from rawconv.ops.arguments import ACTIVATIONS, C_TYPES, INDEX_LIMIT, ceil_div, divisor, epilogue, pointer
 from rawconv.ops.family import Buffers, Source
 from rawconv.problems.conv import ConvProblem
 
@@ -17,7 +17,6 @@ ROWS = (128, 64, 32)  # the bytes of channels that a step may take
 MOST_BOX = 256  # the copy engine's limit for each side of a box
 BLOCK_PIXELS = 64
 WARPGROUP = 128
-STAGING_BYTES = 9216  # for each warpgroup's stores
 SWIZZLE_PERIOD = 1024
 TILE_WIDTHS = (8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256)
 
@@ -26,6 +25,11 @@ _PIXEL_LIMIT = 2**30  # flat pixel indices, with a tile's overhang, stay in an i
 
 def round_up(number: int, unit: int) -> int:
     return ceil_div(number, unit) * unit
+
+
+def staging_bytes(tile_k: int) -> int:
+    """The shared memory that each warpgroup's stores pass through, with the tile's scales and biases."""
+    return 9216 + round_up(8 * tile_k, SWIZZLE_PERIOD)
 
 
 def output_pixels(problem: ConvProblem) -> int:
@@ -47,6 +51,8 @@ def refusal(problem: ConvProblem, info: DeviceInfo) -> str | None:
     padded = [sum(axis) for axis in zip(problem.size, problem.pad_left, problem.pad_right, strict=True)]
     if max(problem.n * math.prod(padded), problem.k * math.prod(problem.filter)) >= _PIXEL_LIMIT:
         return "it counts pixels only up to 2^30"
+    if problem.n * math.prod(problem.size) * ceil_div(problem.c * problem.itemsize, CHUNK) >= INDEX_LIMIT:
+        return "it counts the input's chunks of 16 bytes only up to 2^31"
     return None
 
 
@@ -66,7 +72,6 @@ class Format:
     output: str
     planar: bool
     store_bytes: int
-    scaled: bool = False
     activation: str | None = None  # ReLU is a run-time choice
     ties_away: bool = False
 
@@ -77,7 +82,6 @@ class Format:
             str(problem.out_dtype),
             problem.layout == "nchw",
             store_bytes,
-            scaled=problem.scaled or problem.out_dtype == "int8",
             activation=None if problem.activation == "relu" else problem.activation,
             ties_away=problem.rounding == "away" and problem.out_dtype == "int8",
         )
@@ -92,7 +96,6 @@ class Format:
             f"hopper_{kernel}_{self.math}",
             f"to_{self.output}" if self.output != self.math.replace("tf32", "fp32") else "",
             f"{'planes' if self.planar else 'rows'}{self.store_bytes}",
-            "scaled" if self.scaled else "",
             self.activation or "",
             "away" if self.ties_away else "",
             variant,
@@ -102,7 +105,6 @@ class Format:
             "OUTPUT": C_TYPES[self.output],
             "PLANAR": int(self.planar),
             "STORE_BYTES": self.store_bytes,
-            "SCALED": int(self.scaled),
             "ACTIVATION": ACTIVATIONS[self.activation],
             "TIES_AWAY": int(self.ties_away),
         }
@@ -119,14 +121,6 @@ def store_widths(problem: ConvProblem, *run_lengths: int) -> list[int]:
     else:
         widest = size * math.gcd(2, problem.k)
     return sorted({widest, size}, reverse=True)
-
-
-def plain_format(math_name: str, layout: str, store_bytes: int | None = None) -> Format:
-    """The format of a prebuilt kernel: the usual output, in stores that suit any shape unless `store_bytes` is given."""
-    output = math_name.replace("tf32", "fp32")
-    planar = layout == "nchw"
-    store_bytes = store_bytes or (ELEMENT_SIZES[output] if planar else CHUNK)
-    return Format(math_name, output, planar, store_bytes, scaled=output == "int8")
 
 
 def prototype(parameters: str) -> str:

@@ -13,7 +13,7 @@ from rawconv.ops import sources
 from rawconv.ops.arguments import ceil_div, divisor
 from rawconv.ops.family import Buffers, Candidate, Config, Family, Program, Source, Step
 from rawconv.ops.hopper import common, cost, shipped
-from rawconv.ops.hopper.common import BLOCK_PIXELS, CHUNK, MOST_BOX, STAGING_BYTES, SWIZZLE_PERIOD, Format, round_up
+from rawconv.ops.hopper.common import BLOCK_PIXELS, CHUNK, MOST_BOX, SWIZZLE_PERIOD, Format, round_up
 from rawconv.ops.hopper.team import Team, planar_input, teams
 from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.device import Device
@@ -85,7 +85,7 @@ class Schedule:
 
 
 def _as_rows(problem: ConvProblem) -> ConvProblem:
-    """In three dimensions. Where no window has neighbours, an image is one long row, and so is a channels-last batch."""
+    """In three dimensions. A pointwise problem's image is one long row, and so is a channels-last batch."""
     if common.is_pointwise(problem):
         images = 1 if problem.layout == "nhwc" else problem.n
         single = dict.fromkeys(("filter", "stride", "dilation"), (1,)) | dict.fromkeys(("pad_left", "pad_right"), (0,))
@@ -163,7 +163,11 @@ def _schedule(deep: ConvProblem, tiling: Tiling, info: DeviceInfo) -> Schedule |
     stage_bytes = round_up(tile.runs * tile.pitch * tiling.row, SWIZZLE_PERIOD)
     weight_bytes = channel_blocks * math.prod(deep.filter) * tiling.tile_k * tiling.row
     # The weights follow the last patch, and reads past its end must stay inside the block's memory.
-    fixed = _HEADER_BYTES + tiling.groups * STAGING_BYTES + max(weight_bytes, tile.reached * tiling.row - stage_bytes)
+    fixed = (
+        _HEADER_BYTES
+        + tiling.groups * common.staging_bytes(tiling.tile_k)
+        + max(weight_bytes, tile.reached * tiling.row - stage_bytes)
+    )
     stages = min(_MOST_STAGES, (1024 * tiling.shared_kib - fixed) // (tiling.groups * stage_bytes))
     run_words = _run_words(deep, tile)
     batches = tiling.team.batches(deep, tiling.row, tile.runs * run_words)
@@ -185,19 +189,19 @@ def _tilings(deep: ConvProblem, team: Team, info: DeviceInfo) -> Iterator[tuple[
         for tile_k, row, columns in itertools.product(common.tile_widths(deep.k, deep), team.rows(deep), widths):
             if blocks * tile_k > 2 * _MOST_SUMS or not team.has_registers(tile_k, blocks * tile_k // 2):
                 continue
-            depths = set()
             for shared_kib in team.shared_kibs(info):
                 tiling = Tiling(tile_k, blocks, row, *team, store_bytes, columns, shared_kib)
-                if (schedule := _schedule(deep, tiling, info)) and schedule.stages not in depths:
-                    depths.add(schedule.stages)
+                if schedule := _schedule(deep, tiling, info):
                     yield tiling, schedule
+                    if schedule.stages > 1:
+                        break
 
 
 def _work(deep: ConvProblem, tiling: Tiling, schedule: Schedule) -> cost.Work:
     tile, stages = schedule.tile, schedule.channel_blocks * deep.filter[0]
     return cost.Work(
         kernel="halo",
-        rounds=ceil_div(schedule.tiles, schedule.workers),
+        tiles=schedule.tiles * schedule.channel_tiles,
         blocks=schedule.workers * schedule.channel_tiles,
         tile_pixels=tiling.blocks * BLOCK_PIXELS,
         tile_k=tiling.tile_k,
@@ -263,7 +267,7 @@ class HaloFamily(Family[ConvProblem]):
             deep = _as_rows(operands.problem)
             for tiling, schedule in _tilings(deep, team, info):
                 found.append(cost.candidate(tiling, operands, _work(deep, tiling, schedule)))
-        return sorted(found, key=lambda candidate: candidate.estimate_us)
+        return cost.best_first(found)
 
     def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
         tiling = Tiling(**{name: int(value) for name, value in config.items()})
@@ -291,4 +295,4 @@ class HaloFamily(Family[ConvProblem]):
         return Program(source.name, bind, operands.workspace_size)
 
     def prebuilt(self) -> Sequence[Source]:
-        return [Tiling(*tile).source(numbers) for numbers, tile in shipped.halo()]
+        return [Tiling(*tile).source(numbers) for numbers, tile in shipped.rows(shipped.HALO)]

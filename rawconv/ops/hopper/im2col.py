@@ -10,7 +10,7 @@ from rawconv.ops import sources
 from rawconv.ops.arguments import ceil_div, divisor, pointer
 from rawconv.ops.family import Buffers, Candidate, Config, Family, Program, Source, Step
 from rawconv.ops.hopper import common, cost, shipped
-from rawconv.ops.hopper.common import BLOCK_PIXELS, CHUNK, STAGING_BYTES, SWIZZLE_PERIOD, WARPGROUP, Format, round_up
+from rawconv.ops.hopper.common import BLOCK_PIXELS, CHUNK, SWIZZLE_PERIOD, WARPGROUP, Format, round_up
 from rawconv.ops.hopper.operands import Operands, repack_source
 from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.array import DeviceArray
@@ -39,6 +39,7 @@ class Tiling(NamedTuple):
     splits: int = 1
     pixel_major: int = 0  # it reads a channels-first input as it lies
     store_bytes: int = CHUNK
+    folded: int = 0
 
     @property
     def pixels(self) -> int:
@@ -49,11 +50,16 @@ class Tiling(NamedTuple):
 
     def stages(self, numbers: Format) -> int:
         return min(
-            _MOST_STAGES, (_SHARED_LIMIT - _GROUPS * STAGING_BYTES - _BARRIER_BYTES) // self.stage_bytes(numbers)
+            _MOST_STAGES,
+            (_SHARED_LIMIT - _GROUPS * common.staging_bytes(self.tile_k) - _BARRIER_BYTES) // self.stage_bytes(numbers),
         )
 
     def shared_bytes(self, numbers: Format) -> int:
-        return self.stages(numbers) * self.stage_bytes(numbers) + _GROUPS * STAGING_BYTES + _BARRIER_BYTES
+        return (
+            self.stages(numbers) * self.stage_bytes(numbers)
+            + _GROUPS * common.staging_bytes(self.tile_k)
+            + _BARRIER_BYTES
+        )
 
     def source(self, numbers: Format) -> Source:
         marks = "_pingpong" * self.pingpong + "_pairs" * (self.cluster > 1) + "_split" * (self.splits > 1)
@@ -97,11 +103,24 @@ def _can_read_planes(problem: ConvProblem) -> bool:
     return problem.layout == "nchw" and aligned and common.is_pointwise(problem)
 
 
-def _operands(problem: ConvProblem, pixel_major: int) -> Operands:
-    return Operands.planar(problem) if pixel_major else Operands.channels_last(problem)
+def _fits_copy_engine(problem: ConvProblem) -> bool:
+    lower, upper, reach = _corners(problem)
+    limit = 2 ** (_CORNER_BITS[problem.dims] - 1)
+    corners_fit = all(-limit <= corner < limit for corner in lower + upper)
+    return corners_fit and max(problem.stride) <= _MOST_STRIDE and max(reach) < 2 * limit
 
 
-def _tilings(problem: ConvProblem, pixel_major: int, info: DeviceInfo) -> Iterator[Tiling]:
+def _ways_in(problem: ConvProblem) -> dict[tuple[int, int], Operands]:
+    """The operands for each possible (pixel_major, folded)."""
+    ways = {
+        (0, 0): Operands.channels_last(problem),
+        (1, 0): Operands.planar(problem) if _can_read_planes(problem) else None,
+        (0, 1): Operands.folded(problem),
+    }
+    return {way: operands for way, operands in ways.items() if operands and _fits_copy_engine(operands.problem)}
+
+
+def _tilings(problem: ConvProblem, pixel_major: int, folded: int, info: DeviceInfo) -> Iterator[Tiling]:
     group_bytes, group_filters = problem.c // problem.groups * problem.itemsize, problem.k // problem.groups
     rows = [row for row in common.ROWS if round_up(group_bytes, row) <= 1.34 * round_up(group_bytes, common.SLICE)][:2]
     widths = common.tile_widths(group_filters, problem)
@@ -113,7 +132,7 @@ def _tilings(problem: ConvProblem, pixel_major: int, info: DeviceInfo) -> Iterat
     split_products = problem.math == "fp32"
     for tile_k, blocks, row, pingpong in itertools.product(widths, (1, 2, 3, 4), rows, (0, 1)):
         sums = (blocks + split_products) * tile_k // 2
-        tiling = Tiling(tile_k, blocks, row, pingpong, pixel_major=pixel_major)
+        tiling = Tiling(tile_k, blocks, row, pingpong, pixel_major=pixel_major, folded=folded)
         if (
             sums > (128 if split_products else _MOST_SUMS[problem.out_itemsize])
             or tiling.pixels > 256
@@ -136,12 +155,23 @@ def _tilings(problem: ConvProblem, pixel_major: int, info: DeviceInfo) -> Iterat
                     yield single._replace(splits=splits)
 
 
+def _share_of_taps_run(problem: ConvProblem, tiling: Tiling) -> float:
+    """Roughly what remains once tiles skip the slowest axis's taps that would read only padding."""
+    outputs, taps, stride, dilation = problem.out_size[0], problem.filter[0], problem.stride[0], problem.dilation[0]
+    spanned = tiling.pixels / math.prod(problem.out_size[1:])
+    skipped = 0.0
+    for tap in range(taps):
+        for padding in (problem.pad_left[0], problem.pad_right[0]):
+            skipped += min(outputs, max(0, (padding - tap * dilation) / stride - spanned))
+    return max(1 / taps, 1 - skipped / (outputs * taps))
+
+
 def _work(problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> cost.Work:
     schedule = Schedule(problem, tiling, info)
-    steps = schedule.steps / tiling.splits
+    steps = schedule.steps / tiling.splits * _share_of_taps_run(problem, tiling)
     return cost.Work(
         kernel="im2col",
-        rounds=ceil_div(schedule.items, schedule.clusters),
+        tiles=schedule.items * tiling.cluster,
         blocks=schedule.clusters * tiling.cluster,
         tile_pixels=tiling.pixels,
         tile_k=tiling.tile_k,
@@ -154,14 +184,24 @@ def _work(problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> cost.Work:
         splits=tiling.splits,
         paired=tiling.cluster > 1,
         pixel_major=bool(tiling.pixel_major),
+        rereads_far_apart=math.prod(problem.filter) > 1 and _outgrows_l2(problem, tiling, info),
     )
 
 
-def _shape(problem: ConvProblem, tiling: Tiling, schedule: Schedule) -> dict[str, Any]:
+def _outgrows_l2(problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> bool:
+    """Whether the input under the tiles in progress could leave L2, each half of which keeps its own copy."""
+    under_tiles = info.multiprocessors * tiling.pixels * math.prod(problem.stride)
+    pixels = min(under_tiles, problem.n * math.prod(problem.size))
+    return pixels * problem.c * problem.itemsize > info.l2_size // 4
+
+
+def _shape(problem: ConvProblem, tiling: Tiling, schedule: Schedule, info: DeviceInfo) -> dict[str, Any]:
     """The `Im2colShape` struct, but for its pointers."""
     axes = common.axes(problem)
-    slice_steps = schedule.steps // problem.filter[0]
-    skips_taps = bool(problem.pad_left[0] or problem.pad_right[0]) and slice_steps >= tiling.splits
+    slice_taps = math.prod(problem.filter[1:])
+    skips_taps = (
+        bool(problem.pad_left[0] or problem.pad_right[0]) and slice_taps * schedule.channel_blocks >= tiling.splits
+    )
     return {
         "axis": axes,
         "rank": problem.dims,
@@ -169,12 +209,13 @@ def _shape(problem: ConvProblem, tiling: Tiling, schedule: Schedule) -> dict[str
         "splits": divisor(tiling.splits),
         "channel_tiles": divisor(schedule.channel_tiles),
         "tiles_per_group": divisor(schedule.channel_tiles // problem.groups),
-        "channel_blocks": divisor(schedule.channel_blocks),
+        "channel_blocks": schedule.channel_blocks,
+        "taps": math.prod(problem.filter),
+        "taps_inside": int(_outgrows_l2(problem, tiling, info)),
         "group_channels": problem.c // problem.groups,
         "outer": axes[problem.dims - 1],
         "slice": divisor(math.prod(problem.out_size[1:])),
-        "slice_steps": slice_steps if skips_taps else 0,
-        "steps": schedule.steps,
+        "slice_taps": slice_taps if skips_taps else 0,
         "padded_plane": divisor(schedule.plane),
     }
 
@@ -206,30 +247,23 @@ class Im2colFamily(Family[ConvProblem]):
     def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
         if reason := common.refusal(problem, info):
             return reason
-        remaining = Operands.channels_last(problem).problem
-        lower, upper, reach = _corners(remaining)
-        limit = 2 ** (_CORNER_BITS[problem.dims] - 1)
-        if (
-            max(remaining.stride) > _MOST_STRIDE
-            or max(reach) >= 2 * limit
-            or not all(-limit <= corner < limit for corner in lower + upper)
-        ):
+        ways = _ways_in(problem)
+        if not ways:
             return "the stride, the padding or the filter's reach is past the copy engine's limits"
-        if next(_tilings(remaining, 0, info), None) is None:
+        if not any(next(_tilings(operands.problem, *way, info), None) for way, operands in ways.items()):
             return "its tiles do not divide the groups' channels"
         return None
 
     def candidates(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Candidate]:
         found = []
-        for pixel_major in range(1 + _can_read_planes(problem)):
-            operands = _operands(problem, pixel_major)
-            for tiling in _tilings(operands.problem, pixel_major, info):
+        for way, operands in _ways_in(problem).items():
+            for tiling in _tilings(operands.problem, *way, info):
                 found.append(cost.candidate(tiling, operands, _work(operands.problem, tiling, info)))
-        return sorted(found, key=lambda candidate: candidate.estimate_us)
+        return cost.best_first(found)
 
     def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
         tiling = Tiling(**{name: int(value) for name, value in config.items()})
-        operands = _operands(problem, tiling.pixel_major)
+        operands = _ways_in(problem)[tiling.pixel_major, tiling.folded]
         remaining, numbers = operands.problem, Format.of(problem, tiling.store_bytes)
         schedule = Schedule(remaining, tiling, device.info)
         source = tiling.source(numbers)
@@ -238,7 +272,7 @@ class Im2colFamily(Family[ConvProblem]):
             schedule.clusters * tiling.cluster, (_GROUPS + 1) * WARPGROUP, tiling.shared_bytes(numbers), overlap=True
         )
         repacker = operands.launcher(device)
-        shape = _shape(remaining, tiling, schedule)
+        shape = _shape(remaining, tiling, schedule, device.info)
         partial_bytes = 4 * schedule.items * tiling.pixels * tiling.tile_k if tiling.splits > 1 else 0
         arrival_bytes = 4 * schedule.tiles * _GROUPS if tiling.splits > 1 else 0
 
@@ -247,11 +281,11 @@ class Im2colFamily(Family[ConvProblem]):
             w = operands.weight_map(device, buffers, tiling.tile_k // tiling.cluster, tiling.row)
             partials = buffers.workspace + operands.workspace_size if partial_bytes else 0
             splitting = {"partials": pointer(partials), "arrivals": pointer(partials + partial_bytes)}
-            main = Step(launcher, (x, w, shape | splitting, common.output(problem, buffers)))
+            main = Step(launcher, (x, w, shape | splitting, common.output(remaining, buffers)))
             return [*operands.steps(repacker, buffers), main]
 
         return Program(source.name, bind, operands.workspace_size + partial_bytes + arrival_bytes)
 
     def prebuilt(self) -> Sequence[Source]:
-        tiles = [Tiling(*tile).source(numbers) for numbers, tile in shipped.im2col()]
+        tiles = [Tiling(*tile).source(numbers) for numbers, tile in shipped.rows(shipped.IM2COL)]
         return [*map(repack_source, (1, 2, 4)), *tiles]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rawconv.ops import sources
-from rawconv.ops.arguments import ceil_div, divisor, pointer
+from rawconv.ops.arguments import INDEX_LIMIT, ceil_div, divisor, pointer
 from rawconv.ops.family import Buffers, Source, Step
 from rawconv.ops.hopper.common import CHUNK, TARGET, prototype, round_up
 from rawconv.problems.conv import ConvProblem
@@ -17,6 +17,7 @@ from rawconv.runtime.launcher import Launcher
 from rawconv.runtime.tensor_maps import TensorMap, tensor_map
 
 _THREADS = 256
+_AXES = 4
 _TILE_PIXELS = 128
 _TILE_BYTES = 128
 _WORKSPACE_ALIGNMENT = 256
@@ -53,16 +54,24 @@ class Repack:
         return round_up((1 + self.split) * self.pixels * self.row * self.itemsize, _WORKSPACE_ALIGNMENT)
 
     @property
+    def moved_bytes(self) -> int:
+        """Read and written. Pixels that a stride skips share their sectors with those that it keeps."""
+        source = self.images * self.image_stride * self.itemsize
+        return self.nbytes + max(self.nbytes, source if self.channel_stride > 1 else 0)
+
+    @property
     def channel_tiles(self) -> int:
         return ceil_div(self.row * self.itemsize, _TILE_BYTES)
 
     @property
     def blocks(self) -> int:
+        if self.channel_stride == 1:
+            return ceil_div(self.pixels * self.row * self.itemsize, _TILE_PIXELS * _TILE_BYTES)
         return ceil_div(self.pixels, _TILE_PIXELS) * self.channel_tiles
 
     def job(self, source: int, target: int) -> dict[str, Any]:
         """The `RepackJob` struct."""
-        missing = 3 - len(self.size)
+        missing = _AXES - len(self.size)
         return {
             "source": pointer(source),
             "target": pointer(target),
@@ -73,7 +82,7 @@ class Repack:
             "channel_tiles": divisor(self.channel_tiles),
             "pixels": self.pixels,
             "channels": self.channels,
-            "row": self.row,
+            "row_chunks": divisor(self.row * self.itemsize // CHUNK),
             "even_first": int(self.even_first),
             "split": int(self.split),
             "blocks": self.blocks,
@@ -135,6 +144,37 @@ class Operands:
         words_straddle_planes = math.prod(problem.size) * problem.itemsize % 4 != 0
         return cls(problem, None, _repack_weights(problem, even_first=words_straddle_planes))
 
+    @classmethod
+    def folded(cls, problem: ConvProblem) -> "Operands | None":
+        """Where 2D windows tile the image, as in a patch embedding, their taps can count as channels."""
+        plain = (
+            problem.dims == 2 and problem.groups == 1 and problem.filter_layout is None and problem.dilation == (1, 1)
+        )
+        tiled = tuple(taps * outputs for taps, outputs in zip(problem.filter, problem.out_size, strict=True))
+        if (
+            not plain
+            or problem.stride != problem.filter
+            or problem.filter[1] == 1
+            or tiled != problem.size
+            or any(problem.pad_left)
+        ):
+            return None
+        (tall, wide), (down, across), size = problem.filter, problem.out_size, problem.itemsize
+        unstrided = dataclasses.replace(problem, stride=(1, 1), pad_right=(0, 0))
+        if problem.layout == "nhwc":
+            strips = dataclasses.replace(
+                unstrided, n=problem.n * down, c=wide * problem.c, size=(tall, across), filter=(tall, 1)
+            )
+            return cls.channels_last(strips)
+        plane, width, split = math.prod(problem.size), problem.size[1], problem.math == "fp32"
+        strides = (tall * width, wide, plane, width)
+        rows = Repack(problem.n, (down, across, problem.c, tall), wide, problem.c * plane, strides, 1, size)
+        if rows.pixels * rows.row >= INDEX_LIMIT:
+            return None
+        weights = Repack(problem.k * problem.c * tall, (), wide, wide, (), 1, size, split=split)
+        pointwise = dataclasses.replace(unstrided, c=problem.c * tall * rows.row, size=(down, across), filter=(1, 1))
+        return cls(pointwise, rows, weights if split or rows.row != wide else None)
+
     @property
     def repacks(self) -> list[Repack]:
         return [repack for repack in (self.weights, self.input) if repack]
@@ -166,15 +206,14 @@ class Operands:
 
     def input_array(self, device: Device, buffers: Buffers, *shape: int) -> DeviceArray:
         """The channels-last input, with its images and pixels seen as `shape`."""
-        channels = self.input.row if self.input else self.problem.c
+        channels = round_up(self.problem.c, CHUNK // self.problem.itemsize)
         return DeviceArray.at(device, self._input_address(buffers), (*shape, channels), NUMPY_NAMES[self.problem.dtype])
 
     def weight_map(self, device: Device, buffers: Buffers, filters: int, row: int) -> TensorMap:
         """A map whose boxes hold `row` bytes of channels for one tap of `filters` filters."""
         problem = self.problem
-        address, channels = (
-            (buffers.workspace, self.weights.row) if self.weights else (buffers.w, problem.c // problem.groups)
-        )
+        address = buffers.workspace if self.weights else buffers.w
+        channels = round_up(problem.c // problem.groups, CHUNK // problem.itemsize)
         shape = (problem.k * (2 if problem.math == "fp32" else 1), math.prod(problem.filter), channels)
         weights = DeviceArray.at(device, address, shape, NUMPY_NAMES[problem.dtype])
         return tensor_map(weights, (filters, 1, row // problem.itemsize), swizzle=row, tf32=problem.math == "tf32")

@@ -8,7 +8,7 @@ from typing import Any
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.errors import ProblemError
 from rawconv.ops import sources
-from rawconv.ops.arguments import ceil_div, divisor
+from rawconv.ops.arguments import divisor
 from rawconv.ops.family import Buffers, Candidate, Config, Family, Program, Source, Step
 from rawconv.ops.hopper import common, cost, patch_shapes, shipped
 from rawconv.ops.hopper.common import BLOCK_PIXELS, CHUNK, Format
@@ -18,6 +18,7 @@ from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.device import Device
 from rawconv.runtime.tensor_maps import tensor_map
 
+_ENOUGH_WEIGHT_SLOTS = 4
 _MASK_BITS = 31  # one for each tap of each axis
 _PARAMETERS = "CUtensorMap x, CUtensorMap w, PatchShape shape, Output output"
 
@@ -29,20 +30,23 @@ def _tilings(deep: ConvProblem, team: Team, info: DeviceInfo) -> Iterator[tuple[
         for tile_k, row in itertools.product(widths, team.rows(deep)):
             if not Tiling(tile_k, blocks, row, *team).fits_in_registers(deep.math == "fp32"):
                 continue
-            for patch, shared_kib in itertools.product(patches, team.shared_kibs(info)):
-                tiling = Tiling(tile_k, blocks, row, *team, CHUNK, 0 if patch.flat else patch.columns, shared_kib)
-                if schedule := schedule_for(deep, tiling, patch, info):
-                    for store_bytes in common.store_widths(
-                        deep, *(() if patch.flat else (patch.columns, deep.out_size[2]))
-                    ):
-                        yield tiling._replace(store_bytes=store_bytes), schedule
+            for patch in patches:
+                run_lengths = () if patch.flat else (patch.columns, deep.out_size[2])
+                for shared_kib in team.shared_kibs(info):
+                    tiling = Tiling(tile_k, blocks, row, *team, CHUNK, 0 if patch.flat else patch.columns, shared_kib)
+                    if schedule := schedule_for(deep, tiling, patch, info):
+                        for store_bytes in common.store_widths(deep, *run_lengths):
+                            yield tiling._replace(store_bytes=store_bytes), schedule
+                        never_resident = schedule.steps * tile_k * row > info.max_shared // 2
+                        if schedule.resident or (never_resident and schedule.weight_slots >= _ENOUGH_WEIGHT_SLOTS):
+                            break
 
 
 def _work(deep: ConvProblem, tiling: Tiling, schedule: Schedule) -> cost.Work:
     patch, stages = schedule.patch, schedule.channel_blocks * deep.filter[0]
     return cost.Work(
         kernel="patch",
-        rounds=ceil_div(schedule.tiles, schedule.grid),
+        tiles=schedule.tiles,
         blocks=schedule.grid,
         tile_pixels=tiling.pixels,
         tile_k=tiling.tile_k,
@@ -54,7 +58,6 @@ def _work(deep: ConvProblem, tiling: Tiling, schedule: Schedule) -> cost.Work:
         groups=tiling.groups,
         stages=schedule.stages,
         stages_a_tile=stages,
-        weight_slots=schedule.weight_slots,
         loads=tiling.loads,
         batches=stages * schedule.batches,
         shared_bytes=schedule.shared_bytes,
@@ -64,7 +67,7 @@ def _work(deep: ConvProblem, tiling: Tiling, schedule: Schedule) -> cost.Work:
 
 
 def _swizzle(deep: ConvProblem, tiling: Tiling) -> dict[str, int]:
-    """For a transposed patch: the copy engine's, or at an even stride one that spreads every other pixel over the banks."""
+    """For a transposed patch: the copy engine's, or at an even stride one that suits every other pixel."""
     if deep.stride[2] % 2:
         return {"swizzle_shift": 3, "swizzle_mask": tiling.row - CHUNK, "reversed_lanes": 4}
     return {"swizzle_shift": 4 if tiling.row == 128 else 3, "swizzle_mask": 128 - CHUNK, "reversed_lanes": 0}
@@ -119,7 +122,7 @@ class PatchFamily(Family[ConvProblem]):
             deep = operands.problem.as_3d()
             for tiling, schedule in _tilings(deep, team, info):
                 found.append(cost.candidate(tiling, operands, _work(deep, tiling, schedule)))
-        return sorted(found, key=lambda candidate: candidate.estimate_us)
+        return cost.best_first(found)
 
     def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
         tiling = Tiling(**{name: int(value) for name, value in config.items()})
@@ -150,4 +153,4 @@ class PatchFamily(Family[ConvProblem]):
         return Program(source.name, bind, operands.workspace_size)
 
     def prebuilt(self) -> Sequence[Source]:
-        return [Tiling(*tile).source(numbers) for numbers, tile in shipped.patch()]
+        return [Tiling(*tile).source(numbers) for numbers, tile in shipped.rows(shipped.PATCH)]

@@ -8,7 +8,7 @@ from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops.arguments import ceil_div
 from rawconv.ops.family import Source
 from rawconv.ops.hopper import common
-from rawconv.ops.hopper.common import BLOCK_PIXELS, CHUNK, SLICE, STAGING_BYTES, SWIZZLE_PERIOD, Format
+from rawconv.ops.hopper.common import BLOCK_PIXELS, CHUNK, SLICE, SWIZZLE_PERIOD, Format
 from rawconv.ops.hopper.patch_shapes import PatchShape
 from rawconv.ops.hopper.team import Team
 from rawconv.problems.conv import ConvProblem
@@ -102,7 +102,7 @@ def schedule_for(deep: ConvProblem, tiling: Tiling, patch: PatchShape, info: Dev
     steps = channel_blocks * math.prod(deep.filter)
     stage_bytes = common.round_up(patch.stored_pixels * tiling.row, SWIZZLE_PERIOD)
     slot_bytes = tiling.tile_k * tiling.row * (2 if deep.math == "fp32" else 1)
-    fixed_bytes = _HEADER_BYTES + tiling.groups * STAGING_BYTES
+    fixed_bytes = _HEADER_BYTES + tiling.groups * common.staging_bytes(tiling.tile_k)
     room = 1024 * tiling.shared_kib - fixed_bytes
     words = batches = 1
     least_stages = 2

@@ -16,7 +16,7 @@ _WORD = 4
 _REGISTERS = 65536
 _OTHER_REGISTERS = 32  # for addresses, counters and the stores
 # Ordinary loads wait in L1, which gets what shared memory leaves. These are the sizes at which its share changes.
-_SHARED_KIB_WHEN_TRANSPOSING = (131, 163, 195, 227)
+_SHARED_KIB_WHEN_TRANSPOSING = (163, 195, 227)
 
 
 class Team(NamedTuple):
@@ -44,6 +44,7 @@ class Team(NamedTuple):
         return [row for row in common.ROWS if common.round_up(size, row) == common.round_up(size, SLICE)][:2]
 
     def shared_kibs(self, info: DeviceInfo) -> tuple[int, ...]:
+        """The sizes of shared memory to try, until one gives a ring that is deep enough."""
         return _SHARED_KIB_WHEN_TRANSPOSING if self.loads else (info.max_shared // 1024,)
 
     def batches(self, problem: ConvProblem, row: int, words: int) -> int:

@@ -1,0 +1,102 @@
+"""Time the convolutions beside cuDNN on an NVIDIA GPU, and write docs/performance.md and its chart.
+
+    python -m tools.benchmark                        every group; stop it at any time, and it resumes
+    python -m tools.benchmark core42/fp16/nhwc       the groups whose names hold this text
+    python -m tools.benchmark --report-only          the page, from the results so far; needs no GPU
+
+It needs PyTorch, matplotlib and the `cuda` extra.
+"""
+
+import argparse
+import json
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import rawconv as rc
+from rawconv.drivers.backend import DeviceInfo
+from rawconv.ops import sources
+from rawconv.ops.family import Source
+from tools.benchmarking import report
+from tools.benchmarking.cases import GROUPS, Case, cases, lineup
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def needed_sources(case: Case, info: DeviceInfo) -> set[Source]:
+    picks, shortlist = lineup(case.problem, info)
+    return {source for choice in (*picks.values(), *shortlist) for source in choice.candidate.sources}
+
+
+def compile_source(source: Source, info: DeviceInfo) -> None:
+    sources.prepare(source, info)
+
+
+def compile_all(todo: list[Case], info: DeviceInfo) -> None:
+    """Fill the disk cache on every core, before anything is timed."""
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        needed = set().union(*pool.map(needed_sources, todo, [info] * len(todo), chunksize=4))
+        print(f"preparing {len(needed)} kernels", file=sys.stderr)
+        list(pool.map(compile_source, needed, [info] * len(needed)))
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    """A line that an interrupt cut short is left out, and so measured again."""
+    lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
+    rows = []
+    for line in lines:
+        try:
+            rows.append(json.loads(line))
+        except json.JSONDecodeError:
+            continue
+    return rows
+
+
+def run(patterns: list[str], path: Path) -> int:
+    """Returns how many cases failed."""
+    from tools.benchmarking import measure
+
+    done = {(row["group"], row["name"]) for row in read_rows(path)}
+    chosen = [
+        case for group in GROUPS for case in cases(group) if any(text in f"{group}/{case.name}" for text in patterns)
+    ]
+    todo = [case for case in chosen if (case.group, case.name) not in done]
+    compile_all(todo, rc.Device("cuda").info)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    failures = 0
+    for number, case in enumerate(todo, 1):
+        try:
+            row = measure.measure(case)
+        except rc.VerificationError as error:
+            failures += 1
+            print(f"{case.group} {case.name}: {error}", file=sys.stderr)
+            continue
+        with path.open("a", encoding="utf-8") as file:
+            file.write(f"\n{json.dumps(row)}")
+        times = " ".join(f"{side} {row[side]['us']:.1f}" for side in report.SIDES if side in row)
+        print(f"{number}/{len(todo)} {case.group} {case.name}: {times}", file=sys.stderr)
+    return failures
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("patterns", nargs="*", default=[""], help="parts of suite/type/layout/problem")
+    parser.add_argument("--results", type=Path, default=ROOT / "build" / "benchmark.jsonl")
+    parser.add_argument("--report-only", action="store_true")
+    options = parser.parse_args()
+    failures = 0 if options.report_only else run(options.patterns, options.results)
+    rows = read_rows(options.results)
+    print(report.summary(rows))
+    if {(row["group"], row["name"]) for row in rows} >= {
+        (group, case.name) for group in GROUPS for case in cases(group)
+    }:
+        report.write(rows, ROOT / "docs")
+    else:
+        print("The page is written once every group is measured.", file=sys.stderr)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,55 @@
+"""What is measured, and the least time that each case could take."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from rawconv.drivers.backend import DeviceInfo
+from rawconv.ops import choices, search
+from rawconv.problems import suites
+from rawconv.problems.conv import ConvProblem
+
+# What an H100 80GB HBM3 sustains on large copies and matrix products.
+BYTES_A_SECOND = 3.0e12
+OPERATIONS_A_SECOND = {"fp16": 800e12, "bf16": 800e12, "tf32": 400e12, "fp32": 52e12, "int8": 1500e12}
+
+GROUPS = (
+    *(f"core42/{math}/{layout}" for math in ("fp16", "bf16", "tf32", "fp32") for layout in ("nhwc", "nchw")),
+    "networks24/fp16/nhwc",
+    "networks24/fp16/nchw",
+    "core42/int8/nhwc",
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    group: str  # suite/type/layout
+    name: str
+    problem: ConvProblem
+
+    @property
+    def floor_us(self) -> float:
+        problem = self.problem
+        return 1e6 * max(problem.flop / OPERATIONS_A_SECOND[problem.math], problem.min_bytes / BYTES_A_SECOND)
+
+    @property
+    def has_peer(self) -> bool:
+        """Whether PyTorch runs it in one call."""
+        return self.problem.pad_left == self.problem.pad_right and self.problem.dtype != "int8"
+
+
+def cases(group: str) -> list[Case]:
+    suite, math, layout = group.split("/")
+    problems = suites.load(suite, dtype=math, layout=layout)
+    if math == "int8":
+        problems = {name: dataclasses.replace(p, out_dtype="int8", scaled=True) for name, p in problems.items()}
+    return [Case(group, name, problem) for name, problem in problems.items()]
+
+
+def lineup(problem: ConvProblem, info: DeviceInfo) -> tuple[dict[str, choices.Choice], list[choices.Choice]]:
+    """What the planner picks with and without a compiler, and the candidates that `tune=True` would time."""
+    offered = choices.offered(problem, info)
+    picks = {
+        "untuned": choices.preferred(offered, info)[0],
+        "prebuilt": next(each for each in offered if each.prebuilt),
+    }
+    return picks, search.shortlist(choices.runnable(offered, info))

@@ -1,0 +1,150 @@
+"""Timing one case on the GPU, beside cuDNN."""
+
+import functools
+import math
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+import rawconv as rc
+from rawconv.ops import choices
+from rawconv.problems.conv import ConvProblem
+from rawconv.problems.fields import NUMPY_NAMES
+from tools.benchmarking.cases import Case, lineup
+
+_ROTATED_BYTES = 150e6  # three times L2
+_MOST_SETS = 48
+_ROUNDS = 7
+_TUNING_ROUNDS = 2
+_INT8_SPREAD = 8
+# Of the error's norm over the result's. These only catch a wrong kernel: tools/check_suites.py
+# holds each output to its bound.
+_TOLERANCE = {"fp16": 5e-4, "bf16": 4e-3, "tf32": 1e-3, "fp32": 2e-6, "int8": 2e-2}
+
+
+class Tensors:
+    """Random inputs and an output for each set in the rotation."""
+
+    def __init__(self, problem: ConvProblem) -> None:
+        self.problem = problem
+        count = max(2, min(_MOST_SETS, math.ceil(_ROTATED_BYTES / problem.min_bytes)))
+        output = getattr(torch, NUMPY_NAMES[str(problem.out_dtype)])
+        self.sets = [
+            (
+                self._random(problem.x_shape),
+                self._random(problem.w_shape),
+                torch.empty(problem.y_shape, dtype=output, device="cuda"),
+            )
+            for _ in range(count)
+        ]
+        self.scale = torch.full((problem.k,), problem.depth**-0.5, device="cuda") if problem.scaled else None
+
+    def _random(self, shape: tuple[int, ...]) -> Any:
+        if self.problem.dtype == "int8":
+            return torch.randint(-_INT8_SPREAD, _INT8_SPREAD + 1, shape, dtype=torch.int8, device="cuda")
+        return torch.randn(shape, dtype=getattr(torch, NUMPY_NAMES[self.problem.dtype]), device="cuda")
+
+    def logical(self, tensor: Any) -> Any:
+        """The same memory with its axes as PyTorch orders them."""
+        return tensor.movedim(-1, 1) if self.problem.layout == "nhwc" else tensor
+
+    def convolve(self, x: Any, w: Any) -> Any:
+        problem, x, w = self.problem, self.logical(x), self.logical(w)
+        padding = problem.pad_left
+        if problem.pad_left != problem.pad_right:
+            sides = zip(problem.pad_left[::-1], problem.pad_right[::-1], strict=True)
+            x, padding = functional.pad(x, [side for pair in sides for side in pair]), (0,) * problem.dims
+        if problem.dims == 1:  # conv1d would first copy a channels-last tensor to channels-first
+            options = [(1, *problem.stride), (0, *padding), (1, *problem.dilation), problem.groups]
+            x, w = (
+                part.movedim(1, -1).unsqueeze(1).movedim(-1, 1) if problem.layout == "nhwc" else part.unsqueeze(2)
+                for part in (x, w)
+            )
+            return functional.conv2d(x, w, None, *options).squeeze(2)
+        convolve = functional.conv2d if problem.dims == 2 else functional.conv3d
+        return convolve(x, w, None, problem.stride, padding, problem.dilation, problem.groups)
+
+    @functools.cached_property
+    def _exact(self) -> Any:
+        """The last image of the last set, in float64."""
+        x, w, _ = self.sets[-1]
+        with torch.backends.cudnn.flags(enabled=False):
+            exact = self.convolve(x[-1:].double(), w.double())
+        return exact if self.scale is None else (exact * float(self.scale[0])).clamp(-128, 127)
+
+    def error(self, y: Any) -> float:
+        return float((y[-1:].double() - self._exact).norm() / self._exact.norm())
+
+
+class Replay:
+    """A graph of one call on each set."""
+
+    def __init__(self, tensors: Tensors, call: Callable[..., Any]) -> None:
+        self.graph, self.count = torch.cuda.CUDAGraph(), len(tensors.sets)
+        call(*tensors.sets[0])
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            self.graph.capture_begin()
+            self.results = [call(*each) for each in tensors.sets]
+            self.graph.capture_end()
+
+    def microseconds(self) -> float:
+        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self.graph.replay()  # keeps the GPU busy while the timed replay is queued
+        start.record()
+        self.graph.replay()
+        stop.record()
+        stop.synchronize()
+        return float(start.elapsed_time(stop)) * 1e3 / self.count
+
+
+class Contender:
+    """One of our configurations, checked."""
+
+    def __init__(self, tensors: Tensors, choice: choices.Choice) -> None:
+        self.plan = rc.plan(tensors.problem, "cuda", config=choice.config)
+        self.replay = Replay(tensors, functools.partial(self.plan, scale=tensors.scale))
+        y = tensors.sets[-1][2]
+        y.view(torch.uint8).fill_(0x7F)
+        self.replay.graph.replay()
+        self.error = tensors.error(tensors.logical(y))
+        if not self.error < _TOLERANCE[tensors.problem.math]:
+            raise rc.VerificationError(f"{choice.config} is off by {self.error:.2g} on {tensors.problem}")
+
+
+def machine() -> str:
+    info, cudnn = rc.Device("cuda").info, torch.backends.cudnn.version()
+    versions = f"cuDNN {cudnn // 10000}.{cudnn // 100 % 100}, PyTorch {torch.__version__}"
+    return f"{info.name}, driver for CUDA {info.driver}, {versions}"
+
+
+def measure(case: Case) -> dict[str, Any]:
+    """The case's row: medians over rounds in which the contenders and cuDNN take turns."""
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.benchmark_limit = True, 0
+    torch.backends.cudnn.allow_tf32 = case.problem.math == "tf32"
+    torch.cuda.empty_cache()  # the last case's graphs had pools of their own
+    tensors = Tensors(case.problem)
+    picks, shortlist = lineup(case.problem, rc.Device("cuda").info)
+    built = {
+        id(choice): Contender(tensors, choice)
+        for choice in {id(each): each for each in (*picks.values(), *shortlist)}.values()
+    }
+    trials = {key: min(each.replay.microseconds() for _ in range(_TUNING_ROUNDS)) for key, each in built.items()}
+    ours = {mode: built[id(choice)] for mode, choice in picks.items()} | {
+        "tuned": built[min(trials, key=trials.__getitem__)]
+    }
+    replays = list(dict.fromkeys(each.replay for each in ours.values()))
+    peer = Replay(tensors, lambda x, w, _: tensors.convolve(x, w)) if case.has_peer else None
+    replays += [peer] if peer else []
+    rounds = [[replay.microseconds() for replay in replays] for _ in range(_ROUNDS)]
+    medians = dict(zip(replays, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    row: dict[str, Any] = {"group": case.group, "name": case.name, "floor_us": case.floor_us, "machine": machine()}
+    for mode, each in ours.items():
+        row[mode] = {"us": medians[each.replay], "kernel": each.plan.kernel, "error": each.error}
+    if peer:
+        row["cudnn"] = {"us": medians[peer], "error": tensors.error(peer.results[-1])}
+    row["trials"] = [[built[key].plan.config, round(us, 2)] for key, us in trials.items()]
+    return row

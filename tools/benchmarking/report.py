@@ -1,0 +1,116 @@
+"""The generated parts of docs/performance.md, and its chart."""
+
+import io
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+from rawconv import storage
+from tools.benchmarking.cases import GROUPS
+
+Row = dict[str, Any]
+
+SIDES = ("tuned", "untuned", "prebuilt", "cudnn")
+_CHARTED = ("core42/fp16/nhwc", "core42/fp16/nchw", "networks24/fp16/nhwc", "networks24/fp16/nchw")
+_OURS, _THEIRS = "#1f6feb", "#8c959f"
+
+
+def _table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in (header, ["---"] * len(header), *lines))
+
+
+def _of(rows: Sequence[Row], group: str) -> list[Row]:
+    return [row for row in rows if row["group"] == group]
+
+
+def _gain(row: Row, side: str = "tuned") -> float:
+    return float(row["cudnn"]["us"] / row[side]["us"])
+
+
+def _summary_line(rows: Sequence[Row], group: str) -> list[object]:
+    means = [f"{geometric_mean(_gain(row, side) for row in rows):.2f}" for side in SIDES[:3]]
+    floors = [f"{geometric_mean(row[side]['us'] / row['floor_us'] for row in rows):.2f}" for side in ("tuned", "cudnn")]
+    losses = sum(_gain(row) < 1 for row in rows)
+    return [group.replace("/", " "), *means, f"{min(map(_gain, rows)):.2f}", f"{losses} of {len(rows)}", *floors]
+
+
+def summary(rows: Sequence[Row]) -> str:
+    header = [
+        "Problems",
+        "Tuned",
+        "Untuned",
+        "Prebuilt only",
+        "Worst, tuned",
+        "Losses",
+        "Ours / floor",
+        "cuDNN / floor",
+    ]
+    compared = {group: [row for row in _of(rows, group) if "cudnn" in row] for group in GROUPS}
+    parts = [_table(header, (_summary_line(own, group) for group, own in compared.items() if own))]
+    half = {row["name"]: row["tuned"]["us"] for row in _of(rows, "core42/fp16/nhwc")}
+    if gains := [
+        half[row["name"]] / row["tuned"]["us"] for row in _of(rows, "core42/int8/nhwc") if row["name"] in half
+    ]:
+        parts.append(f"int8 to int8 in NHWC is {geometric_mean(gains):.2f} times as fast as our own fp16 on core42.")
+    for layout in ("nhwc", "nchw"):
+        if errors := [row["tuned"]["error"] / row["cudnn"]["error"] for row in _of(rows, f"core42/fp32/{layout}")]:
+            parts.append(
+                f"In fp32 {layout.upper()} our error against float64 is {geometric_mean(errors):.2f} times cuDNN's "
+                f"in the mean, and {max(errors):.2f} at most."
+            )
+    return "\n\n".join(parts)
+
+
+def _problem_line(row: Row) -> list[object]:
+    times = [f"{row[side]['us']:.1f}" if side in row else "" for side in SIDES]
+    gain = "" if "cudnn" not in row else f"{_gain(row):.2f}" if _gain(row) >= 1 else f"**{_gain(row):.3f}**"
+    return [row["name"], *times, f"{row['floor_us']:.1f}", gain, f"`{row['tuned']['kernel']}`"]
+
+
+def _every_problem(rows: Sequence[Row]) -> str:
+    header = ["Problem", "Tuned", "Untuned", "Prebuilt only", "cuDNN", "Floor", "cuDNN / tuned", "Tuned kernel"]
+    tables = {group.replace("/", " "): _table(header, map(_problem_line, _of(rows, group))) for group in GROUPS}
+    return "\n\n".join(
+        f"<details><summary>{title}</summary>\n\n{table}\n\n</details>" for title, table in tables.items()
+    )
+
+
+def _chart(rows: Sequence[Row]) -> bytes:
+    import matplotlib
+
+    matplotlib.use("agg")
+    from matplotlib import pyplot
+
+    figure, panels = pyplot.subplots(2, 2, figsize=(11, 6), sharey=True, layout="constrained")
+    for panel, group in zip(panels.flat, _CHARTED, strict=True):
+        own = sorted(
+            (row for row in _of(rows, group) if "cudnn" in row), key=lambda row: row["cudnn"]["us"] / row["floor_us"]
+        )
+        ours, theirs = ([row[side]["us"] / row["floor_us"] for row in own] for side in ("tuned", "cudnn"))
+        panel.vlines(range(len(own)), ours, theirs, color=_THEIRS, linewidth=0.7)
+        panel.plot(theirs, "o", color=_THEIRS, markersize=4, label="cuDNN")
+        panel.plot(ours, "o", color=_OURS, markersize=4, label="rawconv, tuned")
+        panel.axhline(1, color="black", linewidth=0.8, label="hardware floor")
+        panel.set_title(f"{group.replace('/', ' ')}: {geometric_mean(map(_gain, own)):.2f} times as fast", fontsize=10)
+        panel.set_yscale("log", base=2)
+        panel.yaxis.set_major_formatter("{x:g}x")
+        panel.set_xticks([])
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0, 0].legend(frameon=False)
+    figure.supylabel("time over the floor (lower is better)", fontsize=10)
+    figure.supxlabel(f"one column a problem; {rows[0]['machine']}", fontsize=9)
+    figure.savefig(picture := io.BytesIO(), format="png", dpi=100)
+    return picture.getvalue()
+
+
+def write(rows: Sequence[Row], docs: Path) -> None:
+    """Replace what stands between each pair of `<!-- name -->` marks."""
+    page = (docs / "performance.md").read_text(encoding="utf-8")
+    machines = "; ".join(sorted({row["machine"] for row in rows}))
+    for name, text in (("summary", f"Measured on: {machines}.\n\n{summary(rows)}"), ("problems", _every_problem(rows))):
+        before, _, after = re.split(f"<!-- /?{name} -->", page)
+        page = f"{before}<!-- {name} -->\n{text}\n<!-- /{name} -->{after}"
+    storage.write_atomically(docs / "performance.md", page.encode())
+    storage.write_atomically(docs / "performance.png", _chart(rows))
