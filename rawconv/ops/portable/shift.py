@@ -26,7 +26,8 @@ def rows_of(problem: ShiftProblem) -> int:
 def clipped_shifts(problem: ShiftProblem) -> npt.NDArray[np.int64]:
     """An (h, w) pair for each channel. A shift past the image reads what a shift by its size does: nothing."""
     limits = np.array(problem.size, np.int64)
-    return np.clip(np.column_stack([problem.shift_h, problem.shift_w]), -limits, limits).astype(np.int64)
+    shifts = np.column_stack([problem.shift_h, problem.shift_w])
+    return np.asarray(np.clip(shifts, -limits, limits), np.int64)
 
 
 def planes(problem: ShiftProblem, address: int) -> Fields:
