@@ -23,6 +23,7 @@ from tools.benchmarking import report
 from tools.benchmarking.cases import GROUPS, Case, cases, lineup
 
 ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "build" / "benchmark.jsonl"
 
 
 def needed_sources(case: Case, info: DeviceInfo) -> set[Source]:
@@ -83,7 +84,7 @@ def run(patterns: list[str], path: Path) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("patterns", nargs="*", default=[""], help="parts of suite/type/layout/problem")
-    parser.add_argument("--results", type=Path, default=ROOT / "build" / "benchmark.jsonl")
+    parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--report-only", action="store_true")
     options = parser.parse_args()
     failures = 0 if options.report_only else run(options.patterns, options.results)

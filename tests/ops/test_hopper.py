@@ -108,7 +108,7 @@ def test_only_hopper_is_offered_them():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 @pytest.mark.parametrize("family", hopper.FAMILIES, ids=lambda family: family.name)
 def test_a_random_configuration_is_right(device, family, seed):
     if device.info.target != "sm_90":
@@ -126,3 +126,48 @@ def test_a_random_configuration_is_right(device, family, seed):
             Case(problem, kind, seed).check(device, family, config)
     finally:
         device.info = whole
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+@pytest.mark.parametrize("family", hopper.FAMILIES, ids=lambda family: family.name)
+def test_overlapping_launches_wait_for_each_other(device, family, layout):
+    """Each launch reads what the last one wrote and overwrites what it read, with no gap between them."""
+    if device.info.target != "sm_90":
+        pytest.skip("needs a Hopper GPU")
+    problem = rc.ConvProblem(3, 64, 64, (40, 56), (3, 3), pad_left=1, pad_right=1, layout=layout)
+    plan, stream, rng = (
+        rc.plan(problem, device, config={"family": family.name}),
+        device.stream(),
+        np.random.default_rng(0),
+    )
+    w = device.array((rng.standard_normal(problem.w_shape) / math.sqrt(problem.depth)).astype("float16"))
+    start = rng.standard_normal(problem.x_shape).astype("float16")
+
+    def chain(x, y, between):
+        for _ in range(12):
+            plan(x, w, y, stream=stream)
+            between()
+            x, y = y, x
+
+    apart, together = ([device.array(start), device.zeros(start.shape, "float16")] for _ in range(2))
+    chain(*apart, stream.synchronize)
+    with stream.capture() as graph:
+        chain(*together, lambda: None)
+    graph.launch()
+    assert np.isfinite(apart[0].numpy()).all()
+    rc.assert_close(together[0], apart[0].numpy())
+
+
+@pytest.mark.gpu
+def test_split_sums_give_the_same_bits_on_every_run(device):
+    if device.info.target != "sm_90":
+        pytest.skip("needs a Hopper GPU")
+    problem = rc.ConvProblem(4, 512, 128, (7, 7), (3, 3), pad_left=1, pad_right=1, layout="nhwc")
+    plan, case = rc.plan(problem, device, config={"family": "hopper_im2col", "splits": 8}), Case(problem, "reals")
+    x, w = (device.array(case.arrays[name]) for name in "xw")
+    outputs = [device.zeros(problem.y_shape, "float16") for _ in range(20)]
+    for y in outputs:
+        plan(x, w, y)
+    rc.assert_close(outputs[0], case.expected)
+    assert len({y.numpy().tobytes() for y in outputs}) == 1

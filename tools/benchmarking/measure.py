@@ -1,5 +1,6 @@
 """Timing one case on the GPU, beside cuDNN."""
 
+import dataclasses
 import functools
 import math
 import statistics
@@ -146,5 +147,6 @@ def measure(case: Case) -> dict[str, Any]:
         row[mode] = {"us": medians[each.replay], "kernel": each.plan.kernel, "error": each.error}
     if peer:
         row["cudnn"] = {"us": medians[peer], "error": tensors.error(peer.results[-1])}
+    row["device"] = dataclasses.asdict(rc.Device("cuda").info)
     row["trials"] = [[built[key].plan.config, round(us, 2)] for key, us in trials.items()]
     return row

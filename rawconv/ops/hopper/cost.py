@@ -1,11 +1,12 @@
 """The cost model of the Hopper kernels: what each unit of a multiprocessor does for a tile, and which one binds.
 
-Times are in cycles until the end. The rates were fitted to timings of many layers and configurations on an H100.
+Times are in cycles until the end. The rates were fitted to timings of many layers and configurations on an H100;
+tools/fit_cost_model.py fits them again.
 """
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 from rawconv.ops.family import Candidate, Source
@@ -121,10 +122,18 @@ class Tiling(Protocol):
     def _asdict(self) -> dict[str, Any]: ...
 
 
+@dataclass(frozen=True, kw_only=True)
+class Estimated(Candidate):
+    """A candidate with what its estimate came from, so that tools/fit_cost_model.py can try other rates."""
+
+    basis: tuple[Operands, Format, Work] = field(repr=False)
+
+
 def candidate(tiling: Tiling, operands: Operands, work: Work) -> Candidate:
     numbers = Format.of(operands.problem, tiling.store_bytes)
     needed = (*operands.sources, tiling.source(numbers))
-    return Candidate(tiling._asdict(), estimate_us(operands, numbers, work), needed, CHUNK)
+    basis = (operands, numbers, work)
+    return Estimated(tiling._asdict(), estimate_us(*basis), needed, CHUNK, basis=basis)
 
 
 def best_first(candidates: Iterable[Candidate]) -> list[Candidate]:
