@@ -51,12 +51,14 @@ RC_DEVICE Operand pair_at(const RowWords& row, int column) {
   RC_UNROLL for (int i = 0; i < 2; ++i) {
     const int at = kLead + column + i;
     words[i] = column + i >= kWindowW || is_padding(column + i) ? 0 : row[at / LOAD][at % LOAD / 2];
-    selector |= (0x10 + 0x22 * (2 * i + at % LOAD % 2)) << 8 * i;
+    const u32 first_byte = 4 * i + 2 * (at % LOAD % 2);
+    selector |= (first_byte | (first_byte + 1) << 4) << 8 * i;
   }
   return Operand::of(permute_bytes(words[0], words[1], selector));
 }
 
-RC_DEVICE void add_tile(const Shape& shape, const In* plane, Place at, bool wanted, const Band& band, Accumulator (&sums)[kPairs]) {
+RC_DEVICE void add_tile(const Shape& shape, const In* plane, Place at, bool wanted, const Band& band,
+                        Accumulator (&sums)[kPairs]) {
   const int top = at.row * STRIDE_H - shape.pad_h + lane_index() % kQuad, left = at.column * STRIDE_W - PAD_W - kLead;
   const In* corner = plane + (top * shape.in_w + left);
   RowWords rows[kRowSteps + STRIDE_H];
@@ -68,7 +70,8 @@ RC_DEVICE void add_tile(const Shape& shape, const In* plane, Place at, bool want
   RC_UNROLL for (int row_step = 0; row_step < kRowSteps; ++row_step) {
     const RowWords &upper = rows[row_step], &lower = rows[row_step + STRIDE_H];
     RC_UNROLL for (int column = 0; column < kWindowW; column += 2) {
-      const Operand pixels[4] = {pair_at(upper, column), pair_at(lower, column), pair_at(upper, column + 2), pair_at(lower, column + 2)};
+      const Operand pixels[4] = {pair_at(upper, column), pair_at(lower, column), pair_at(upper, column + 2),
+                                 pair_at(lower, column + 2)};
       RC_UNROLL for (int step = 0; step < kColumnSteps; ++step) {
         const int start = column - 4 * step, pair = start / (2 * STRIDE_W);
         if (start >= 0 && start % (2 * STRIDE_W) == 0 && pair < kPairs) sums[pair].add(pixels, band[row_step][step]);
@@ -78,8 +81,8 @@ RC_DEVICE void add_tile(const Shape& shape, const In* plane, Place at, bool want
 }
 
 // `at` is the lane's first output. Returns whether any of its sums is NaN.
-RC_DEVICE bool keep_tile(const Shape& shape, const Epilogue& epilogue, const Accumulator (&sums)[kPairs], int channel, Out* plane,
-                         Place at, bool wanted) {
+RC_DEVICE bool keep_tile(const Shape& shape, const Epilogue& epilogue, const Accumulator (&sums)[kPairs], int channel,
+                         Out* plane, Place at, bool wanted) {
   u32 results[2][TILE_W];
   bool found_nan = false;
   const Affine affine = epilogue.plain ? Affine{} : affine_of(epilogue, channel);
@@ -107,11 +110,13 @@ struct Piece {
   int pixel;
   i64 element;  // of the tensor
 
-  RC_DEVICE Piece(const Shape& shape, const BandedTiling& tiling, const Part& part, const Divisor& pairs, int pixels, u32 index) {
+  RC_DEVICE Piece(const Shape& shape, const BandedTiling& tiling, const Part& part, const Divisor& pairs, int pixels,
+                  u32 index) {
     channel = split(index, tiling.chunks) * kChunkChannels;
     pixel = 2 * split(index, pairs);
     sample = index;
-    element = i64(part.first_sample + sample) * (pixels * shape.groups) + (pixel * shape.groups + part.first_channel + channel);
+    element = i64(part.first_sample + sample) * (pixels * shape.groups) +
+              (pixel * shape.groups + part.first_channel + channel);
   }
 };
 
@@ -124,14 +129,17 @@ RC_DEVICE void transpose_in(const Shape& shape, const BandedTiling& tiling, cons
     int targets[kAtOnce];
     RC_UNROLL for (int i = 0; i < kAtOnce; ++i) {
       const Piece piece(shape, tiling, part, tiling.in_pairs, pixels, first + i * THREADS);
-      targets[i] = piece.sample * tiling.in_sample_pitch + piece.channel * tiling.in_plane_pitch + piece.pixel * sizeof(In);
+      targets[i] =
+          piece.sample * tiling.in_sample_pitch + piece.channel * tiling.in_plane_pitch + piece.pixel * sizeof(In);
       load_global(words[i][0], x + piece.element, kChunk, piece.sample < part.samples);
-      load_global(words[i][1], x + piece.element + shape.groups, kChunk, piece.sample < part.samples && piece.pixel + 1 < pixels);
+      load_global(words[i][1], x + piece.element + shape.groups, kChunk,
+                  piece.sample < part.samples && piece.pixel + 1 < pixels);
     }
     RC_UNROLL for (int i = 0; i < kAtOnce; ++i) {
       if (first + i * THREADS >= pieces) break;
       RC_UNROLL for (int channel = 0; channel < kChunkChannels; ++channel) {
-        const u32 pair = permute_bytes(words[i][0][channel / 2], words[i][1][channel / 2], channel % 2 ? kHighHalves : kLowHalves);
+        const u32 pair =
+            permute_bytes(words[i][0][channel / 2], words[i][1][channel / 2], channel % 2 ? kHighHalves : kLowHalves);
         shared_at<u32>(targets[i] + channel * tiling.in_plane_pitch) = pair;
       }
     }
@@ -140,7 +148,8 @@ RC_DEVICE void transpose_in(const Shape& shape, const BandedTiling& tiling, cons
 
 RC_DEVICE void transpose_out(const Shape& shape, const BandedTiling& tiling, const Part& part, Out* y) {
   const int pixels = shape.out_h * shape.out_w;
-  RC_ROLLED for (u32 index = thread_index(); index < part.samples * tiling.out_pairs.value * tiling.chunks.value; index += THREADS) {
+  RC_ROLLED for (u32 index = thread_index(); index < part.samples * tiling.out_pairs.value * tiling.chunks.value;
+                 index += THREADS) {
     const Piece piece(shape, tiling, part, tiling.out_pairs, pixels, index);
     const int source = tiling.output_at + piece.sample * tiling.out_sample_pitch + piece.pixel * sizeof(Out);
     Pack<u32, 4> first, second;
@@ -155,12 +164,13 @@ RC_DEVICE void transpose_out(const Shape& shape, const BandedTiling& tiling, con
   }
 }
 
-RC_KERNEL(THREADS, MIN_BLOCKS) direct_banded(const In* x, const In* w, Out* y, Epilogue epilogue, u32 samples, Shape shape,
-                                             BandedTiling tiling) {
+RC_KERNEL(THREADS, MIN_BLOCKS)
+direct_banded(const In* x, const In* w, Out* y, Epilogue epilogue, u32 samples, Shape shape, BandedTiling tiling) {
   FIX_SIZES
   await_earlier_work();
   u32 block = block_x();
-  const int first_channel = split(block, tiling.slabs) * tiling.block_channels, first_sample = block * tiling.block_samples;
+  const int first_channel = split(block, tiling.slabs) * tiling.block_channels;
+  const int first_sample = block * tiling.block_samples;
   const Part part = {first_sample, lesser<int>(samples - first_sample, tiling.block_samples), first_channel};
   const int inputs = shape.in_h * shape.in_w, outputs = shape.out_h * shape.out_w, taps = BAND_H * FILTER_W;
   const i64 first_plane = i64(first_sample) * shape.groups + first_channel;
@@ -170,7 +180,8 @@ RC_KERNEL(THREADS, MIN_BLOCKS) direct_banded(const In* x, const In* w, Out* y, E
 
   // With channels first, a team of warps copies each sample's planes.
   u32 team = thread_index();
-  const int team_threads = tiling.team_threads.value, in_team = split(team, tiling.team_threads), teams = THREADS / team_threads;
+  const int team_threads = tiling.team_threads.value, in_team = split(team, tiling.team_threads);
+  const int teams = THREADS / team_threads;
 
   fetch_run(weights_at, w + first_channel * taps, tiling.block_channels * taps, thread_index(), THREADS);
   if constexpr (CHANNELS_LAST) {
@@ -212,7 +223,8 @@ RC_KERNEL(THREADS, MIN_BLOCKS) direct_banded(const In* x, const In* w, Out* y, E
   } else {
     RC_ROLLED for (int sample = team; sample < part.samples; sample += teams) {
       Out* run = y + (first_plane + i64(sample) * shape.groups) * outputs;
-      store_run(run, output_at + sample * tiling.out_sample_pitch, tiling.block_channels * outputs, in_team, team_threads);
+      store_run(run, output_at + sample * tiling.out_sample_pitch, tiling.block_channels * outputs, in_team,
+                team_threads);
     }
   }
 }

@@ -24,14 +24,18 @@ static_assert(CHANNELS_LAST || kWordLength <= 2, "bytes are not transposed");
 using Sums = Accumulator[kPixels][kLaneFilters / 2];
 
 // A lane's filters come in runs that it stores as one, and the quads' runs adjoin.
-RC_DEVICE int filter_of(int slot) { return (slot / kFilterRun * kQuads + lane_index() / kQuad) * kFilterRun + slot % kFilterRun; }
+RC_DEVICE int filter_of(int slot) {
+  return (slot / kFilterRun * kQuads + lane_index() / kQuad) * kFilterRun + slot % kFilterRun;
+}
 
 // A quad loads one of the warp's eight tiles, but a lane gets the sums of two. They are four apart, so that the
 // lanes of one store write neighbouring tiles.
 RC_DEVICE int loaded_tile() { return lane_index() / kQuad % 2 * kQuad + lane_index() / kQuad / 2; }
 RC_DEVICE int summed_tile(int side) { return side * kQuad + lane_index() % kQuad; }
 
-RC_DEVICE auto sum_of(const Sums& sums, int side, int pixel, int slot) { return sums[pixel][slot / 2].sum(slot % 2 * 2 + side); }
+RC_DEVICE auto sum_of(const Sums& sums, int side, int pixel, int slot) {
+  return sums[pixel][slot / 2].sum(slot % 2 * 2 + side);
+}
 
 RC_DEVICE int bands(const Shape& shape) { return ONE_BAND ? 1 : shape.filter_d * shape.filter_h / BAND_H; }
 
@@ -53,7 +57,8 @@ RC_DEVICE u32 rows_inside(int top, int height) {
 
 class Window {
  public:
-  RC_DEVICE void load(const Shape& shape, const BlocksTiling& tiling, const In* x, Place at, bool wanted, int block, u32 band) {
+  RC_DEVICE void load(const Shape& shape, const BlocksTiling& tiling, const In* x, Place at, bool wanted, int block,
+                      u32 band) {
     const int channels = shape.groups * shape.c, plane = shape.in_h * shape.in_w;
     const int channel = block * kInputs + lane_index() % kQuad * kLaneInputs;
     const int top = at.row * STRIDE_H + split(band, tiling.slice_bands) * DILATION_H - shape.pad_h;
@@ -66,7 +71,8 @@ class Window {
     RC_UNROLL for (int row = 0; row < kWindowH; ++row) {
       RC_UNROLL for (int column = 0; column < kWindowW; ++column) {
         const u32 present = channel < channels && within(left + column, shape.in_w) ? rows : 0;
-        load_global(words[row][column], x + row * shape.in_w * channels + column * channels, 4 * LANE_WORDS, present >> row & 1);
+        load_global(words[row][column], x + row * shape.in_w * channels + column * channels, 4 * LANE_WORDS,
+                    present >> row & 1);
       }
     }
 #else
@@ -101,7 +107,8 @@ class Window {
 };
 
 // The `teams` warps that share a block of channels keep its weights, from step `first_step` on.
-RC_DEVICE void keep_weights(const Shape& shape, const BlocksTiling& tiling, const In* w, int block, int first_step, int team, int teams) {
+RC_DEVICE void keep_weights(const Shape& shape, const BlocksTiling& tiling, const In* w, int block, int first_step,
+                            int team, int teams) {
   constexpr int kLoadLength = CHANNELS_LAST && !MIXED ? kWordLength : 1;
   const int taps = shape.filter_d * shape.filter_h * FILTER_W;
   const int tap_pitch = CHANNELS_LAST ? shape.c : 1, channel_pitch = CHANNELS_LAST ? 1 : taps;
@@ -109,7 +116,8 @@ RC_DEVICE void keep_weights(const Shape& shape, const BlocksTiling& tiling, cons
   int first_channels[kLaneFilters];  // the lane's, within the filter's group
   RC_UNROLL for (int slot = 0; slot < kLaneFilters; ++slot) {
     const int filter = block * kSlab + filter_of(slot);
-    const int own = block * kInputs + lane_index() % kQuad * kLaneInputs - quotient(filter, tiling.group_filters) * shape.c;
+    const int own =
+        block * kInputs + lane_index() % kQuad * kLaneInputs - quotient(filter, tiling.group_filters) * shape.c;
     filters[slot] = w + (filter * shape.c * taps + own * channel_pitch);
     first_channels[slot] = filter < shape.groups * shape.k ? own : shape.c;
   }
@@ -121,9 +129,11 @@ RC_DEVICE void keep_weights(const Shape& shape, const BlocksTiling& tiling, cons
       const int slot = index / 4 * 2 + index % 2, half = index / 2 % 2;
       const u32 word = (step - band * kBandSteps) * 2 + half;
       const int channel = word % LANE_WORDS * kWordLength;
-      const In* source = filters[slot] + ((band * BAND_H * FILTER_W + word / LANE_WORDS) * tap_pitch + channel * channel_pitch);
+      const In* source =
+          filters[slot] + ((band * BAND_H * FILTER_W + word / LANE_WORDS) * tap_pitch + channel * channel_pitch);
       RC_UNROLL for (int i = 0; i < kWordLength; i += kLoadLength) {
-        const bool is_weight = (kBandWords % 2 == 0 || word < kBandWords) && within(first_channels[slot] + channel + i, shape.c);
+        const bool is_weight =
+            (kBandWords % 2 == 0 || word < kBandWords) && within(first_channels[slot] + channel + i, shape.c);
         u32 weights;
         load_global(&weights, source + i * channel_pitch, kLoadLength * sizeof(In), is_weight);
         words[index] |= weights << 8 * i * sizeof(In);
@@ -152,12 +162,14 @@ RC_DEVICE void add_band(const Window& window, int first_step, Sums& sums) {
   }
 }
 
-RC_DEVICE void store_tile(const Shape& shape, const Epilogue& epilogue, const Sums& sums, int side, Out* y, Place at, bool wanted,
-                          int block) {
+RC_DEVICE void store_tile(const Shape& shape, const Epilogue& epilogue, const Sums& sums, int side, Out* y, Place at,
+                          bool wanted, int block) {
   const int filters = shape.groups * shape.k, volume = shape.out_d * shape.out_h * shape.out_w;
   u32 results[kPixels][kLaneFilters];
   RC_UNROLL for (int slot = 0; slot < kLaneFilters; ++slot) {
-    RC_UNROLL for (int pixel = 0; pixel < kPixels; ++pixel) results[pixel][slot] = plain_result(sum_of(sums, side, pixel, slot));
+    RC_UNROLL for (int pixel = 0; pixel < kPixels; ++pixel) {
+      results[pixel][slot] = plain_result(sum_of(sums, side, pixel, slot));
+    }
   }
   if (!epilogue.plain) {
     RC_UNROLL for (int slot = 0; slot < kLaneFilters; ++slot) {
@@ -169,7 +181,8 @@ RC_DEVICE void store_tile(const Shape& shape, const Epilogue& epilogue, const Su
     }
   }
   constexpr int kRun = CHANNELS_LAST ? kFilterRun : STORE;
-  const int corner = (at.depth * shape.out_h + at.row) * shape.out_w + at.column, pixel_pitch = CHANNELS_LAST ? filters : 1;
+  const int corner = (at.depth * shape.out_h + at.row) * shape.out_w + at.column;
+  const int pixel_pitch = CHANNELS_LAST ? filters : 1;
   y += i64(at.sample) * (filters * volume);
   RC_UNROLL for (int slot = 0; slot < kLaneFilters; slot += kFilterRun) {
     const int filter = block * kSlab + filter_of(slot);
@@ -178,7 +191,9 @@ RC_DEVICE void store_tile(const Shape& shape, const Epilogue& epilogue, const Su
     RC_UNROLL for (int pixel = 0; pixel < kPixels; pixel += CHANNELS_LAST ? 1 : kRun) {
       const int row = pixel / TILE_W, column = pixel % TILE_W;
       u32 run[kRun];
-      RC_UNROLL for (int i = 0; i < kRun; ++i) run[i] = CHANNELS_LAST ? results[pixel][slot + i] : results[pixel + i][slot];
+      RC_UNROLL for (int i = 0; i < kRun; ++i) {
+        run[i] = CHANNELS_LAST ? results[pixel][slot + i] : results[pixel + i][slot];
+      }
       const bool inside = (row < rows) & (at.column + column < shape.out_w);
       Packed<Out, kRun>(run).store_global(first + (row * shape.out_w + column) * pixel_pitch, inside);
     }
@@ -194,25 +209,29 @@ RC_DEVICE bool holds_nan(const Sums& sums) {
   return found;
 }
 
-RC_DEVICE void recount_tile(const Shape& shape, const Epilogue& epilogue, const In* x, const In* w, Out* y, Place corner, int block) {
+RC_DEVICE void recount_tile(const Shape& shape, const Epilogue& epilogue, const In* x, const In* w, Out* y,
+                            Place corner, int block) {
   const int filters = shape.groups * shape.k, volume = shape.out_d * shape.out_h * shape.out_w;
   y += i64(corner.sample) * (filters * volume);
   RC_ROLLED for (int i = 0; i < kPixels * kLaneFilters; ++i) {
     const Place at = {corner.sample, corner.depth, corner.row + i % kPixels / TILE_W, corner.column + i % TILE_W};
-    const int filter = block * kSlab + filter_of(i / kPixels), pixel = (at.depth * shape.out_h + at.row) * shape.out_w + at.column;
+    const int filter = block * kSlab + filter_of(i / kPixels);
+    const int pixel = (at.depth * shape.out_h + at.row) * shape.out_w + at.column;
     if (filter >= filters || at.row >= shape.out_h || at.column >= shape.out_w) continue;
     const u32 result = recount(shape, epilogue, x, w, at, filter);
-    Packed<Out, 1>(&result).store_global(y + (CHANNELS_LAST ? pixel * filters + filter : filter * volume + pixel), true);
+    Packed<Out, 1>(&result).store_global(y + (CHANNELS_LAST ? pixel * filters + filter : filter * volume + pixel),
+                                         true);
   }
 }
 
-RC_KERNEL(THREADS, MIN_BLOCKS) direct_blocks(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles, Shape shape,
-                                             BlocksTiling tiling) {
+RC_KERNEL(THREADS, MIN_BLOCKS)
+direct_blocks(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles, Shape shape, BlocksTiling tiling) {
   FIX_SIZES
   await_earlier_work();
   // Warps side by side take neighbouring blocks of channels, and then the next tiles.
   u32 team = warp_index(), rest = block_x();
-  const int own_block = split(team, tiling.warp_blocks), block = split(rest, tiling.slabs) * tiling.warp_blocks.value + own_block;
+  const int own_block = split(team, tiling.warp_blocks);
+  const int block = split(rest, tiling.slabs) * tiling.warp_blocks.value + own_block;
   const int teams = kWarps / tiling.warp_blocks.value, first_step = own_block * bands(shape) * kBandSteps;
   const u32 advance = quotient(gridDim.x, tiling.slabs) * teams * kQuads;
 

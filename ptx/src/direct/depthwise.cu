@@ -18,7 +18,8 @@ RC_DEVICE int weight_pitch(const DepthwiseTiling& tiling) { return (tiling.lanes
 
 RC_DEVICE void keep_weights(const DepthwiseTiling& tiling, const In* w) {
 #pragma unroll 8
-  for (u32 index = thread_index(); index < tiling.lanes.value * VECTOR * tiling.filter_weights.value; index += THREADS) {
+  for (u32 index = thread_index(); index < tiling.lanes.value * VECTOR * tiling.filter_weights.value;
+       index += THREADS) {
     u32 channel = index, word;
     const int weight = split(channel, tiling.filter_weights);
     load_global(&word, w + index, sizeof(In), true);
@@ -33,7 +34,9 @@ RC_DEVICE void add_band(const Shape& shape, const In* plane, int top, int left, 
   RC_UNROLL for (int row = 0; row < kWindowH; ++row) {
     RC_UNROLL for (int column = 0; column < kWindowW; ++column) {
       const bool wanted = within(top + row, shape.in_h) && (WHOLE_ROW || within(left + column, shape.in_w));
-      if (!is_padding(column)) load_global(words[row][column], corner + (row * shape.in_w + column) * channels, kVectorBytes, wanted);
+      if (!is_padding(column)) {
+        load_global(words[row][column], corner + (row * shape.in_w + column) * channels, kVectorBytes, wanted);
+      }
     }
   }
   RC_UNROLL for (int row = 0; row < kWindowH; ++row) {
@@ -61,11 +64,13 @@ RC_DEVICE void add_band(const Shape& shape, const In* plane, int top, int left, 
 }
 
 // `corner` is the tile's first output, and `rows` and `columns` are left in the plane from there.
-RC_DEVICE void store_tile(const Shape& shape, const Epilogue& epilogue, const Sums& sums, int channel, Out* corner, int rows,
-                          int columns) {
+RC_DEVICE void store_tile(const Shape& shape, const Epilogue& epilogue, const Sums& sums, int channel, Out* corner,
+                          int rows, int columns) {
   u32 results[TILE_H * TILE_W][VECTOR];
   RC_UNROLL for (int i = 0; i < VECTOR; ++i) {
-    RC_UNROLL for (int slot = 0; slot < TILE_H * TILE_W; ++slot) results[slot][i] = plain_result(sums[slot / TILE_W][slot % TILE_W][i]);
+    RC_UNROLL for (int slot = 0; slot < TILE_H * TILE_W; ++slot) {
+      results[slot][i] = plain_result(sums[slot / TILE_W][slot % TILE_W][i]);
+    }
   }
   if (!epilogue.plain) {
     RC_UNROLL for (int i = 0; i < VECTOR; ++i) {
@@ -82,8 +87,8 @@ RC_DEVICE void store_tile(const Shape& shape, const Epilogue& epilogue, const Su
   }
 }
 
-RC_KERNEL(THREADS, MIN_BLOCKS) direct_depthwise(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles, Shape shape,
-                                                DepthwiseTiling tiling) {
+RC_KERNEL(THREADS, MIN_BLOCKS)
+direct_depthwise(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles, Shape shape, DepthwiseTiling tiling) {
   FIX_SIZES
   await_earlier_work();
   u32 block = block_x(), slot = thread_index();
@@ -114,6 +119,7 @@ RC_KERNEL(THREADS, MIN_BLOCKS) direct_depthwise(const In* x, const In* w, Out* y
     }
     const int outputs = shape.out_d * shape.out_h * shape.out_w * channels;
     const int corner = ((depth * shape.out_h + row) * shape.out_w + column) * channels + channel;
-    store_tile(shape, epilogue, sums, channel, y + i64(sample) * outputs + corner, shape.out_h - row, shape.out_w - column);
+    store_tile(shape, epilogue, sums, channel, y + i64(sample) * outputs + corner, shape.out_h - row,
+               shape.out_w - column);
   }
 }

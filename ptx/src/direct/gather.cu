@@ -44,8 +44,8 @@ RC_DEVICE void add_step(const Entries& entries, const int (&windows)[kLanePixels
   multiply_step(step, pixels, sums);
 }
 
-RC_DEVICE void compute(const GatherTiling& tiling, const Epilogue& epilogue, const int (&windows)[kLanePixels], int slab,
-                       int first_filter, int channels, Results& results) {
+RC_DEVICE void compute(const GatherTiling& tiling, const Epilogue& epilogue, const int (&windows)[kLanePixels],
+                       int slab, int first_filter, int channels, Results& results) {
   Accumulator sums[PIXEL_TILES][CHANNEL_TILES];
   Entries next = entries_of(tiling, 0);
 #pragma unroll UNROLL_STEPS
@@ -57,7 +57,9 @@ RC_DEVICE void compute(const GatherTiling& tiling, const Epilogue& epilogue, con
 
   if (epilogue.plain) {
     RC_UNROLL for (int channel = 0; channel < 2 * CHANNEL_TILES; ++channel) {
-      RC_UNROLL for (int pixel = 0; pixel < kLanePixels; ++pixel) results[pixel][channel] = plain_result(sum_at(sums, pixel, channel));
+      RC_UNROLL for (int pixel = 0; pixel < kLanePixels; ++pixel) {
+        results[pixel][channel] = plain_result(sum_at(sums, pixel, channel));
+      }
     }
     return;
   }
@@ -85,7 +87,8 @@ RC_DEVICE void store_direct(const Destination& to, const Results& results) {
       Out* row = to.corner + pixel * to.pitch;
       RC_UNROLL for (int first = 0; first < 2 * CHANNEL_TILES; first += kLaneChannels) {
         const int channel = channel_of(first);
-        Packed<Out, kLaneChannels>(results[slot] + first).store_global(row + channel, pixel < to.pixels && channel < to.channels);
+        Packed<Out, kLaneChannels>(results[slot] + first)
+            .store_global(row + channel, pixel < to.pixels && channel < to.channels);
       }
     }
   } else {
@@ -105,7 +108,8 @@ RC_DEVICE void store_direct(const Destination& to, const Results& results) {
 // The whole block writes one pass, as runs that are as long as the layout allows.
 // Memory takes part of a sector far more slowly than a whole one. So where channels start off a sector's boundary,
 // passes overlap by a sector's worth of pixels, and each writes a channel from one boundary to another.
-RC_DEVICE void store_staged(const GatherTiling& tiling, const Destination& to, const Results& results, bool opens_sheet) {
+RC_DEVICE void store_staged(const GatherTiling& tiling, const Destination& to, const Results& results,
+                            bool opens_sheet) {
   constexpr int kSector = 32;
   const int warp = warp_index();
   const int stage = tiling.stage_at + misalignment(to.corner);
@@ -116,12 +120,15 @@ RC_DEVICE void store_staged(const GatherTiling& tiling, const Destination& to, c
     if (CHANNELS_LAST && channel_of(channel) >= to.channels) continue;
     const int line = stage + channel_of(channel) * channel_pitch + warp * kUnit * pixel_pitch;
     RC_UNROLL for (int pixel = 0; pixel < kLanePixels; ++pixel) {
-      Packed<Out, kStagedRun>(&results[pixel][channel]).store_shared(&shared_at<Out>(line + pixel_in_unit(pixel) * pixel_pitch));
+      Packed<Out, kStagedRun>(&results[pixel][channel])
+          .store_shared(&shared_at<Out>(line + pixel_in_unit(pixel) * pixel_pitch));
     }
   }
   sync_block();
   const int pixels = lesser(to.pixels, kPass), channels = lesser(to.channels, kSlab);
-  if (CHANNELS_LAST && to.pitch <= kSlab) return store_run(to.corner, stage, pixels * to.pitch, thread_index(), THREADS);
+  if (CHANNELS_LAST && to.pitch <= kSlab) {
+    return store_run(to.corner, stage, pixels * to.pitch, thread_index(), THREADS);
+  }
 #pragma unroll 2
   for (int run = warp; run < (CHANNELS_LAST ? pixels : channels); run += kWarps) {
     Out* const target = to.corner + i64(run) * to.pitch;
@@ -136,15 +143,17 @@ RC_DEVICE void store_staged(const GatherTiling& tiling, const Destination& to, c
   }
 }
 
-RC_KERNEL(THREADS, MIN_BLOCKS) direct_gather(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles, Shape shape,
-                                             GatherTiling tiling) {
+RC_KERNEL(THREADS, MIN_BLOCKS)
+direct_gather(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles, Shape shape, GatherTiling tiling) {
   FIX_SIZES
   await_earlier_work();
   u32 group = block_y();
   const int first_channel = split(group, tiling.group_blocks) * tiling.block_slabs * kSlab;
   const int channels = lesser(shape.k - first_channel, tiling.block_slabs * kSlab);
   const int first_filter = group * shape.k + first_channel;
-  const auto fetch = [&](u32 index, int buffer) { Patch(shape, tiling, Tile(shape, tiling, index, group), x, buffer).fetch(); };
+  const auto fetch = [&](u32 index, int buffer) {
+    Patch(shape, tiling, Tile(shape, tiling, index, group), x, buffer).fetch();
+  };
 
   fetch(block_x(), 0);
   keep_weights(tiling, w + i64(first_filter) * tiling.runs * tiling.run_length, channels);
@@ -169,7 +178,8 @@ RC_KERNEL(THREADS, MIN_BLOCKS) direct_gather(const In* x, const In* w, Out* y, E
       if (!STAGED && unit >= tile.end) break;
       int windows[kLanePixels];
       RC_UNROLL for (int slot = 0; slot < kLanePixels; ++slot) {
-        windows[slot] = patch.window(tile, lesser(unit + pixel_in_unit(slot), tile.end - 1)) - tiling.run_lead * sizeof(In);
+        windows[slot] =
+            patch.window(tile, lesser(unit + pixel_in_unit(slot), tile.end - 1)) - tiling.run_lead * sizeof(In);
       }
       RC_ROLLED for (int slab = 0; slab < tiling.block_slabs && slab * kSlab < channels; ++slab) {
         Results results;

@@ -60,7 +60,8 @@ class Patch {
       for (; along < tiling.row_chunks * kChunk; along += tiling.row_threads.value * kChunk) {
         const int source = first + along;
         const bool has_data = source + kChunk > row.start && source < end;
-        fetch_chunk((row.target & -kChunk) + along, base + u32(has_data ? source : 0), has_data ? lesser(end - source, kChunk) : 0);
+        fetch_chunk((row.target & -kChunk) + along, base + u32(has_data ? source : 0),
+                    has_data ? lesser(end - source, kChunk) : 0);
       }
     }
   }

@@ -21,12 +21,16 @@ RC_DEVICE void add_band(const Shape& shape, const In* plane, int top, int left, 
   const int filter_length = shape.c * shape.filter_d * shape.filter_h * FILTER_W;
   f32 weights[FILTERS][BAND_H * FILTER_W];
   RC_UNROLL for (int filter = 0; filter < FILTERS; ++filter) {
-    RC_UNROLL for (int tap = 0; tap < BAND_H * FILTER_W; ++tap) weights[filter][tap] = to_float((w + filter * filter_length)[tap]);
+    RC_UNROLL for (int tap = 0; tap < BAND_H * FILTER_W; ++tap) {
+      weights[filter][tap] = to_float((w + filter * filter_length)[tap]);
+    }
   }
   RC_UNROLL for (int row = 0; row < kWindowH; ++row) {
     f32 values[kWindowW];
     RC_UNROLL for (int column = 0; column < kWindowW; ++column) {
-      if (!is_padding(column)) values[column] = element_of<In>(rows[row][(kLead + column) / LOAD], (kLead + column) % LOAD);
+      if (!is_padding(column)) {
+        values[column] = element_of<In>(rows[row][(kLead + column) / LOAD], (kLead + column) % LOAD);
+      }
     }
     RC_UNROLL for (int tap = 0; tap < BAND_H * FILTER_W; ++tap) {
       const int fed = fed_row(row, tap / FILTER_W);
@@ -49,11 +53,13 @@ template <int N> RC_DEVICE void store(Out* target, const u32* results, bool want
 }
 
 // `corner` is the tile's first output, and `rows` and `columns` are left in the plane from there.
-RC_DEVICE void store_tile(const Shape& shape, const Epilogue& epilogue, const Sums& sums, int channel, Out* corner, int rows,
-                          int columns) {
+RC_DEVICE void store_tile(const Shape& shape, const Epilogue& epilogue, const Sums& sums, int channel, Out* corner,
+                          int rows, int columns) {
   u32 results[FILTERS][TILE_H * TILE_W];
   RC_UNROLL for (int filter = 0; filter < FILTERS; ++filter) {
-    RC_UNROLL for (int i = 0; i < TILE_H * TILE_W; ++i) results[filter][i] = plain_result(sums[filter][i / TILE_W][i % TILE_W]);
+    RC_UNROLL for (int i = 0; i < TILE_H * TILE_W; ++i) {
+      results[filter][i] = plain_result(sums[filter][i / TILE_W][i % TILE_W]);
+    }
   }
   if (!epilogue.plain) {
     RC_UNROLL for (int filter = 0; filter < FILTERS; ++filter) {
@@ -102,17 +108,19 @@ RC_DEVICE void compute_item(const Shape& shape, const PlanesTiling& tiling, cons
       if (!within(in_depth, shape.in_d)) continue;
       RC_ROLLED for (int band = 0; band < shape.filter_h; band += BAND_H) {
         const int top = row * STRIDE_H + band * DILATION_H - shape.pad_h;
-        add_band(shape, x + (channel * shape.in_d + in_depth) * plane, top, column * STRIDE_W - PAD_W, w + band * FILTER_W, sums);
+        add_band(shape, x + (channel * shape.in_d + in_depth) * plane, top, column * STRIDE_W - PAD_W,
+                 w + band * FILTER_W, sums);
       }
     }
   }
-  const int volume = shape.out_d * shape.out_h * shape.out_w, pixel = (depth * shape.out_h + row) * shape.out_w + column;
+  const int volume = shape.out_d * shape.out_h * shape.out_w;
+  const int pixel = (depth * shape.out_h + row) * shape.out_w + column;
   y += Offset(item) * (shape.k * volume) + (CHANNELS_LAST ? pixel * FILTERS : filter * volume + pixel);
   store_tile(shape, epilogue, sums, group * shape.k + filter, y, shape.out_h - row, shape.out_w - column);
 }
 
-RC_KERNEL(THREADS, MIN_BLOCKS) direct_planes(const In* x, const In* w, Out* y, Epilogue epilogue, u32 images, Shape shape,
-                                             PlanesTiling tiling) {
+RC_KERNEL(THREADS, MIN_BLOCKS)
+direct_planes(const In* x, const In* w, Out* y, Epilogue epilogue, u32 images, Shape shape, PlanesTiling tiling) {
   FIX_SIZES
   await_earlier_work();
   const u32 image_items = tiling.tiles_w.value * tiling.tiles_h.value * tiling.out_d.value * tiling.filter_sets.value;

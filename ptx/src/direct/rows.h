@@ -26,7 +26,8 @@ RC_DEVICE constexpr Span span_of(int load) {
 }
 
 // `row` points at the first load, which is at `column` of the input.
-template <bool FromShared> RC_DEVICE void load_row(const Shape& shape, const In* row, int column, bool inside, RowWords& words) {
+template <bool FromShared>
+RC_DEVICE void load_row(const Shape& shape, const In* row, int column, bool inside, RowWords& words) {
   RC_UNROLL for (int load = 0; load < kLoads; ++load) {
     if (is_padding(load * LOAD - kLead)) continue;
     const Span span = span_of(load);

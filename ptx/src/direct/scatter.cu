@@ -21,7 +21,8 @@ using Partial = Sum<In>;
 // The first channel in one of a lane's two registers of a step.
 RC_DEVICE int channel_at(int step, int half) {
   const int quad_lane = lane_index() % kQuad;
-  if constexpr (CHANNELS_LAST) return step / 2 * kLoadChannels + quad_lane * kChunkLength + (step % 2 * 2 + half) * kWordLength;
+  if constexpr (CHANNELS_LAST)
+    return step / 2 * kLoadChannels + quad_lane * kChunkLength + (step % 2 * 2 + half) * kWordLength;
   else return step * kLoadChannels + (half * kQuad + quad_lane) * kWordLength;
 }
 
@@ -74,7 +75,9 @@ RC_DEVICE void multiply_chunks(const Chunks& chunks, int load, Sums& sums) {
         u32 word;
         if constexpr (CHANNELS_LAST) word = chunks[slot][2 * step + half];
         else if constexpr (kWordLength == 1) word = chunks[half][slot];
-        else word = permute_bytes(chunks[2 * half][slot / 2], chunks[2 * half + 1][slot / 2], slot % 2 ? kHighHalves : kLowHalves);
+        else
+          word = permute_bytes(chunks[2 * half][slot / 2], chunks[2 * half + 1][slot / 2],
+                               slot % 2 ? kHighHalves : kLowHalves);
         pixels[slot / 2][2 * half + slot % 2] = Operand::of(word);
       }
     }
@@ -96,10 +99,11 @@ RC_DEVICE void keep_partials(const Shape& shape, const ScatterTiling& tiling, co
   }
 }
 
-RC_DEVICE void add_partials(const Shape& shape, const ScatterTiling& tiling, const Epilogue& epilogue, Out* image, int top,
-                            int left) {
+RC_DEVICE void add_partials(const Shape& shape, const ScatterTiling& tiling, const Epilogue& epilogue, Out* image,
+                            int top, int left) {
   const int row_pitch = tiling.patch_w.value * sizeof(Partial);
-  RC_ROLLED for (u32 index = thread_index(); index < shape.k * tiling.tile_h.value * tiling.tile_w.value; index += THREADS) {
+  RC_ROLLED for (u32 index = thread_index(); index < shape.k * tiling.tile_h.value * tiling.tile_w.value;
+                 index += THREADS) {
     u32 filter = index;
     const int column = split(filter, tiling.tile_w), row = split(filter, tiling.tile_h);
     int at = tiling.partials_at + filter * tiling.taps.value * tiling.column_pitch + row * shape.stride_h * row_pitch +
@@ -110,15 +114,16 @@ RC_DEVICE void add_partials(const Shape& shape, const ScatterTiling& tiling, con
         sum += shared_at<Partial>(at + tap_w * shape.dilation_w * sizeof(Partial));
       }
     }
-    const u32 result = epilogue.plain ? plain_result(sum) : result_of(epilogue, sum, filter, affine_of(epilogue, filter));
+    const u32 result =
+        epilogue.plain ? plain_result(sum) : result_of(epilogue, sum, filter, affine_of(epilogue, filter));
     const int pixel = (top + row) * shape.out_w + left + column;
     Out* target = image + (CHANNELS_LAST ? pixel * shape.k + filter : filter * shape.out_h * shape.out_w + pixel);
     Packed<Out, 1>(&result).store_global(target, top + row < shape.out_h && left + column < shape.out_w);
   }
 }
 
-RC_KERNEL(THREADS, MIN_BLOCKS) direct_scatter(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles, Shape shape,
-                                              ScatterTiling tiling) {
+RC_KERNEL(THREADS, MIN_BLOCKS)
+direct_scatter(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles, Shape shape, ScatterTiling tiling) {
   FIX_SIZES
   await_earlier_work();
   keep_weights(shape, tiling, w);

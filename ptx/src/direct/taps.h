@@ -61,7 +61,9 @@ RC_DEVICE void build_tap_table(const Shape& shape, const GatherTiling& tiling) {
 // One register of a pixel's taps, from its `kParts` entries.
 RC_DEVICE u32 gather(int window, const u32* entries) {
   u32 parts[kParts];
-  RC_UNROLL for (int i = 0; i < kParts; ++i) load_bytes(parts + i, shared_bytes + (window + (entries[i] >> 16)), PIECE_BYTES);
+  RC_UNROLL for (int i = 0; i < kParts; ++i) {
+    load_bytes(parts + i, shared_bytes + (window + (entries[i] >> 16)), PIECE_BYTES);
+  }
   if constexpr (kParts == 4) {
     const u32 low = permute_bytes(parts[0], parts[1], kLowBytes), high = permute_bytes(parts[2], parts[3], kLowBytes);
     return permute_bytes(low, high, kLowHalves);
@@ -86,7 +88,8 @@ RC_DEVICE void keep_weights(const GatherTiling& tiling, const In* w, int channel
         RC_UNROLL for (int element = 0; element < kPieceLength; ++element) {
           u32 weight;
           load_global(&weight, source + element, sizeof(In), channel < channels && piece.is_tap(tiling, element));
-          words[2 * tile + lane_piece / kParts] |= weight << 8 * (lane_piece % kParts * PIECE_BYTES + element * sizeof(In));
+          const int byte = lane_piece % kParts * PIECE_BYTES + element * sizeof(In);
+          words[2 * tile + lane_piece / kParts] |= weight << 8 * byte;
         }
       }
     }

@@ -18,7 +18,9 @@ RC_DEVICE void load_global(u32* words, const void* source, int bytes, bool wante
   if (bytes == 1) asm volatile(RC_LOAD_IF("u8 %0, [%1]", "%2") : "+r"(words[0]) : "l"(source), "r"(flag));
   if (bytes == 2) asm volatile(RC_LOAD_IF("u16 %0, [%1]", "%2") : "+r"(words[0]) : "l"(source), "r"(flag));
   if (bytes == 4) asm volatile(RC_LOAD_IF("u32 %0, [%1]", "%2") : "+r"(words[0]) : "l"(source), "r"(flag));
-  if (bytes == 8) asm volatile(RC_LOAD_IF("v2.u32 {%0, %1}, [%2]", "%3") : "+r"(words[0]), "+r"(words[1]) : "l"(source), "r"(flag));
+  if (bytes == 8) {
+    asm volatile(RC_LOAD_IF("v2.u32 {%0, %1}, [%2]", "%3") : "+r"(words[0]), "+r"(words[1]) : "l"(source), "r"(flag));
+  }
   if (bytes == 16) {
     asm volatile(RC_LOAD_IF("v4.u32 {%0, %1, %2, %3}, [%4]", "%5")
         : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
@@ -84,7 +86,8 @@ template <class Out, int N> struct Packed {
         return index < N ? results[index] : 0;
       };
       if constexpr (sizeof(Out) == 4) words.at[i] = result(0);
-      else if constexpr (sizeof(Out) == 2) words.at[i] = pack_pair<Out>(bit_cast<f32>(result(0)), bit_cast<f32>(result(1)));
+      else if constexpr (sizeof(Out) == 2)
+        words.at[i] = pack_pair<Out>(bit_cast<f32>(result(0)), bit_cast<f32>(result(1)));
       else words.at[i] = pack_bytes(result(0), result(1), N > 2 ? pack_bytes(result(2), result(3), 0) : 0);
     }
   }
@@ -96,14 +99,16 @@ template <class Out, int N> struct Packed {
   }
 
   RC_DEVICE void store_global(Out* target, bool wanted) const {
-#define RC_STORE_IF(operands, ...) \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.global." operands "; }" ::"l"(target), "r"(u32(wanted)), __VA_ARGS__)
+#define RC_STORE_IF(operands, ...)                                                                                   \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.global." operands "; }" ::"l"(target), "r"(u32(wanted)), \
+               __VA_ARGS__)
     const u32* at = words.at;
     if constexpr (kBytes == 1) RC_STORE_IF("u8 [%0], %2", "r"(at[0]));
     if constexpr (kBytes == 2) RC_STORE_IF("u16 [%0], %2", "r"(at[0]));
     if constexpr (kBytes == 4) RC_STORE_IF("u32 [%0], %2", "r"(at[0]));
     if constexpr (kBytes == 8) RC_STORE_IF("v2.u32 [%0], {%2, %3}", "r"(at[0]), "r"(at[1]));
-    if constexpr (kBytes == 16) RC_STORE_IF("v4.u32 [%0], {%2, %3, %4, %5}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
+    if constexpr (kBytes == 16)
+      RC_STORE_IF("v4.u32 [%0], {%2, %3, %4, %5}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
 #undef RC_STORE_IF
   }
 };

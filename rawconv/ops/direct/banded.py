@@ -17,6 +17,7 @@ from rawconv.ops.direct.cost import (
     WARP,
     Work,
     bank_passes,
+    in_flight_penalty,
     launch_bounds,
     resident_blocks,
     store_traffic,
@@ -185,13 +186,13 @@ def _layout(
     input_traffic = math.prod(problem.x_shape) * _ITEM * max(1, SECTOR / segment)
     resident = min(resident_blocks(info, threads, _REGISTERS, shared), ceil_div(blocks, info.multiprocessors))
     work = Work(
-        memory_bytes=problem.min_bytes,
+        memory_bytes=problem.min_bytes * (in_flight_penalty(resident * shared) if kernel.channels_last else 1),
         cache_bytes=input_traffic + store_traffic(problem, segment, segment % SECTOR == 0),
         instructions=blocks * (channels * per_channel + kernel.warps * (60 + 40 * samples)) + 25 * copies,
         wavefronts=blocks * channels * wavefronts + copies * copy_passes,
         matrix_instructions=blocks * channels * rounds * matrix,
         pieces=blocks,
         warps=max(resident, 1) * min(kernel.warps, channels),
-        serial_cycles=2000 + 2 * per_channel * ceil_div(channels, kernel.warps),
+        serial_cycles=1500 + shared / 12 / max(resident, 1) + 2 * per_channel * ceil_div(channels, kernel.warps),
     )
     return Layout(config, kernel.variant(), shape, tiling, problem.n, (blocks, 1), threads, shared, work)

@@ -92,6 +92,8 @@ class DirectFamily(Family[ConvProblem]):
             return "it takes no C expressions, vectorised channels or crsk filters"
         if sample_bytes(problem) >= _OFFSET_LIMIT:
             return "a sample or the weights take 1 GiB or more"
+        if problem.n * problem.groups >= _OFFSET_LIMIT:
+            return "it has 2^30 samples and groups or more"
         if reason := self.shape_refusal(problem, shape_of(problem)):
             return reason
         if not self.fitting(problem, info):
@@ -105,7 +107,7 @@ class DirectFamily(Family[ConvProblem]):
         for layout in self.fitting(problem, info):
             general = None if layout.config["specialize"] else self.source_of(problem, layout, info)
             overlaps = _overlaps(general) if general else can_overlap
-            offered.append((estimate_us(layout.work, info, overlaps), layout, general in self.shipped))
+            offered.append((estimate_us(layout.work, info, overlaps, general is None), layout, general in self.shipped))
         candidates = []
         for estimate, layout, ships in sorted(offered, key=lambda offer: offer[0]):
             if room[ships]:

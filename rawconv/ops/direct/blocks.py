@@ -56,7 +56,7 @@ class _Kernel(NamedTuple):
         sums = 2 * window.outputs * self.channel_tiles * (2 if math == "fp32" else 1)
         transposed = not self.channels_last and ELEMENT_SIZES[math] < 4
         held = window.height * (window.width + 2 * transposed * (window.filter_w > 1)) * self.lane_words
-        operands = held if math == "fp32" else transposed * held * 2 // window.height
+        operands = held * {"fp32": 1, "tf32": 0.5}.get(math, 2 * transposed / window.height)
         return stencil.register_cap(sums + held + operands + 2 * self.channel_tiles + 28, _REGISTER_CAPS)
 
     def variant(self, registers: int) -> Variant:
@@ -199,13 +199,16 @@ def _layout(
         "specialize": specialize,
     }
     warps = _WARPS * min(resident, ceil_div(blocks, info.multiprocessors))
-    work = _work(problem, shape, kernel, slab_pieces * slabs, blocks, stack_strips, warp_blocks, warps, specialize)
+    work = _work(
+        problem, shape, info, kernel, slab_pieces * slabs, blocks, stack_strips, warp_blocks, warps, specialize
+    )
     return Layout(config, kernel.variant(registers), shape, tiling, tiles, (blocks, 1), threads, shared, work)
 
 
 def _work(
     problem: ConvProblem,
     shape: Shape,
+    info: DeviceInfo,
     kernel: _Kernel,
     pieces: int,
     blocks: int,
@@ -227,9 +230,12 @@ def _work(
         aligned = problem.k * problem.out_itemsize % SECTOR == 0 or segment >= LINE
     else:
         lane_inputs, run = _inputs(problem, kernel.lane_words) // QUAD, kernel.store
-        loads = window.height * lane_inputs * (ceil_div(window.width - 1, kernel.load) + 1)
-        loads -= window.height * lane_inputs * (window.filter_w == 1 < kernel.load)
-        load_passes, store_passes = QUAD * 1.2, QUADS
+        lead = -window.pad_w % kernel.load
+        loads = window.height * lane_inputs * ceil_div(lead + window.width, kernel.load)
+        # Memory takes wide accesses a quarter of a warp at a time, and each quarter reaches four planes.
+        wide = ceil_div(window.tile_w * shape.stride_w, kernel.load) * window.height * lane_inputs
+        load_passes = QUAD * (1 + min(wide / loads, 1) * max(kernel.load * problem.itemsize / 4 - 1, 0.5))
+        store_passes = QUADS
         segment = run * problem.out_itemsize * (QUAD if run == window.tile_w else 1)
         aligned = shape.out_w * problem.out_itemsize % SECTOR == 0 or (stack_strips == 1 and shape.out_w < 64)
     stores = results // run
@@ -240,7 +246,12 @@ def _work(
     if problem.math == "fp32":
         per_band += 4 * matrix / 3
     per_unit = bands * per_band + results * (1.5 + kernel.mixed) + stores * 3 + (90 if specialize else 200)
+    rounds = ceil_div(pieces, blocks)
     kept_steps = warp_blocks * bands * kernel.band_steps
+    # With next to no weights to keep, short blocks balance better. Otherwise each wave of blocks waits for them.
+    waves = ceil_div(blocks * _WARPS, warps * info.multiprocessors)
+    waits = 300 * min(rounds - 1, 3) if kept_steps <= _WARPS // 2 else 500 * min(waves - 1, 4)
+    waits += 700 * (bands - 1) * min(rounds, 2)
     stack_rows = window.tile_h * stack_strips
     rereads = shape.filter_d * shape.rows_under(stack_rows, shape.filter_h) / (stack_rows * shape.stride_h)
     return Work(
@@ -251,5 +262,5 @@ def _work(
         matrix_instructions=units * bands * matrix,
         pieces=pieces,
         warps=warps,
-        serial_cycles=1000 + 300 * ceil_div(kept_steps, _WARPS) + per_unit,
+        serial_cycles=500 + 150 * kernel.channel_tiles * ceil_div(kept_steps, _WARPS) + per_unit + waits,
     )

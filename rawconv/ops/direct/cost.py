@@ -19,12 +19,15 @@ _RESERVED_SHARED = 1024  # for each block
 
 # Measured on an H100, for one of its 132 multiprocessors.
 _CYCLES_PER_US = 1755.0
-_MEMORY_BYTES_PER_CYCLE = 12.2
-_CACHE_BYTES_PER_CYCLE = 24.0
-_INSTRUCTIONS_PER_CYCLE = 3.3
+_MEMORY_BYTES_PER_CYCLE = 12.7
+_CACHE_BYTES_PER_CYCLE = 26.0
+_INSTRUCTIONS_PER_CYCLE = 3.6
 _CYCLES_PER_MATRIX_INSTRUCTION = 1.5
 _PARTIAL_SECTOR_BYTES = 80  # writing part of a sector costs as much as moving this many
-_LAUNCH_US = 2.0
+_IN_FLIGHT_PENALTIES = ((148 * 1024, 1.0), (192 * 1024, 1.1))
+_WORST_IN_FLIGHT_PENALTY = 1.5
+_SIZES_AT_RUN_TIME_US = 0.8  # reading them, and the longer code to fetch
+_LAUNCH_US = 1.7
 _OVERLAPPED_LAUNCH_US = 0.7
 _WARPS_TO_HIDE_LATENCY = 3.0  # with this many, a unit is busy half the time
 _BLEND = 3  # the norm: units overlap, but never perfectly
@@ -53,6 +56,11 @@ def resident_blocks(info: DeviceInfo, threads: int, registers: int, shared: int)
     return min(_MAX_THREADS // threads, _REGISTERS // (threads * registers), by_shared)
 
 
+def in_flight_penalty(shared: int) -> float:
+    """How much slower plain loads are when blocks take `shared` bytes: they wait in what is left of L1."""
+    return next((penalty for most, penalty in _IN_FLIGHT_PENALTIES if shared <= most), _WORST_IN_FLIGHT_PENALTY)
+
+
 def bank_passes(offsets: Iterable[int]) -> int:
     """How many passes shared memory takes for one access by a warp at these bytes."""
     banks = [word % WARP for word in {offset // 4 for offset in offsets}]
@@ -65,7 +73,7 @@ def store_traffic(problem: ConvProblem, segment: float, aligned: bool) -> float:
     return math.prod(problem.y_shape) * problem.out_itemsize * (1 + partial_sectors * _PARTIAL_SECTOR_BYTES / segment)
 
 
-def estimate_us(work: Work, info: DeviceInfo, overlaps: bool) -> float:
+def estimate_us(work: Work, info: DeviceInfo, overlaps: bool, specialized: bool) -> float:
     busiest_share = ceil_div(work.pieces, info.multiprocessors) / work.pieces
     stalls = 1 + _WARPS_TO_HIDE_LATENCY / work.warps
     cycles = (
@@ -78,4 +86,5 @@ def estimate_us(work: Work, info: DeviceInfo, overlaps: bool) -> float:
         work.matrix_instructions * _CYCLES_PER_MATRIX_INSTRUCTION * busiest_share,
     )
     blended = float(sum(unit**_BLEND for unit in cycles) ** (1 / _BLEND))
-    return (_OVERLAPPED_LAUNCH_US if overlaps else _LAUNCH_US) + (blended + work.serial_cycles) / _CYCLES_PER_US
+    start = (_OVERLAPPED_LAUNCH_US if overlaps else _LAUNCH_US) + (0 if specialized else _SIZES_AT_RUN_TIME_US)
+    return start + (blended + work.serial_cycles) / _CYCLES_PER_US

@@ -155,5 +155,5 @@ def _work(
         + 4 * kept,
         pieces=blocks,
         warps=resident * _THREADS // WARP,
-        serial_cycles=2000 + rounds * (300 * bands + per_tile),
+        serial_cycles=800 + rounds * (200 * bands + 0.4 * per_tile),
     )

@@ -257,7 +257,7 @@ def _layout(
         "specialize": specialize,
     }
     blocks = min(resident, ceil_div(grid_x * grid_y, info.multiprocessors))
-    work = _work(problem, shape, kernel, steps, tiles, count * grid_y, block_slabs, blocks, specialize)
+    work = _work(problem, shape, kernel, reduction, tiles, count * grid_y, block_slabs, blocks, specialize)
     return Layout(config, kernel.variant(problem.math), shape, tiling, count, (grid_x, grid_y), threads, shared, work)
 
 
@@ -265,7 +265,7 @@ def _work(
     problem: ConvProblem,
     shape: Shape,
     kernel: _Kernel,
-    steps: int,
+    reduction: Reduction,
     tiles: _Tiles,
     pieces: int,
     block_slabs: int,
@@ -273,6 +273,7 @@ def _work(
     specialize: int,
 ) -> Work:
     """Instruction counts are read off the disassembly."""
+    steps = reduction.steps
     granule = kernel.unit * (kernel.warps if kernel.staged else 1)
     units = pieces * ceil_div(tiles.sheet_pixels, granule - tiles.overlap) * granule / tiles.in_sheet / kernel.unit
     products = units * block_slabs
@@ -285,15 +286,20 @@ def _work(
     rows = (tiles.mean_rows - 1) * shape.stride_h + shape.rows_under(1, shape.filter_h)
     fetches = pieces * rows * shape.filter_d * tiles.patch.planes * tiles.patch.row_chunks / WARP
 
-    per_product = matrix + gathers * {"tf32": 6, "fp32": 9}.get(problem.math, 3) + steps * 12 + 2.5 * results
+    per_product = (
+        matrix
+        + gathers * {"tf32": 6, "fp32": 9}.get(problem.math, 3)
+        + steps * 12
+        + (2.5 if problem.itemsize > 1 else 4) * results
+    )
     if problem.math == "fp32":
         per_product += steps * results
-    wavefronts = gathers * _conflicts(problem, shape, kernel) + steps * (
+    wavefronts = gathers * _conflicts(problem, shape, kernel, reduction, tiles.patch) + steps * (
         step_weight_bytes(problem, kernel.channel_tiles) / LINE + 2
     )
     wavefronts += result_bytes / 64
     if kernel.staged:
-        per_product += results / kernel.staged + 30 * result_bytes / (WARP * CHUNK) + 60
+        per_product += results / kernel.staged + 20 * result_bytes / (WARP * CHUNK) + 60
         wavefronts += results / kernel.staged + result_bytes / 128
     overhead = (
         units * (20 + 14 * kernel.pixel_tiles)
@@ -323,10 +329,10 @@ def _segment(problem: ConvProblem, shape: Shape, kernel: _Kernel) -> tuple[int, 
     return min(kernel.slab * size, QUAD * CHUNK), shape.k * size % SECTOR == 0
 
 
-def _conflicts(problem: ConvProblem, shape: Shape, kernel: _Kernel) -> float:
+def _conflicts(problem: ConvProblem, shape: Shape, kernel: _Kernel, reduction: Reduction, patch: Patch) -> float:
     """Passes that a gather takes, from how its eight pixels fall on the banks."""
     pixel_run = 1 if kernel.channels_last or kernel.staged else 4
     apart = pixel_run * shape.stride_w * pixel_length(problem, shape) * problem.itemsize
-    return 0.2 + bank_passes(
-        pixel * apart + lane * kernel.piece_bytes for pixel in range(QUADS) for lane in range(QUAD)
-    )
+    lanes = (divmod(lane, reduction.run_pieces) for lane in range(QUAD))
+    offsets = [run * patch.row_pitch + piece * kernel.piece_bytes for run, piece in lanes]
+    return 0.1 + bank_passes(pixel * apart + offset for pixel in range(QUADS) for offset in offsets)

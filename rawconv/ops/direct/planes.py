@@ -200,7 +200,7 @@ def _work(
         wavefronts=warp_items * (bands * (loads * load_passes + weights) + stores * store_passes) + 8 * copies,
         pieces=blocks,
         warps=resident * _THREADS // WARP,
-        serial_cycles=1000 + 300 * bands + 1500 * kernel.staged + per_item,
+        serial_cycles=200 * bands + 1000 * kernel.staged + per_item * (0.4 if specialize else 1.5),
     )
 
 

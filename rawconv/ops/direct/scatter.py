@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops.arguments import ceil_div
 from rawconv.ops.direct.base import CHUNK, SHIPPED_TYPES, By, DirectFamily, Layout, Variant, round_up, specializations
-from rawconv.ops.direct.cost import SECTOR, WARP, Work, launch_bounds, resident_blocks
+from rawconv.ops.direct.cost import SECTOR, WARP, Work, in_flight_penalty, launch_bounds, resident_blocks
 from rawconv.ops.direct.reduction import STEP_BYTES, step_weight_bytes
 from rawconv.ops.direct.shape import Shape
 from rawconv.ops.family import Source
@@ -118,6 +118,7 @@ def _layout(
     tiles_h, tiles_w = ceil_div(shape.out_h, tile.height), ceil_div(shape.out_w, tile.width)
     count = problem.n * tiles_h * tiles_w
     blocks = min(count, resident * info.multiprocessors)
+    resident = ceil_div(blocks, info.multiprocessors)
     tiling = {
         "tile_w": By(tile.width),
         "tile_h": By(tile.height),
@@ -148,13 +149,13 @@ def _layout(
     wavefronts = units * (loads * (32 + 2 * load_steps * kernel.channel_tiles) + partials) + sums * (shape.taps + 3)
     round_trips = ceil_div(count, blocks) * (ceil_div(units, kernel.warps) * loads // kernel.loads_at_once + 1)
     work = Work(
-        memory_bytes=problem.min_bytes,
+        memory_bytes=problem.min_bytes * in_flight_penalty(resident * shared),
         cache_bytes=count * patch_h * row_bytes * shape.c,
         instructions=count * instructions,
         wavefronts=count * wavefronts,
         matrix_instructions=count * units * matrix,
         pieces=count,
-        warps=ceil_div(blocks, info.multiprocessors) * kernel.warps,
-        serial_cycles=2500 + 400 * round_trips,
+        warps=resident * kernel.warps,
+        serial_cycles=2500 + 700 * round_trips,
     )
     return Layout(config, kernel.variant(problem.math), shape, tiling, count, (blocks, 1), threads, shared, work)

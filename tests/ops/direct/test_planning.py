@@ -1,5 +1,7 @@
 import dataclasses
 import json
+import math
+import random
 
 import pytest
 
@@ -8,7 +10,7 @@ from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops import direct
 from rawconv.ops.direct.shape import shape_of
 from tests.ops.checking import family_named
-from tests.ops.direct.drawing import TYPES, draw, takes
+from tests.ops.direct.drawing import TYPES, draw, geometry, takes
 
 H100 = DeviceInfo(
     "cuda",
@@ -48,6 +50,25 @@ def test_a_name_stands_for_one_source(family):
             problem, _ = draw(family.name, seed, H100, dtype, "nhwc")
             for (source,) in (candidate.sources for candidate in family.candidates(problem, H100)):
                 assert named.setdefault(source.name, source) == source
+
+
+def test_any_problem_is_refused_or_has_candidates():
+    rng = random.Random(0)
+    for _ in range(150):
+        groups, c = rng.choice((1, 1, 1, 2, 16, 48)), rng.choice((1, 1, 2, 3, 4, 8, 16, 33))
+        sizes = geometry(rng, widths=(1, 2, 7, 8, 64, 3000), taps=(1, 1, 3, 7, 31))
+        problem = rc.ConvProblem(
+            n=rng.choice((1, 3, 70000)),
+            c=c * groups,
+            k=rng.choice((c, c, 1, 3, 200)) * groups,
+            groups=groups,
+            dtype=rng.choice(TYPES),
+            layout=rng.choice(("nhwc", "nchw")),
+            **sizes,
+        )
+        for family in direct.FAMILIES:
+            if family.refusal(problem, H100) is None:
+                assert 0 < family.candidates(problem, H100)[0].estimate_us < math.inf, problem
 
 
 def test_a_shipped_kernel_is_always_offered():
