@@ -5,11 +5,11 @@ import collections
 import contextlib
 import ctypes
 import mmap
-import os
 import threading
 
 import numpy as np
 
+from rawconv import host_memory
 from rawconv.cpu.syntax import align_up
 from rawconv.cpu.values import CELLS, U8, Value
 from rawconv.errors import DeviceError, OutOfMemoryError
@@ -45,7 +45,7 @@ class Allocation(Region):
     """Fresh memory; or, given `host`, addresses that stand for memory which the caller owns."""
 
     def __init__(self, size: int, label: str | None, host: int | None) -> None:
-        self.mapping = mmap.mmap(-1, align_up(size, mmap.PAGESIZE) + 2 * _GAP, flags=mmap.MAP_PRIVATE)
+        self.mapping = mmap.mmap(-1, align_up(size, mmap.PAGESIZE) + 2 * _GAP, access=mmap.ACCESS_COPY)
         start = ctypes.addressof(ctypes.c_char.from_buffer(self.mapping)) + _GAP
         self.host = host or start
         if host:
@@ -63,7 +63,7 @@ class Allocation(Region):
 
 class Heap:
     def __init__(self) -> None:
-        self.capacity = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        self.capacity = host_memory.capacity()
         self.used = 0
         self._starts: list[int] = []
         self._allocations: dict[int, Allocation] = {}
@@ -93,7 +93,8 @@ class Heap:
             if allocation is None or allocation.freed:
                 raise DeviceError(f"cannot free {address:#x}: it is not a live allocation of the CPU device")
             allocation.freed = True
-            allocation.mapping.madvise(mmap.MADV_DONTNEED)
+            if hasattr(mmap, "MADV_DONTNEED"):  # not on Windows
+                allocation.mapping.madvise(mmap.MADV_DONTNEED)
             self.used -= allocation.size
             self._quarantine.append(allocation)
             self._quarantined_bytes += allocation.size

@@ -82,6 +82,8 @@ def _why_none(code_object: CodeObject, target: str, formats: Collection[str] | N
     lines = [f"{code_object.origin} has no {wanted} that runs on {target}. It holds: {held or 'nothing'}."]
     if {image.format == "hsaco" for image in code_object.images} == {not target.startswith("gfx")}:
         lines.append("Those are for the other vendor's GPUs.")
+    elif formats and list(formats) == ["ptx"]:
+        lines.append(f"The CPU device runs only PTX. Build some with: nvcc -ptx -arch={target}")
     else:
         lines.append(
             f"Build it for {target}"

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from rawconv import host_memory
 from rawconv.abi import dtypes
 from rawconv.abi.signature import Dim3
 from rawconv.drivers.backend import LaunchConfig
@@ -109,7 +110,7 @@ def _sections(content: mmap.mmap, name: str) -> list[Bytes]:
     if position != end or not spans or spans[0][2] > MAX_DESCRIPTION:
         raise FormatError(f"{name} is not a valid capture: its sections do not add up")
     needed = sum(full for _, _, full in spans)
-    if needed > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+    if needed > host_memory.capacity():
         raise FormatError(f"{name} unpacks to {needed:,} bytes, more than this machine's memory")
 
     blobs = []

@@ -1,7 +1,6 @@
 """Kernel arguments as they are written on a command line."""
 
 import math
-import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rawconv import host_memory
 from rawconv.abi import dtypes
 from rawconv.abi.signature import Param
 from rawconv.abi.types import Array, Pointer, Scalar, Struct, Type, Vector
@@ -91,7 +91,7 @@ class ShellArguments:
         if dtype is None or not re.fullmatch(r"\d{1,18}([x,]\d{1,18}){0,15}", size):
             raise ArgumentError(f"'{generator}:{text}' needs a type and a shape, as in {generator}:float32:64x128")
         shape = tuple(map(int, re.split("[x,]", size)))
-        if math.prod(filter(None, shape)) * dtype.itemsize > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+        if math.prod(filter(None, shape)) * dtype.itemsize > host_memory.capacity():
             raise OutOfMemoryError(f"'{generator}:{text}' is larger than this machine's memory")
         if generator == "random" and not dtypes.is_float(dtype):
             generator = "integers"

@@ -106,6 +106,8 @@ class Worker:
             process.wait(_SECONDS_TO_DIE)
 
     def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
+        if sys.platform == "win32":
+            raise ArgumentError("a launch cannot be isolated on Windows: pass isolate=False, and no timeout or fence")
         ours, theirs = Pipe()
         environment = {name: value for name, value in os.environ.items() if name != "RAWCONV_CAPTURE"}
         search_path = [*filter(None, sys.path), str(Path(__file__).parents[2])]
