@@ -249,7 +249,6 @@ _ADVICE: dict[int, str] = {
     Status.STREAM_CAPTURE_UNSUPPORTED: _CAPTURE_ADVICE,
     Status.STREAM_CAPTURE_INVALIDATED: _CAPTURE_ADVICE,
     Status.STREAM_CAPTURE_IMPLICIT: _CAPTURE_ADVICE,
-    **dict.fromkeys(KERNEL_FAULTS, _FAULT_ADVICE),
 }
 
 
@@ -300,7 +299,9 @@ class Driver:
         if status in _ADVICE:
             message += f".\n  {_ADVICE[status]}"
         if status in KERNEL_FAULTS:
-            raise KernelError(message)
+            fault = KernelError(message)
+            fault.add_note(_FAULT_ADVICE)  # apart from the message, since it is untrue outside a worker that faults
+            raise fault
         raise (OutOfMemoryError if status == Status.OUT_OF_MEMORY else DeviceError)(message)
 
 
