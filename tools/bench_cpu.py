@@ -1,9 +1,11 @@
 """Time the CPU device: a saxpy of a million elements, and a convolution of 100 MFLOP with each kind of kernel.
 
 Each runs once, in a fresh process, from prebuilt PTX where there is one, so the times include loading it. Exits 1 if a
-target is missed.
+target is missed. `--estimates` instead compares rawconv.cpu.speed's estimates with the times of awkward problems.
 """
 
+import argparse
+import functools
 import multiprocessing
 import os
 import resource
@@ -16,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import rawconv as rc
+from rawconv.cpu.speed import emulation_seconds
 
 ELEMENTS = 1_000_000
 BLOCK = 256
@@ -47,6 +50,17 @@ CONVOLUTIONS = {
     "int8 nhwc": Convolution("int8", "nhwc"),
     "fp32 nchw, depthwise": Convolution("float32", "nchw", n=8, size=105, groups=64),
 }
+AWKWARD = (
+    rc.ConvProblem(1, 4096, 1, (3, 3), (3, 3)),
+    rc.ConvProblem(1, 1, 1, (256, 256), (15, 15)),
+    rc.ConvProblem(1, 512, 512, (7, 7), (7, 7), groups=512),
+    rc.ConvProblem(1, 512, 2048, (1, 1), (1, 1)),
+    rc.ConvProblem(4, 2, 2, (512, 512), (3, 3)),
+    rc.ConvProblem(8, 64, 64, (58, 58), (3, 3), groups=64, layout="nhwc"),
+    rc.ConvProblem(2, 128, 128, (30, 30), (3, 3)),
+    rc.ConvProblem(2, 128, 128, (30, 30), (3, 3), dtype="fp32"),
+    rc.GemmProblem(m=1, n=1, k=8192, dtype="fp32"),
+)
 
 
 class Measurement(NamedTuple):
@@ -94,7 +108,23 @@ def convolve(shape: Convolution) -> Measurement:
     return measurement
 
 
+def compare_estimates() -> None:
+    device = rc.Device("cpu")
+    print(f"{'':44}{'estimate s':>11}{'CPU s':>8}")
+    for problem in AWKWARD:
+        plan = rc.plan(problem, device)
+        x, w = device.zeros(problem.x_shape, problem.dtype), device.zeros(problem.w_shape, problem.dtype)
+        y = device.empty(problem.y_shape, problem.out_dtype)
+        seconds = measure(functools.partial(plan, x, w, y), problem.flop).cpu_seconds
+        print(f"{problem.label:38}{problem.math:6}{emulation_seconds(problem):11.2f}{seconds:8.2f}")
+
+
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--estimates", action="store_true")
+    if parser.parse_args().estimates:
+        compare_estimates()
+        return 0
     missed = False
     print(f"{'':22}{'MFLOP':>8}{'wall s':>8}{'CPU s':>8}{'peak MB':>9}{'target s':>10}")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:

@@ -229,17 +229,17 @@ class CpuBackend(Backend):
         )
 
     def prepare(self, function: int, signature: Signature, config: LaunchConfig, size: int) -> PreparedLaunch:
-        kernel = _get(self._kernels, function, "kernel")
+        kernel, name = _get(self._kernels, function, "kernel"), signature.short_name
         offsets = kernel.program.layout.argument_offsets
         needed = max((offset + param.size for param, offset in offsets.items()), default=0)
         if size < needed:
-            raise ArgumentError(f"{signature.name}: its arguments take {needed} bytes, not {size}")
+            raise ArgumentError(f"{name}: its arguments take {needed} bytes, not {size}")
         if config.cluster and math.prod(config.cluster) > 1:
-            raise ArgumentError(f"{signature.name}: the CPU device emulates sm_80, which has no clusters")
+            raise ArgumentError(f"{name}: the CPU device emulates sm_80, which has no clusters")
         if not 0 < math.prod(config.block) <= _MAX_THREADS:
-            raise ArgumentError(f"{signature.name}: a block has 1 to {_MAX_THREADS} threads, not {config.block}")
+            raise ArgumentError(f"{name}: a block has 1 to {_MAX_THREADS} threads, not {config.block}")
         if (shared := shared_bytes(kernel, config)) > _MAX_SHARED:
-            raise ArgumentError(f"{signature.name}: {shared} bytes of shared memory exceed the limit of {_MAX_SHARED}")
+            raise ArgumentError(f"{name}: {shared} bytes of shared memory exceed the limit of {_MAX_SHARED}")
         return _Launch(self, kernel, signature, config, size)
 
 

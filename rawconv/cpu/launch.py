@@ -38,7 +38,8 @@ def run_grid(kernel: LinkedKernel, signature: Signature, config: LaunchConfig, a
         return
     if math.prod(config.grid) * math.prod(config.block) > _MOST_COOPERATIVE_THREADS:
         raise ArgumentError(
-            f"{signature.name}: a cooperative launch on the CPU device has at most {_MOST_COOPERATIVE_THREADS} threads"
+            f"{signature.short_name}: a cooperative launch on the CPU device has at most "
+            f"{_MOST_COOPERATIVE_THREADS} threads"
         )
     heap = kernel.module.heap
     workspace = heap.allocate(_GRID_WORKSPACE_BYTES, "the grid's barrier")
@@ -61,7 +62,7 @@ def _run_batches(
     batches = 1 if config.cooperative else max(1, math.ceil(total / most))
     step = max(1, math.ceil(total / batches))
     check_races = os.environ.get("RAWCONV_CPU_RACES") != "0"
-    with arithmetic_state(), _Progress(signature.name, total) as progress:
+    with arithmetic_state(), _Progress(signature.short_name, total) as progress:
         for first in range(0, total, step):
             blocks = min(step, total - first)
             memory = Memory(kernel.module.heap, (blocks, threads), sizes, arguments, check_races)
@@ -80,11 +81,11 @@ def _run_batch(kernel: LinkedKernel, signature: Signature, batch: Batch) -> None
         if scheduler.stopped_at is None:
             raise
         place = describe_instruction(scheduler.stopped_at, kernel.module.unit)
-        raise KernelError(f"{signature.name}: the operands do not suit the instruction at {place}") from error
+        raise KernelError(f"{signature.short_name}: the operands do not suit the instruction at {place}") from error
     except KeyboardInterrupt as interrupt:
         if scheduler.stopped_at:
             place = describe_instruction(scheduler.stopped_at, kernel.module.unit)
-            interrupt.add_note(f"{signature.name} was interrupted at {place}")
+            interrupt.add_note(f"{signature.short_name} was interrupted at {place}")
         raise
 
 

@@ -1,10 +1,11 @@
 """A loaded module: its variables in memory, and its kernels with all that they call."""
 
 import functools
+import itertools
 import re
 import threading
 
-from rawconv.cpu.decode import blaming, refusal
+from rawconv.cpu.decode import refusal
 from rawconv.cpu.heap import Allocation, Heap
 from rawconv.cpu.instructions.control import Call
 from rawconv.cpu.instructions.families import look_up
@@ -22,6 +23,7 @@ _FUNCTION_STRIDE = 16
 _RECURSION_BYTES = 8192  # of stack, where its depth cannot be known
 _LARGEST_STACK = 512 << 10
 _DYNAMIC_SHARED_ALIGN = 16
+_MOST_DECODED_AT_LOAD = 20_000  # instructions, about a second's work; a larger module's kernels wait until asked for
 _BYTE_OF = re.compile(r"0[xX](FF(?:00)*)\((.*)\)", re.IGNORECASE)  # 0xFF00(x): the second byte of an address
 _GENERIC = re.compile(r"generic\(([^)]*)\)")
 
@@ -33,18 +35,33 @@ class _Source:
         self.unit = parse(text)
         self._programs: dict[str, Program] = {}
         self._lock = threading.Lock()
-        for function in self.unit.functions.values():
-            for instruction in function.body or ():
-                try:
-                    look_up(instruction.opcode)
-                except Unsupported as reason:
-                    raise refusal(instruction, reason) from None
+        bodies = {name: function.body for name, function in self.unit.functions.items() if function.body is not None}
+        for instruction in itertools.chain(*bodies.values()):
+            try:
+                look_up(instruction.opcode)
+            except Unsupported as reason:
+                raise refusal(instruction, reason) from None
+        if sum(map(len, bodies.values())) <= _MOST_DECODED_AT_LOAD:
+            for name in bodies:
+                self.program(name)
 
     def program(self, name: str) -> Program:
         with self._lock:
             if name not in self._programs:
-                self._programs[name] = Program(self.unit, self.unit.functions[name])
+                program = Program(self.unit, self.unit.functions[name])
+                self._check_calls(program)
+                self._programs[name] = program
             return self._programs[name]
+
+    def _check_calls(self, program: Program) -> None:
+        for call in _calls(program):
+            name = call.callee
+            if isinstance(name, str) and name not in SYSTEM_CALLS and self.unit.functions[name].body is None:
+                raise refusal(call.instruction, Unsupported(f"the function {name} is not defined in this module"))
+
+
+def _calls(program: Program) -> list[Call]:
+    return [block.ending for block in program.blocks if isinstance(block.ending, Call)]
 
 
 _source = functools.lru_cache(maxsize=32)(_Source)
@@ -141,15 +158,11 @@ class LinkedKernel:
     def _callees(self, program: Program) -> list[Program]:
         functions = self.module.unit.functions
         names = [symbol.text for symbol in program.layout.symbols if isinstance(symbol, Name)]
-        for call in (block.ending for block in program.blocks if isinstance(block.ending, Call)):
-            if not isinstance(call.callee, str):
-                names += sorted(self.module.pointed_to)
-                names += self.functions_by_address.values()
-                continue
-            with blaming(call.instruction):
-                if functions[call.callee].body is None and call.callee not in SYSTEM_CALLS:
-                    raise Unsupported(f"the function {call.callee} is not defined in this module")
-            names.append(call.callee)
+        for call in _calls(program):
+            if isinstance(call.callee, str):
+                names.append(call.callee)
+            else:
+                names += [*sorted(self.module.pointed_to), *self.functions_by_address.values()]
         defined = [name for name in dict.fromkeys(names) if name in functions and functions[name].body is not None]
         callable_names = [name for name in defined if not functions[name].is_kernel]
         for name in callable_names:

@@ -14,7 +14,7 @@ _LOWEST_ADDRESS = 1 << 20  # anything below is a null pointer plus an offset
 def describe_fault(fault: Fault, unit: Unit, signature: Signature, batch: Batch) -> str:
     block, thread = fault.where
     config = batch.config
-    lines = [f"{signature.name}: {fault.what}"]
+    lines = [f"{signature.short_name}: {fault.what}"]
     if fault.address is not None:
         lines.append(_describe_address(fault.address, batch.memory.heap, signature, batch.arguments))
     lines.append(f"in block {_index(batch.first_block + block, config.grid)}, thread {_index(thread, config.block)}")

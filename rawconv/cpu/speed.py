@@ -1,5 +1,12 @@
 """How long the CPU device takes, roughly, for callers that would rather refuse a problem than wait for it."""
 
+import math
+
+from rawconv.cpu.syntax import align_up
+from rawconv.problems.base import Problem
+from rawconv.problems.conv import ConvProblem
+from rawconv.problems.gemm import GemmProblem
+
 # From tools/bench_cpu.py, rounded down.
 _FLOP_A_SECOND = 100e6
 _TENSOR_FLOP_A_SECOND = 300e6
@@ -9,3 +16,21 @@ _BYTES_A_SECOND = 10e6
 def estimate_seconds(flop: float, moved_bytes: float, tensor_cores: bool) -> float:
     rate = _TENSOR_FLOP_A_SECOND if tensor_cores else _FLOP_A_SECOND
     return flop / rate + moved_bytes / _BYTES_A_SECOND
+
+
+# Fitted to the prebuilt kernels by `tools/bench_cpu.py --estimates`.
+_STEP_SECONDS = 3e-4  # a step of a sum, which no number of threads shortens
+_TILE_PIXELS = 128  # a block costs the same however few of them it has
+_PIXEL_SECONDS = 1e-7  # fetching a pixel for one step
+_PRODUCT_SECONDS = 6e-9
+_TENSOR_PRODUCT_SECONDS = 2e-9
+_BYTE_SECONDS = 5e-8
+
+
+def emulation_seconds(problem: Problem) -> float:
+    groups = problem.groups if isinstance(problem, ConvProblem) else 1
+    channels = problem.y_shape[-1] if isinstance(problem, GemmProblem) else problem.k
+    pixels = align_up(math.prod(problem.y_shape) // channels, _TILE_PIXELS)
+    product = _PRODUCT_SECONDS if problem.math == "fp32" else _TENSOR_PRODUCT_SECONDS
+    step = _STEP_SECONDS + pixels * (groups * _PIXEL_SECONDS + channels * product)
+    return problem.depth * step + problem.min_bytes * _BYTE_SECONDS

@@ -134,7 +134,7 @@ class Scope:
 
 class Instruction(NamedTuple):
     opcode: str  # with its modifiers: "ld.global.f32"
-    operands: str  # read only when a kernel that reaches it is first used
+    operands: str  # as written
     guard: str | None  # "%p1" or "!%p1"
     scope: Scope
     line: int

@@ -54,9 +54,16 @@ def test_a_missing_instruction_is_refused_at_load_by_name_and_line(cpu, line):
         ("call elsewhere;", "the function elsewhere is not defined"),
     ],
 )
-def test_a_bad_operand_is_refused_before_any_launch(cpu, line, cause):
+def test_a_bad_operand_is_refused_at_load(cpu, line, cause):
     with pytest.raises(rc.LoadError, match=f"PTX line 8: .*{cause}"):
-        cpu.load(kernel_with(line)).kernel("only")
+        cpu.load(kernel_with(line))
+
+
+def test_a_large_modules_operands_are_checked_when_its_kernel_is_asked_for(cpu, monkeypatch):
+    monkeypatch.setattr("rawconv.cpu.linker._MOST_DECODED_AT_LOAD", 1)
+    module = cpu.load(kernel_with("mov.u32 %r0, %clusterid.y;"))
+    with pytest.raises(rc.LoadError, match=r"PTX line 8: %clusterid\.y is not declared"):
+        module.kernel("only")
 
 
 def test_waiting_for_an_earlier_launch_is_accepted(cpu):
