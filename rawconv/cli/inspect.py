@@ -176,6 +176,8 @@ def _read_buffer(path: str) -> bytes:
         data: bytes = file.read(_MAX_BUFFER_BYTES + 1)
     if len(data) > _MAX_BUFFER_BYTES:
         raise ArgumentError(f"{path} is no argument buffer: it is longer than {_MAX_BUFFER_BYTES} bytes")
+    if data.endswith(b"\n") and data.isascii() and "".join(data.decode().split()).isprintable():
+        raise ArgumentError(f"{path} is text. --buffer takes the raw bytes, and --hex takes what `xxd -p` prints")
     return data
 
 
@@ -184,7 +186,9 @@ def _parse_hex(text: str) -> bytes:
     try:
         return bytes.fromhex(" ".join(words))
     except ValueError:
-        raise ArgumentError("--hex takes pairs of hex digits in memory order, such as '0000803f 00000000'") from None
+        raise ArgumentError(
+            "--hex takes pairs of hex digits in memory order, as `xxd -p` prints: '0000803f 00000000'"
+        ) from None
 
 
 def _import_layout(reference: str) -> Any:

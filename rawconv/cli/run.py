@@ -1,5 +1,6 @@
 """rawconv run"""
 
+import difflib
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from rawconv.runtime import compiler
 from rawconv.runtime.device import Device
 from rawconv.tuning.timing import bench
 from rawconv.verify import shell_values
-from rawconv.verify.capture import capture
+from rawconv.verify.capture import capture, capture_unrun
 from rawconv.verify.guard import guard
 
 SOURCE_SUFFIXES = (".cu", ".hip")
@@ -73,6 +74,10 @@ def command(ctx: click.Context, /, file: Path, kernel: str, words: tuple[str, ..
     \b
       rawconv run saxpy.ptx saxpy 2.0 x.npy y.npy 1024 -g 4 -b 256 --expect 2=want.npy --time
     """
+    if unknown := next((word for word in words if word.startswith("--")), None):
+        names = [name for param in ctx.command.params for name in param.opts if name.startswith("--")]
+        option = unknown.partition("=")[0]
+        raise click.NoSuchOption(option, possibilities=difflib.get_close_matches(option, names), ctx=ctx)
     device = Device(options["device"])
     code = compiler.compile(file, target=device) if file.suffix in SOURCE_SUFFIXES else file
     launch = (
@@ -91,6 +96,8 @@ def command(ctx: click.Context, /, file: Path, kernel: str, words: tuple[str, ..
     outputs = [*given.outputs, *map(_selector, options["outputs"])]
 
     with warnings.catch_warnings(action="ignore"):  # the report has them as notes
+        if options["capture_path"]:  # first, since the launch that faults is the one most worth keeping
+            capture_unrun(options["capture_path"], launch, *given.args, kwargs=given.kwargs)
         report = guard(
             launch,
             *given.args,
@@ -104,7 +111,9 @@ def command(ctx: click.Context, /, file: Path, kernel: str, words: tuple[str, ..
             check=False,
             **launch_options.of(options),
         )
-        if options["capture_path"]:
+        if options["capture_path"] and report.findings:
+            common.note("note: the capture has no results, since a kernel with findings is not run unguarded")
+        elif options["capture_path"]:
             fresh = shell_values.ShellArguments(launch.params, words, options["seed"])
             capture(options["capture_path"], launch, *fresh.args, kwargs=fresh.kwargs)
     timing = None

@@ -61,8 +61,8 @@ class Diff:
 
 
 def diff(
-    old: Readable | CodeObject,
-    new: Readable | CodeObject,
+    old: Readable | CodeObject | Image,
+    new: Readable | CodeObject | Image,
     *,
     kernel: str | None = None,
     old_target: str | None = None,

@@ -76,7 +76,7 @@ class _ForeignError(FormatError):
     """The bytes are of no format that we read."""
 
 
-def read(source: Readable | CodeObject, *, search_data: bool = False) -> CodeObject:
+def read(source: Readable | CodeObject | Image, *, search_data: bool = False) -> CodeObject:
     """Read PTX, a cubin, a fatbin, an HSACO, an offload bundle, or a host binary that embeds any of them.
 
     `source` is a path or the bytes themselves. A damaged image is listed in `.unreadable`, and is an error only if
@@ -87,6 +87,8 @@ def read(source: Readable | CodeObject, *, search_data: bool = False) -> CodeObj
     """
     if isinstance(source, CodeObject):
         return source
+    if isinstance(source, Image):
+        return CodeObject((source,))
     if isinstance(source, bytes | bytearray | memoryview):
         return _read_source(memoryview(bytes(source)), "<bytes>", Options(search_data))
     if not isinstance(source, str | os.PathLike):

@@ -18,4 +18,5 @@ def shortened(text: str, limit: int = 120) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+    number = str(count) if noun == "byte" else f"{count:,}"  # sizes stand beside offsets, and get typed in
+    return f"{number} {noun}" if count == 1 else f"{number} {noun}s"

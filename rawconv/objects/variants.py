@@ -1,15 +1,17 @@
 """A file's kernels across its images: those that a query means, grouped by layout."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from rawconv.abi.signature import Signature
-from rawconv.errors import LoadError
+from rawconv.errors import ArgumentError, LoadError
 from rawconv.objects.image import CodeObject, Image
 from rawconv.objects.lookup import describe_missing, match_symbols
 from rawconv.objects.selection import best_images
 from rawconv.objects.text import shortened
 
+_TARGET = re.compile(r"sm_\d{2,3}[af]?|gfx\d[\w-]+(:(xnack|sramecc)[+-])*")
 _INFORMATION = {"size only": 0, "object": 1, "mangled name": 2, "prototype": 3}
 
 
@@ -33,8 +35,10 @@ def for_target(code_object: CodeObject, target: str | None) -> CodeObject:
     """Only the images built for exactly this target, else those that a device of it would load."""
     if target is None:
         return code_object
-    images = [image for image in code_object.images if image.target == target] or best_images(code_object, target)
-    return replace(code_object, images=tuple(images))
+    images = [image for image in code_object.images if image.target == target]
+    if not images and not (isinstance(target, str) and _TARGET.fullmatch(target)):
+        raise ArgumentError(f"{target!r} is not a target. Targets look like sm_90, sm_90a, gfx942 or gfx90a:xnack-")
+    return replace(code_object, images=tuple(images or best_images(code_object, target)))
 
 
 def all_symbols(code_object: CodeObject) -> list[str]:

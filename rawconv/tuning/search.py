@@ -8,24 +8,26 @@ import itertools
 import json
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from rawconv import storage
 from rawconv.errors import ArgumentError, DeviceError, Error, KernelError, OutOfMemoryError, VerificationError
+from rawconv.objects.text import printable
 from rawconv.runtime.device import Device
 from rawconv.tuning import trials
 from rawconv.tuning.progress import Progress
 from rawconv.tuning.timing import Timing
 from rawconv.tuning.trials import Audition, Config, Trial
-from rawconv.verify import arguments, expectations, recording, roles, worker
+from rawconv.verify import arguments, expectations, options, recording, roles, worker
 from rawconv.verify.arguments import Launchable
-from rawconv.verify.compare import compare, is_expected
-from rawconv.verify.findings import printable
+from rawconv.verify.compare import is_expected, weakness
+from rawconv.verify.recording import Recording
 from rawconv.verify.roles import Selection
 
 Space = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
@@ -34,6 +36,9 @@ Arguments = Sequence[Any] | Callable[[Config], Sequence[Any]]
 MAX_CONFIGS = 100_000
 MAX_THREADS = 16
 BUILDS_A_THREAD = 4  # in each round; all compiling ends before the round's timing starts
+FINALISTS = 3
+CLOSE_FINISH = 1.05  # times the best
+FINAL_SECONDS_MULTIPLE = 3
 TRIALS_SHOWN = 10
 REASON_WIDTH = 300
 
@@ -85,12 +90,16 @@ def tune(
     its device, driver, code and shapes. `key` vouches for the code and the problem, and saves building to learn them.
     """
     configs = _enumerate(space)
-    if expected is None or (isinstance(expected, Mapping) and not expected):
+    if not callable(build) or hasattr(build, "params"):
+        raise ArgumentError(f"build must be a function from a configuration to a launcher; got {type(build).__name__}")
+    if key is not None and not isinstance(key, str):
+        raise ArgumentError(f"key must be a string; got {key!r}")
+    if expectations.is_absent(expected):
         raise ArgumentError("tune needs `expected`: a wrong kernel is often the fastest")
     if not (isinstance(args, list | tuple) or callable(args)):
         raise ArgumentError(f"args must be a tuple of the launch's arguments; got {type(args).__name__}")
     tolerances = {"ulps": ulps, "rtol": rtol, "atol": atol}
-    compare(1, 1, ulps=ulps, rtol=rtol, atol=atol)  # refuses bad ones now
+    options.check_amounts(**tolerances, flop=flop, seconds=seconds)
     search = _Search(
         build=build,
         prepare=prepare,
@@ -105,10 +114,13 @@ def tune(
         isolate=True if timeout is not None and isolate is None else isolate,
         timeout=worker.deadline(timeout),
     )
+    for reference in search.references:
+        if doubt := weakness(reference, **tolerances):
+            warnings.warn(f"a wrong candidate may win: {doubt.message}", stacklevel=2)
     with search.process, contextlib.closing(Progress(len(configs), progress)) as shown:
-        result = search.crown(search.run(configs, shown))
+        result = search.crown(search.run_off(search.run(configs, shown), shown))
     if cache and key is not None:
-        number = str(configs.index(result.config)).encode()
+        number = str([config is result.config for config in configs].index(True)).encode()
         storage.cache_write(trials.CACHE_SECTION, _winner_key(result.launcher.device, key, configs), number)
     return result
 
@@ -140,9 +152,9 @@ class _Search:
         self._snapshots: recording.Snapshots = {}
         self._uploads: arguments.Uploads = {}
         self._device = None if callable(self.args) else arguments.device_of(self.args)
-        references = list(self.expected.values()) if isinstance(self.expected, Mapping) else [self.expected]
+        self.references = list(self.expected.values()) if isinstance(self.expected, Mapping) else [self.expected]
         digest = hashlib.sha256(repr((self.tolerances, self.timeout, _names_only(self.listed))).encode())
-        for reference in references:
+        for reference in self.references:
             self.process.share(reference)
             digest.update(np.ascontiguousarray(reference.values if is_expected(reference) else reference).tobytes())
         self._check = digest.hexdigest()
@@ -170,20 +182,39 @@ class _Search:
             pool.shutdown(wait=False, cancel_futures=True)
         return done
 
+    def run_off(self, done: list[Trial], progress: Progress) -> list[Trial]:
+        """Time the closest finishers again, for longer and in turn: the least of many short timings is partly luck."""
+        ranked = sorted(range(len(done)), key=lambda number: done[number].median_us)[:FINALISTS]
+        limit = CLOSE_FINISH * done[ranked[0]].median_us
+        finalists = [number for number in ranked if done[number].timing and done[number].median_us <= limit]
+        if len(finalists) < 2 or all(done[number].cached for number in finalists):
+            return done
+        for number in finalists:
+            config, first = done[number].config, done[number].timing
+            progress.update(len(done), f"timing again: {_spell(config)}")
+            if first is None or (launch := self.build(dict(config))) is None:
+                continue
+            recorded = self._record(config, launch)
+            again = self._audition(config, launch, recorded, seconds=FINAL_SECONDS_MULTIPLE * self.timing["seconds"])
+            if again.timing is not None:
+                pooled = replace(again.timing, samples=first.samples + again.timing.samples)
+                again = replace(again, timing=pooled, cached=done[number].cached)
+            done[number] = again
+            self._store(again, launch, recorded)
+        return done
+
     def crown(self, done: list[Trial]) -> Tuning:
         """The fastest, built afresh so that its variables are its own. A cached one must pass today's check too."""
         for number, trial in sorted(enumerate(done), key=lambda pair: pair[1].median_us):
             if trial.timing is None or (launch := self.build(dict(trial.config))) is None:
                 continue
-            if (
-                trial.cached
-                and (
-                    again := self._audition(trial.config, launch, self._record(trial.config, launch), timed=False)
-                ).reason
-            ):
-                done[number] = again
-                continue
-            return Tuning(trial.config, launch, trial.timing, tuple(done))
+            if trial.cached:
+                again = self._audition(trial.config, launch, self._record(trial.config, launch), seconds=None)
+                if again.reason:
+                    done[number] = again
+                    continue
+            timing = replace(trial.timing, flop=self.timing["flop"] or trial.timing.flop)
+            return Tuning(trial.config, launch, timing, tuple(done))
         raise VerificationError(f"no configuration passed:\n{_table(done)}")
 
     def _try(self, config: Config, built: Future[Any]) -> Trial:
@@ -203,24 +234,32 @@ class _Search:
             return Trial(config, "skipped", f"{type(error).__name__}: {error}")
 
         self._device = launch.device
-        key = self._entry(
-            launch.device, _text(config), *(trials.fingerprint(recorded.case) if self.key is None else [])
-        )
-        check = functools.partial(trials.data_digest, recorded.case, self._check)
+        key, check = self._place(config, launch, recorded)
         if self.cache and (known := trials.recall(key, config, check)):
             return known
-        trial = self._audition(config, launch, recorded, timed=True)
-        if self.cache and trial.status != "skipped":
-            trials.store(key, trial, check)
+        trial = self._audition(config, launch, recorded, seconds=self.timing["seconds"])
+        self._store(trial, launch, recorded)
         return trial
 
-    def _record(self, config: Config, launch: Launchable) -> recording.Recording:
+    def _place(self, config: Config, launch: Launchable, recorded: Recording) -> tuple[str, Callable[[], str]]:
+        """A trial's key in the cache, and what identifies the check that it is held to."""
+        identity = trials.fingerprint(recorded.case) if self.key is None else []
+        check = functools.partial(trials.data_digest, recorded.case, self._check)
+        return self._entry(launch.device, _text(config), *identity), check
+
+    def _store(self, trial: Trial, launch: Launchable, recorded: Recording) -> None:
+        if self.cache and trial.status != "skipped":
+            key, check = self._place(trial.config, launch, recorded)
+            trials.store(key, trial, check)
+
+    def _record(self, config: Config, launch: Launchable) -> Recording:
         if callable(self.args):  # its arrays may be new each time, so nothing is kept
             return recording.record(launch, arguments.prepare(launch, self.args(dict(config)), self.kwargs))
         call = arguments.prepare(launch, self.args, self.kwargs, self._uploads)
         return recording.record(launch, call, self._snapshots)
 
-    def _audition(self, config: Config, launch: Launchable, recorded: recording.Recording, *, timed: bool) -> Trial:
+    def _audition(self, config: Config, launch: Launchable, recorded: Recording, *, seconds: float | None) -> Trial:
+        """Verify a candidate, and time it for `seconds` unless that is None."""
         case, device = recorded.case, launch.device
         cast = roles.assign(case, recorded.sources, *self.listed)
         wanted = expectations.bind(case, recorded.sources, cast, self.expected)
@@ -230,9 +269,9 @@ class _Search:
         problem = getattr(launch, "problem", None)
         passed = {buffer.view.region for buffer in case.buffers if buffer.position is not None}
         nbytes = getattr(problem, "min_bytes", sum(len(case.regions[region].data) for region in passed))
-        timing = dict(self.timing) | {"nbytes": nbytes}
+        timing = dict(self.timing) | {"nbytes": nbytes, "seconds": seconds}
         timing["flop"] = timing["flop"] or getattr(problem, "flop", None)
-        audition = Audition(device, case, cast, wanted, self.tolerances, timing if timed else None)
+        audition = Audition(device, case, cast, wanted, self.tolerances, None if seconds is None else timing)
         isolated = not device.info.emulated if self.isolate is None else self.isolate
         try:
             if isolated:
@@ -268,6 +307,8 @@ def _enumerate(space: Space) -> list[Config]:
     configs = list(itertools.islice(space, MAX_CONFIGS + 1)) if isinstance(space, Iterable) else [space]
     if not all(isinstance(config, Mapping) for config in configs):
         raise ArgumentError("space must be a dict of each name's values, or a list of configurations as dicts")
+    if not all(isinstance(name, str) for config in configs for name in config):
+        raise ArgumentError("a configuration's names must be strings")
     if not 0 < len(configs) <= MAX_CONFIGS:
         raise ArgumentError(f"the space must hold from 1 to {MAX_CONFIGS:,} configurations")
     return [dict(config) for config in configs]

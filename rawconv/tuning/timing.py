@@ -1,12 +1,10 @@
 """Time a launch on the device."""
 
 import functools
-import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -16,7 +14,7 @@ from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.device import Device
 from rawconv.runtime.streams import Stream
 from rawconv.tuning import clocks
-from rawconv.verify import arguments
+from rawconv.verify import arguments, options
 from rawconv.verify.arguments import Launchable
 from rawconv.verify.worker import on_the_clock
 
@@ -116,11 +114,9 @@ def bench(
     """
     if method not in ("auto", "graph", "events"):
         raise ArgumentError(f"method must be 'auto', 'graph' or 'events'; got {method!r}")
-    for name, value in {"flop": flop, "nbytes": nbytes, "seconds": seconds}.items():
-        if value is not None and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
-            raise ArgumentError(f"{name} must be a finite number, 0 or more; got {value!r}")
-    if repeats is not None and not (isinstance(repeats, int) and repeats > 0):
-        raise ArgumentError(f"repeats must be a whole number, 1 or more; got {repeats!r}")
+    options.check_amounts(flop=flop, nbytes=nbytes, seconds=seconds)
+    if repeats is not None:
+        options.check_count("repeats", repeats)
     call = arguments.prepare(launch, args, kwargs)
     device = launch.device
     stream = device.stream()

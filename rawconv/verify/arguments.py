@@ -101,6 +101,8 @@ def prepare(
 ) -> Call:
     if not (callable(launch) and all(hasattr(launch, needed) for needed in ("device", "name", "params", "on"))):
         raise ArgumentError(f"got {type(launch).__name__}, expected a launcher (kernel[grid, block]) or a plan")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise ArgumentError(f"kwargs must be a dict of the launch's named arguments; got {type(kwargs).__name__}")
     call, params = Call(launch.device, {} if uploads is None else uploads, isinstance(launch, Launcher)), launch.params
 
     def visit(value: Any, position: int | None) -> Any:
@@ -125,7 +127,9 @@ def name_of(launch: Launchable) -> str:
 
 def naming(name: str, error: DeviceError) -> DeviceError:
     """A fault surfaces at a later wait, whose error cannot say which kernel it was."""
-    return error if name in str(error) else type(error)(f"{name}: {error}")
+    if not str(error).startswith(f"{name}:"):
+        error.args = (f"{name}: {error}",)
+    return error
 
 
 def _may_be_pointer(kind: Type | None, value: NDArray[Any]) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rawconv.errors import DeviceError
-from rawconv.verify import arguments, capture_file, recording
+from rawconv.verify import arguments, capture_file, options, recording
 from rawconv.verify.arguments import Launchable
 
 
@@ -19,6 +19,7 @@ def capture(
 
     If the kernel faults, the file is still written, without results, so that the fault can be replayed.
     """
+    options.check_path(path)
     call = arguments.prepare(launch, args, kwargs)
     recorded = recording.record(launch, call)
     for note in recorded.case.notes:
@@ -32,3 +33,10 @@ def capture(
     capture_file.write(path, dataclasses.replace(recorded.case, results=results))
     call.download([found.source for found in call.arrays if not found.const])
     return Path(path)
+
+
+def capture_unrun(
+    path: str | os.PathLike[str], launch: Launchable, *args: Any, kwargs: Mapping[str, Any] | None = None
+) -> None:
+    """Save a launch without running it, and so without results."""
+    capture_file.write(path, recording.record(launch, arguments.prepare(launch, args, kwargs)).case)

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rawconv.drivers.backend import LaunchConfig
+from rawconv.objects import reader
+from rawconv.objects.image import CodeObject
 
 Bytes = NDArray[np.uint8]
 
@@ -118,6 +120,9 @@ class Code:
 
     origin: str
     images: tuple[bytes, ...]
+
+    def read(self) -> CodeObject:
+        return CodeObject(tuple(image for data in self.images for image in reader.read(data).images), self.origin)
 
 
 @dataclass(frozen=True, eq=False)

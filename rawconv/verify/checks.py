@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rawconv.objects.text import counted
 from rawconv.verify import numbers, places
 from rawconv.verify.case import Buffer, Bytes
-from rawconv.verify.findings import Finding, counted
+from rawconv.verify.findings import Finding
 from rawconv.verify.roles import RESULT_ROLES, Role
 from rawconv.verify.stage import Run, Stage
 

@@ -4,16 +4,16 @@ import dataclasses
 import math
 import os
 import warnings
-from collections.abc import Sequence
-from numbers import Real
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
 
 from rawconv.errors import ArgumentError, VerificationError
-from rawconv.verify import causes, numbers, places, scan
+from rawconv.objects.text import counted
+from rawconv.verify import causes, numbers, options, places, scan
 from rawconv.verify.comparison import Comparison, Element
-from rawconv.verify.findings import Finding, counted
+from rawconv.verify.findings import Finding
 from rawconv.verify.numbers import Values
 from rawconv.verify.scan import Criterion, Tally
 
@@ -43,8 +43,8 @@ def compare(
     if got.shape != shape:
         return _shapes_differ(got.shape, shape, criterion)
     names = axes or (getattr(expected, "axes", None) if is_expected(expected) else None)
-    if names and len(names) != len(shape):
-        raise ArgumentError(f"axes={names!r} names {len(names)} axes, but the arrays have {len(shape)}")
+    if names and not (isinstance(names, Sized) and len(names) == len(shape)):
+        raise ArgumentError(f"axes={names!r} must have a name for each of the arrays' {len(shape)} axes")
 
     got = np.atleast_1d(got) if indices is None else got[np.unravel_index(indices, shape)]
     criterion = _fit(criterion, got)
@@ -62,7 +62,11 @@ def compare(
         rms_ratio=None if criterion.rms is None else tally.rms_ratio,
         inconclusive=inconclusive and not tally.wrong,
     )
-    return _diagnose(report, got, criterion, tally, mask, indices, names) if tally.wrong else report
+    if not tally.wrong:
+        return report
+    if criterion.bound is None and criterion.ulps is None and not criterion.has_tolerance:
+        report = dataclasses.replace(report, findings=(*_why_exactness_is_suspect(actual, got, criterion), *doubts))
+    return _diagnose(report, got, criterion, tally, mask, indices, names)
 
 
 def assert_close(
@@ -98,10 +102,15 @@ def is_expected(value: Any) -> bool:
     return hasattr(value, "bound") and hasattr(value, "values")
 
 
+def weakness(expected: Any, **tolerances: float | None) -> Finding | None:
+    """Why a useless result could pass a comparison with this reference, if one could."""
+    criterion = _criterion(expected, **tolerances)
+    doubts, inconclusive = _doubts(_fit(criterion, np.atleast_1d(criterion.values)))
+    return doubts[0] if inconclusive else None
+
+
 def _criterion(expected: Any, **tolerances: float | None) -> Criterion:
-    for name, value in tolerances.items():
-        if value is not None and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
-            raise ArgumentError(f"{name} must be a finite number, 0 or more; got {value!r}")
+    options.check_amounts(**tolerances)
     given: dict[str, Any] = {name: float(value) for name, value in tolerances.items() if value is not None}
     if not is_expected(expected):
         return Criterion(numbers.to_host(expected), **given)
@@ -138,6 +147,16 @@ def _shapes_differ(got: tuple[int, ...], wanted: tuple[int, ...], criterion: Cri
         findings.append(Finding("transposed", "the same axes in another order: one side is transposed"))
     size = math.prod(wanted)
     return Comparison(False, size, size, wanted, str(criterion), tuple(findings))
+
+
+def _why_exactness_is_suspect(actual: Any, got: Values, criterion: Criterion) -> tuple[Finding, ...]:
+    if is_expected(actual):
+        return (Finding("reference-first", "the reference came first, so its bound was not used: pass it second"),)
+    wanted = criterion.values.dtype
+    if got.dtype != wanted and numbers.family(got.dtype) == numbers.family(wanted) == "float":
+        message = f"{got.dtype} was compared exactly with {wanted}: ulps=0 rounds the reference to {got.dtype} first"
+        return (Finding("mixed-types", message),)
+    return ()
 
 
 def _doubts(criterion: Criterion) -> tuple[tuple[Finding, ...], bool]:

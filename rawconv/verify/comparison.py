@@ -23,7 +23,10 @@ class Element:
     error: float
 
     def __str__(self) -> str:
-        return f"{list(self.index)}: got {self.actual!s}, expected {self.expected!s}, error {self.error:.3g}"
+        actual, expected = str(self.actual), str(self.expected)
+        if actual == expected:  # each type prints only the digits that it needs
+            actual, expected = str(_plain(self.actual)), str(_plain(self.expected))
+        return f"{list(self.index)}: got {actual}, expected {expected}, error {self.error:.3g}"
 
 
 @dataclass(frozen=True, repr=False)

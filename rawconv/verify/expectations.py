@@ -24,6 +24,10 @@ class Expectation:
     expected: Any
 
 
+def is_absent(expected: Any) -> bool:
+    return expected is None or (isinstance(expected, Mapping) and not expected)
+
+
 def on_host(expected: Any) -> Any:
     """The same, with device arrays downloaded, so that it can go to a worker and cannot change."""
     if isinstance(expected, Mapping):

@@ -20,12 +20,3 @@ class Finding:
 
 def kinds_of(findings: Iterable[Finding]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(finding.kind for finding in findings))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def printable(text: str) -> str:
-    """One line with control characters spelled out: names come from files, and must not drive a terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -7,7 +7,7 @@ from typing import Any
 from rawconv.errors import ArgumentError
 from rawconv.runtime.device import Device
 from rawconv.runtime.kernel import Kernel
-from rawconv.verify import arguments, checks, expectations, recording, roles, worker
+from rawconv.verify import arguments, checks, expectations, options, recording, roles, worker
 from rawconv.verify.arguments import Launchable
 from rawconv.verify.case import ALIGNMENT, Case
 from rawconv.verify.checks import Outcome
@@ -47,19 +47,22 @@ def guard(
     given. `timeout` and `fence` imply `isolate`. `expected` is a reference for the output, or a dict of them by name.
     """
     __tracebackhide__ = True
-    if not isinstance(runs, int) or runs < 1:
-        raise ArgumentError(f"runs must be a whole number, 1 or more; got {runs!r}")
+    options.check_count("runs", runs)
+    tolerances = {"ulps": ulps, "rtol": rtol, "atol": atol}
+    options.check_amounts(**tolerances)
+    if expectations.is_absent(expected) and any(value is not None for value in tolerances.values()):
+        raise ArgumentError("a tolerance was given, but no expected result to compare with")
     fence_alignment = FENCE_ALIGNMENT if fence is True else fence
     if not isinstance(fence_alignment, int) or fence_alignment < 0 or (fence and ALIGNMENT % fence_alignment):
         raise ArgumentError(f"fence must be true, or an alignment: a power of two up to {ALIGNMENT}; got {fence!r}")
     call = arguments.prepare(launch, args, kwargs)
     recorded = recording.record(launch, call)
-    case, tolerances = recorded.case, {"ulps": ulps, "rtol": rtol, "atol": atol}
+    case = recorded.case
     cast = roles.assign(case, recorded.sources, outputs, inout, scratch)
     wanted = expectations.bind(case, recorded.sources, cast, expectations.on_host(expected))
     cast, alias_notes = roles.spare_aliased_outputs(case, cast)
 
-    job = Job(launch.device, case, cast, runs, deterministic, fence_alignment)
+    job = Job(launch.device, case, cast, int(runs), deterministic, fence_alignment)
     outcome = job.run_isolated(timeout) if isolate or fence or timeout is not None else job.run(recorded.kernels)
     recorded.write_back(outcome.results, cast)
     call.download([source for source, role in zip(recorded.sources, cast, strict=True) if role != "input"])
@@ -70,6 +73,8 @@ def guard(
     report = job.report(outcome, comparisons, (*case.notes, *alias_notes))
     if check and not report:
         raise failure(report)
+    if check and any(comparison.inconclusive for comparison in comparisons.values()):
+        warnings.warn(str(report), stacklevel=2)
     return report
 
 

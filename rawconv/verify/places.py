@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from rawconv.verify.findings import Finding, counted
+from rawconv.objects.text import counted
+from rawconv.verify.findings import Finding
 
 Mask = NDArray[np.bool_]
 

@@ -2,14 +2,16 @@
 
 import dataclasses
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from rawconv.errors import ArgumentError, LoadError
 from rawconv.objects import reader
+from rawconv.objects.diff import diff
 from rawconv.objects.image import CodeObject, Image
 from rawconv.runtime.device import Device
 from rawconv.runtime.module import Module
-from rawconv.verify import capture_file, expectations, recording, roles
+from rawconv.verify import capture_file, expectations, options, recording, roles
 from rawconv.verify.case import Case
 from rawconv.verify.compare import compare, failure
 from rawconv.verify.guard import Job
@@ -34,13 +36,15 @@ def replay(
     A difference raises VerificationError, unless `check` is false.
     """
     __tracebackhide__ = True
+    options.check_path(path)
+    options.check_amounts(ulps=ulps, rtol=rtol, atol=atol)
     saved = capture_file.read(path)
     case = dataclasses.replace(saved if module is None else _with_new_build(saved, module), results=None)
     chosen = module.device if device is None and isinstance(module, Module) else Device(device)
     job = Job(chosen, case, roles.assign(case, [None] * len(case.buffers)))
     outcome = job.run_isolated(timeout) if isolate or timeout is not None else job.run()
 
-    notes = [*case.notes]
+    notes = [*case.notes, *_abi_changes(saved, case)]
     comparisons = {}
     if saved.results is None:
         notes.append("the capture has no results to compare with: its launch faulted or never finished")
@@ -66,11 +70,7 @@ def _with_new_build(case: Case, module: Any) -> Case:
     """Replace each captured module whose kernels the new build has."""
     if isinstance(module, Module):
         new = module.code
-    elif isinstance(module, Image):
-        new = CodeObject((module,))
-    elif isinstance(module, CodeObject):
-        new = module
-    elif isinstance(module, str | os.PathLike | bytes | bytearray | memoryview):
+    elif isinstance(module, CodeObject | Image | str | os.PathLike | bytes | bytearray | memoryview):
         new = reader.read(module)
     else:
         raise ArgumentError(f"module must be a Module, a code object, a path or bytes; got {type(module).__name__}")
@@ -86,3 +86,13 @@ def _with_new_build(case: Case, module: Any) -> Case:
             f"the capture launches {needed_names}, but {new.origin} has only {', '.join(sorted(offered)[:8])}"
         )
     return dataclasses.replace(case, codes=tuple(codes))
+
+
+def _abi_changes(saved: Case, case: Case) -> Iterator[str]:
+    """The saved bytes go to a new build unchanged, which misreads them if an argument has another type."""
+    for number, symbol in dict.fromkeys((step.code, step.kernel) for step in case.steps):
+        old, new = saved.codes[number], case.codes[number]
+        if new is not old:
+            for change in diff(old.read(), new.read(), kernel=symbol).changes:
+                if change.breaking and change.kernel is not None:
+                    yield f"in the new build, {change.message}"

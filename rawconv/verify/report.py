@@ -8,8 +8,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from rawconv.errors import ArgumentError
+from rawconv.objects.text import counted, printable
 from rawconv.verify.comparison import Comparison
-from rawconv.verify.findings import Finding, counted, kinds_of, printable
+from rawconv.verify.findings import Finding, kinds_of
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rawconv.errors import ArgumentError, DeviceError, FormatError, LoadError
-from rawconv.objects import reader
-from rawconv.objects.image import CodeObject
+from rawconv.objects.text import counted
 from rawconv.runtime import tensor_maps
 from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.device import Device
@@ -17,7 +16,6 @@ from rawconv.runtime.kernel import Kernel
 from rawconv.runtime.launcher import Launcher
 from rawconv.verify import arguments, numbers
 from rawconv.verify.case import ALIGNMENT, POINTER_SIZE, Bytes, Case, Region, Step, View
-from rawconv.verify.findings import counted
 from rawconv.verify.worker import on_the_clock
 
 MIN_CANARY = 256 << 10  # bytes on each side; between these limits, as long as the region
@@ -116,12 +114,7 @@ class Stage:
         return Run(tuple(before), tuple(home.body.numpy() for home in self._homes), broken)
 
     def _load(self) -> list[Kernel]:
-        modules = [
-            self.device.load(
-                CodeObject(tuple(image for data in code.images for image in reader.read(data).images), code.origin)
-            )
-            for code in self.case.codes
-        ]
+        modules = [self.device.load(code.read()) for code in self.case.codes]
         return [modules[step.code].kernel(step.kernel) for step in self.case.steps]
 
     def _house(self, region: Region, fence: int) -> _Home:

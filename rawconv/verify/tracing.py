@@ -15,12 +15,12 @@ import numpy as np
 from rawconv.abi import dtypes
 from rawconv.abi.types import Array, Integer, Pointer, Scalar, Struct, Type, Vector
 from rawconv.errors import ArgumentError, Error
+from rawconv.objects.text import printable
 from rawconv.runtime import foreign, observers, tensor_maps
 from rawconv.runtime.observers import Launch
 from rawconv.runtime.pointers import ptr
 from rawconv.verify import arguments, capture_file, recording
 from rawconv.verify.case import TENSOR_MAP_SIZE
-from rawconv.verify.findings import printable
 
 DEFAULT_CAPTURE_LIMIT = 100
 BYTES_SHOWN = 32

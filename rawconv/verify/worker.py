@@ -13,6 +13,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe
+from numbers import Real
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
@@ -31,9 +32,9 @@ _parent: Connection | None = None  # set in a worker
 def deadline(timeout: float | None) -> float:
     if timeout is None:
         return DEFAULT_TIMEOUT
-    if not isinstance(timeout, int | float) or not timeout > 0:
+    if not isinstance(timeout, Real) or not float(timeout) > 0:
         raise ArgumentError(f"timeout must be a number of seconds above 0; got {timeout!r}")
-    return timeout
+    return float(timeout)
 
 
 @contextlib.contextmanager
@@ -89,7 +90,9 @@ class Worker:
         if kind == "error":
             if isinstance(payload, DeviceError):
                 self.stop()
-            raise _as_seen_from_outside(payload) if isinstance(payload, KernelError) else payload
+            if isinstance(payload, KernelError):
+                raise KernelError(f"{payload}\n  It ran in a worker, so this process can go on using the device.")
+            raise payload
         result: Result = payload
         return result
 
@@ -134,12 +137,6 @@ class Worker:
         self._sent.update(fresh)
 
 
-def _as_seen_from_outside(fault: KernelError) -> KernelError:
-    """The driver's advice, that the process is ruined and should have used a worker, is untrue of the caller."""
-    lines = [line for line in str(fault).splitlines() if "isolate=True" not in line]
-    return KernelError("\n".join([*lines, "  It ran in a worker, so this process can go on using the device."]))
-
-
 def _ending(status: int | None) -> str:
     return signal.strsignal(-status) or f"signal {-status}" if status and status < 0 else f"exit status {status}"
 
@@ -162,7 +159,7 @@ def serve(descriptor: int) -> None:
             function, args = Unpickler(io.BytesIO(connection.recv_bytes())).load()
             try:
                 connection.send(("result", function(*args)))
-            except Error as error:
+            except Error as error:  # without its notes, whose advice is for this process
                 connection.send(("error", type(error)(str(error))))
             except MemoryError:
                 connection.send(("error", OutOfMemoryError("the host ran out of memory in a worker")))

@@ -110,6 +110,7 @@ def test_buffers_prototypes_and_structs_set_the_exit_code(inspect, tmp_path):
         (["saxpi"], "The nearest:\n  saxpy"),
         (["--hex", "00"], "has 2 kernels. Name one"),
         (["saxpy", "--hex", "0"], "pairs of hex digits"),
+        (["--target", "90"], "'90' is not a target"),
         (["saxpy", "--buffer", "missing.bin"], "missing.bin: No such file"),
         (["saxpy", "--struct", "missing.py:Args"], "running missing.py failed"),
         (["saxpy", "--hex", "00", "--emit", "c"], "only one of"),
@@ -121,6 +122,12 @@ def test_bad_input_exits_with_2(inspect, args, message):
     result = inspect(building.fatbin(), *args)
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
+
+
+def test_a_hex_dump_is_not_taken_for_the_bytes(inspect):
+    floats = ptx_text("k(.param .f32 a, .param .f32 b)")
+    assert inspect(floats, "--buffer", "-", input=struct.pack("ff", 0.7, 0.7)).exit_code == 0  # which spells "333?333?"
+    assert "is text" in inspect(floats, "--buffer", "-", input="00000000: 3333 333f 3333 333f  333?333?\n").stderr
 
 
 def test_names_cannot_drive_the_terminal(inspect):

@@ -46,6 +46,12 @@ def test_run_is_guarded_without_a_prototype(rawconv):
     assert "overrun: argument 2" in rawconv(f"{copy} i32:301 1 1").stdout
 
 
+@pytest.mark.parametrize(("y", "exit_code"), [("zeros:299", 1), ("null", 3)])
+def test_a_launch_that_goes_wrong_is_captured_too(rawconv, y, exit_code):
+    assert rawconv(f"{SAXPY} 1 x.npy {y} 300 --isolate --capture bad.rcap").exit_code == exit_code
+    assert rawconv("replay bad.rcap --isolate").exit_code == exit_code
+
+
 def test_source_and_struct_fields(rawconv, tmp_path):
     source = """struct P { short2 pair; int* out; }; __global__ void k(P p) { *p.out = p.pair.x * p.pair.y; }"""
     (tmp_path / "k.cu").write_text(source)
@@ -92,7 +98,9 @@ def test_a_fault_exits_3(rawconv):
         (f"{SAXPY} 1 x.npy zeros:300 i8:300", "does not fit int8"),
         (f"{SAXPY} 1 x.npy zeros:300 i32:1.5", "does not fit int32"),
         (f"{SAXPY} f16:1e9 x.npy zeros:300 300", "does not fit float16"),
-        (f"{SAXPY} 1 x.npy zeros:300 --nope", "cannot make an argument of '--nope'"),
+        (f"{SAXPY} 1 x.npy zeros:300 --expct=y=x.npy", "--expect"),
+        (f"{SAXPY} 1 x.npy zeros:300 nope", "cannot make an argument of 'nope'"),
+        (f"{SAXPY} 1 x.npy zeros:300 300 --rtol 1e-3", "no expected result"),
         (f"{SAXPY} 1 x.npy zeros:300", "saxpy"),
         (f"{SAXPY} a=1 x.npy", "follows an argument"),
         (f"{SAXPY} a=1 a=2", "given twice"),

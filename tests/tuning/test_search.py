@@ -9,6 +9,7 @@ import pytest
 import rawconv as rc
 from rawconv import storage
 from rawconv.tuning import search, trials
+from rawconv.tuning.timing import Timing
 from tests.verify import kernels
 from tests.verify.kernels import N, integers
 
@@ -75,6 +76,32 @@ def test_the_fastest_right_candidate_wins_and_every_other_has_a_reason(device, t
     y = device.zeros(N, "f")
     tuning.launcher(device.array(integers()), y, N)
     assert np.array_equal(y.numpy(), 2 * integers())
+
+
+def test_the_closest_finishers_are_timed_again_and_the_outcome_is_kept(tune, monkeypatch):
+    times = iter([(100.0,), (102.0,), (150.0,), (110.0,) * 3, (101.0,) * 3])
+    monkeypatch.setattr(trials, "bench", lambda *args, **options: Timing(next(times), "events", 1, False, "any"))
+    for _ in range(2):
+        tuning = tune({"block": [32, 64, 128]})
+        assert [trial.median_us for trial in tuning.trials] == [110, 101, 150]
+        assert tuning.config == {"block": 64}
+
+
+def test_a_cached_winner_takes_todays_flop(tune):
+    tune([{}])
+    assert tune([{}], flop=600).timing.flop == 600
+
+
+def test_a_reference_that_any_candidate_could_meet_warns(tune):
+    with pytest.warns(UserWarning, match="a wrong candidate may win"):
+        tune([{}], atol=1000)
+
+
+@pytest.mark.parametrize("options", [{"seconds": -1}, {"flop": "many"}, {"key": 3}, {"build": None}])
+def test_bad_options_are_refused_before_any_build(tune, options):
+    with pytest.raises(rc.ArgumentError, match=next(iter(options))):
+        tune([{}], **options)
+    assert not tune.built
 
 
 def test_a_hang_ends_one_trial(tune):
@@ -198,7 +225,9 @@ def test_progress_goes_to_standard_error(tune, capsys):
     assert "\x1b" not in err
 
 
-@pytest.mark.parametrize("space", [{"block": 64}, {"block": []}, [], [64], 7, dict.fromkeys("abcdefghij", range(10))])
+@pytest.mark.parametrize(
+    "space", [{"block": 64}, {"block": []}, [], [64], [{1: 2}], 7, dict.fromkeys("abcdefghij", range(10))]
+)
 def test_bad_spaces_are_refused(tune, space):
     with pytest.raises(rc.ArgumentError):
         tune(space)

@@ -197,3 +197,18 @@ def test_a_trace_decodes_structs(device, module):
     with observers.observing(lambda launch: lines.append(tracing.describe(launch))):
         launcher(module, "fan_out", kernels.JOB)({"source": x, "n": -1, "targets": [None, x]})
     assert lines[0].endswith(f"(job={{source=float32[300] at {x.address:#x}, n=-1, targets=[null, {x.address:#x}]}})")
+
+
+def test_a_new_build_that_retypes_an_argument_is_named_as_the_cause(device, tmp_path):
+    source = 'extern "C" __global__ void put(TYPE a, float* y) { *y = a; }'
+    old, new = (rc.compile(source, target="sm_80", defines={"TYPE": name}) for name in ("float", "int"))
+    path = rc.capture(tmp_path / "put.rcap", device.load(old).kernel()[1, 1], 2.0, np.zeros(1, "f"))
+    assert not rc.replay(path, device, old.images[0]).notes
+    with pytest.raises(rc.VerificationError, match=r"in the new build, argument 1 .* retyped"):
+        rc.replay(path, device, new)
+
+
+def test_a_missing_path_is_refused_before_the_launch(saxpy):
+    for call in (lambda: rc.capture(saxpy, 1.0), lambda: rc.replay(FIXTURE.read_bytes())):
+        with pytest.raises(rc.ArgumentError, match="the capture's path"):
+            call()

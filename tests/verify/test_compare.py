@@ -274,3 +274,23 @@ def test_assert_close_raises_with_the_report_and_saves_the_picture(tmp_path):
 def test_any_shape_has_a_picture(shape, tmp_path):
     rc.compare(np.zeros(shape), np.ones(shape)).save_picture(tmp_path / "errors.png")
     assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_exact_comparison_of_two_types_says_so_and_shows_the_digits_that_differ():
+    report = rc.compare(np.float32([0.1]), [0.1])
+    assert report.kinds == ("mixed-types",)
+    assert "got 0.10000000149011612, expected 0.1," in str(report)
+    assert rc.compare(np.float32([0.1]), [0.1], ulps=0)
+
+
+def test_a_reference_in_the_results_place_is_pointed_out():
+    expected = rc.reference.gemm(np.full((2, 9), 0.1, "f"), np.full((9, 2), 0.3, "f"))
+    nearly = np.nextafter(expected.values, np.float32(1))
+    assert rc.compare(nearly, expected)
+    assert "reference-first" in rc.compare(expected, nearly).kinds
+
+
+@pytest.mark.parametrize("axes", [3, "nc"])
+def test_axes_must_name_each_axis(axes):
+    with pytest.raises(rc.ArgumentError, match="a name for each"):
+        rc.compare([1], [2], axes=axes)

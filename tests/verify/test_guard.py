@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rawconv as rc
-from rawconv.verify import worker
+from rawconv.verify import arguments, worker
 from tests.verify import kernels
 from tests.verify.kernels import N, integers, launcher
 
@@ -216,7 +216,7 @@ def test_a_fence_makes_a_harmless_stray_read_fault_and_the_caller_lives_on(devic
     with pytest.raises(rc.KernelError, match=r"(?s)peek.*can go on") as raised:
         rc.guard(peek, x[:61], y, 61, outputs=["y"], fence=4)
     assert "cannot use" not in str(raised.value)
-    assert rc.guard(peek, x, y, 0, outputs=["y"], expected=np.zeros(1, "f"))
+    assert rc.guard(peek, x, y, 0, outputs=["y"], expected=np.zeros(1, "f"), check=False)
 
 
 def test_a_worker_that_dies_is_named_and_replaced():
@@ -228,3 +228,37 @@ def test_a_worker_that_dies_is_named_and_replaced():
     assert len({first, second, os.getpid()}) == 3
     with pytest.raises(ProcessLookupError):
         os.kill(second, 0)
+
+
+def test_a_check_with_no_force_warns(saxpy):
+    with pytest.warns(UserWarning, match="zero-reference"):
+        rc.guard(saxpy, 0.0, integers(), np.zeros(N, "f"), N, expected=np.zeros(N, "f"))
+
+
+def test_a_tolerance_needs_something_to_compare_with(saxpy):
+    with pytest.raises(rc.ArgumentError, match="no expected result"):
+        rc.guard(saxpy, 2.0, integers(), np.zeros(N, "f"), N, rtol=1e-3)
+
+
+def test_counts_may_be_numpy_numbers(saxpy):
+    assert rc.guard(saxpy, 2.0, integers(), np.zeros(N, "f"), N, runs=np.int64(4)).runs == 4
+    assert worker.deadline(np.float32(2)) == 2
+
+
+def test_a_fault_names_a_kernel_whose_name_is_in_the_drivers_words():
+    fault = rc.KernelError("an illegal address was met")
+    fault.add_note("advice")
+    named = arguments.naming("add", arguments.naming("add", fault))
+    assert (str(named), named.__notes__) == ("add: an illegal address was met", ["advice"])
+
+
+def fault_with_advice():
+    fault = rc.KernelError("it faulted")
+    fault.add_note("this process is ruined")
+    raise fault
+
+
+def test_advice_for_the_worker_does_not_reach_the_caller():
+    with worker.Worker() as process, pytest.raises(rc.KernelError, match=r"it faulted\n.*can go on") as caught:
+        process.call(fault_with_advice, name="kernel", timeout=10)
+    assert not hasattr(caught.value, "__notes__")
