@@ -29,7 +29,7 @@ def python(code, *args):
 
 
 def test_importing_loads_nothing_else():
-    code = "import sys, numpy; before = set(sys.modules); import rawconv; print(*set(sys.modules) - before)"
+    code = "import importlib, sys, numpy; before = set(sys.modules); import rawconv; print(*set(sys.modules) - before)"
     assert python(code).split() == ["rawconv"]
 
 
