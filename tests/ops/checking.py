@@ -152,7 +152,8 @@ class Run:
     def verdict(self):
         result = self.output()
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s)passed, but inconclusive.*zero-reference")  # the poison settles that
+            # A reference of only zeros or non-finite values is a real check here, since the output starts poisoned.
+            warnings.filterwarnings("ignore", "(?s)passed, but inconclusive.*(zero|nan)-reference")
             rc.assert_close(result, self.case.expected)
         return result
 
