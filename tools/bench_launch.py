@@ -147,8 +147,9 @@ def triton_loops(case: Case) -> Loops:
 
     globals()["tl"] = tl  # where Triton looks names up
 
+    # Triton would read annotations as its own types.
     @triton.jit
-    def axpy(x, y, z, n, a):  # noqa: ANN001, ANN202 (Triton would read annotations as its own types)
+    def axpy(x, y, z, n, a):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
         i = tl.program_id(0) * 128 + tl.arange(0, 128)
         tl.store(z + i, a * tl.load(x + i, i < n) + tl.load(y + i, i < n), i < n)
 
