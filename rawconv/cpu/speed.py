@@ -5,7 +5,7 @@ import math
 from rawconv.cpu.syntax import align_up
 from rawconv.problems.base import Problem
 from rawconv.problems.conv import ConvProblem
-from rawconv.problems.gemm import GemmProblem
+from rawconv.problems.shift import ShiftProblem
 
 # From tools/bench_cpu.py, rounded down.
 _FLOP_A_SECOND = 100e6
@@ -29,7 +29,7 @@ _BYTE_SECONDS = 5e-8
 
 def emulation_seconds(problem: Problem) -> float:
     groups = problem.groups if isinstance(problem, ConvProblem) else 1
-    channels = problem.y_shape[-1] if isinstance(problem, GemmProblem) else problem.k
+    channels = problem.k if isinstance(problem, ConvProblem | ShiftProblem) else problem.y_shape[-1]
     pixels = align_up(math.prod(problem.y_shape) // channels, _TILE_PIXELS)
     product = _PRODUCT_SECONDS if problem.math == "fp32" else _TENSOR_PRODUCT_SECONDS
     step = _STEP_SECONDS + pixels * (groups * _PIXEL_SECONDS + channels * product)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 import warnings
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,7 @@ def compare(
     if got.shape != shape:
         return _shapes_differ(got.shape, shape, criterion)
     names = axes or (getattr(expected, "axes", None) if is_expected(expected) else None)
-    if names and not (isinstance(names, Sized) and len(names) == len(shape)):
+    if names and not (isinstance(names, Sequence) and len(names) == len(shape)):
         raise ArgumentError(f"axes={names!r} must have a name for each of the arrays' {len(shape)} axes")
 
     got = np.atleast_1d(got) if indices is None else got[np.unravel_index(indices, shape)]

@@ -55,9 +55,9 @@ def _add_with_carry(a: Value, b: Value, carry: Value = np.False_) -> tuple[Value
     return total, (partial < a) | (total < partial)
 
 
-def _subtract_with_borrow(a: Value, b: Value, borrow: Value = np.False_) -> tuple[Value, Value]:
-    partial = a - b
-    return partial - borrow, (a < b) | (partial < borrow)
+def _subtract_with_carry(a: Value, b: Value, carry: Value = np.True_) -> tuple[Value, Value]:
+    """The flag is set when nothing was borrowed. nvcc's 128-bit division reads it with `addc`, and relies on that."""
+    return _add_with_carry(a, ~b, carry)
 
 
 def _carrying(opcode: Opcode, pair: Operation, *inputs: DType) -> Semantics:
@@ -70,7 +70,7 @@ def _carrying(opcode: Opcode, pair: Operation, *inputs: DType) -> Semantics:
 def _add(opcode: Opcode) -> Semantics:
     adds, dtype = opcode.name.startswith("add"), _unsigned(opcode)
     if opcode.has("cc") or opcode.name.endswith("c"):
-        return _carrying(opcode, _add_with_carry if adds else _subtract_with_borrow, dtype, dtype)
+        return _carrying(opcode, _add_with_carry if adds else _subtract_with_carry, dtype, dtype)
     operation = operator.add if adds else operator.sub
     if opcode.has("sat"):
         return pure(lambda a, b: _clamp_s32(operation(a.astype(S64), b)), S32, S32)
