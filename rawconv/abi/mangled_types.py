@@ -69,12 +69,11 @@ def with_mangled_types(signature: Signature) -> Signature:
     """The signature with the types that its name declares. A name that does not fit the slots says nothing."""
     if not signature.name.startswith("_Z"):
         return signature
-    return replace(signature, params=_typed_params(signature.name, signature.params))
+    return replace(signature, params=_typed_params(demangled_name(signature.name).parameters, signature.params))
 
 
-@functools.lru_cache(maxsize=1 << 12)
-def _typed_params(symbol: str, params: tuple[Param, ...]) -> tuple[Param, ...]:
-    declared = demangled_name(symbol).parameters
+@functools.lru_cache(maxsize=1 << 12)  # a template's instances mostly share their parameters
+def _typed_params(declared: tuple[str, ...] | None, params: tuple[Param, ...]) -> tuple[Param, ...]:
     slots = [index for index, param in enumerate(params) if not param.hidden and not param.is_automatic]
     if declared is None or len(declared) != len(slots):
         return params
@@ -102,6 +101,7 @@ def _contradicts(found: Type, param: Param) -> bool:
     return isinstance(param.type, Integer) and is_real
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def _parameter_type(spelling: str, size: int) -> Type:
     found = _type_of(spelling)
     if isinstance(found, Pointer) and size in (4, 8):

@@ -39,12 +39,6 @@ def match_symbols(symbols: Iterable[str], query: str, aliases: Mapping[str, str]
     return found
 
 
-def match_kernels(
-    kernels: Mapping[str, Signature], query: str, aliases: Mapping[str, str] | None = None
-) -> list[Signature]:
-    return [kernels[symbol] for symbol in match_symbols(kernels, query, aliases)]
-
-
 def find_kernel(
     kernels: Mapping[str, Signature],
     query: str | None,

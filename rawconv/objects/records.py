@@ -7,22 +7,35 @@ from typing import Any
 from rawconv.abi.signature import Param, Signature
 from rawconv.abi.spelling import spell
 from rawconv.objects import bytemap
-from rawconv.objects.image import CodeObject, stated_kernels
+from rawconv.objects.image import CodeObject, Image, stated_kernels
 
 
 def json_listing(code_object: CodeObject, symbols: Collection[str] | None = None) -> Iterator[str]:
     """One JSON document in pieces, a kernel a line: a library's listing is never whole in memory."""
-    layouts: dict[tuple[str, int], str] = {}  # a kernel's builds mostly share their parameters, the costly part
+    # The readers share equal parameter lists and resources, so the JSON of each is made once, under its id.
+    kernels: dict[tuple[str, int], str] = {}
+    layouts: dict[int, str] = {}
+    usages: dict[object, str] = {}
+
+    def kernel_json(image: Image, stated: Signature) -> str:
+        key = stated.name, id(stated.params)
+        if key not in kernels:
+            typed = image.kernels[stated.name]
+            if id(typed.params) not in layouts:
+                layouts[id(typed.params)] = _members(_layout_record(typed))
+            names = _members({"name": typed.name, "demangled": typed.demangled})
+            kernels[key] = f"{names}, {layouts[id(typed.params)]}"
+        bounds = stated.segment_size, stated.max_threads, stated.required_block, stated.cluster
+        usage = id(stated.resources), id(stated.triton), bounds
+        if usage not in usages:
+            usages[usage] = _members(_usage_record(stated))
+        return f"\n    {{{kernels[key]}, {usages[usage]}}}"
+
     yield '{"images": ['
     separator = ""
     for image in code_object.images:
-        lines = []
-        for symbol, stated in stated_kernels(image).items():
-            if symbols is None or symbol in symbols:
-                key = symbol, id(stated.params)
-                if key not in layouts:
-                    layouts[key] = _members(_layout_record(image.kernels[symbol]))
-                lines.append(f"\n    {{{layouts[key]}, {_members(_usage_record(stated))}}}")
+        stated = stated_kernels(image).values()
+        lines = [kernel_json(image, kernel) for kernel in stated if symbols is None or kernel.name in symbols]
         if lines or symbols is None:
             about = {"format": image.format, "target": image.target, "version": image.version, "unit": image.unit}
             yield f'{separator}\n  {{{_members(about)}, "kernels": [{",".join(lines)}]}}'
@@ -37,8 +50,6 @@ def _members(record: dict[str, Any]) -> str:
 
 def _layout_record(signature: Signature) -> dict[str, Any]:
     return {
-        "name": signature.name,
-        "demangled": signature.demangled,
         "size": signature.size,
         "params": [_param_record(param) for param in signature.params],
         "padding": [{"offset": span.offset, "size": span.size} for span in bytemap.padding(signature)],

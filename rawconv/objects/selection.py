@@ -37,12 +37,6 @@ def best_images(code_object: CodeObject, target: str, *, formats: Collection[str
     return [images[0] for images in ranked_images(code_object, target, formats=formats)]
 
 
-def best_image(code_object: CodeObject, target: str, *, formats: Collection[str] | None = None) -> Image:
-    """The best image of the first translation unit that has kernels."""
-    images = best_images(code_object, target, formats=formats)
-    return next((image for image in images if image.kernels), images[0])
-
-
 def _rank(image: Image, target: str) -> _Rank | None:
     return _rank_amd(image.target, target) if image.format == "hsaco" else _rank_nvidia(image, target)
 

@@ -1,7 +1,7 @@
 import pytest
 
 import rawconv as rc
-from rawconv.objects.lookup import find_kernel, match_kernels
+from rawconv.objects.lookup import find_kernel, match_symbols
 
 FLOAT, DOUBLE = "_ZN2ns5scaleIfLj4EEEvPKT_i", "_ZN2ns5scaleIdLj4EEEvPKT_i"
 SYMBOLS = [FLOAT, DOUBLE, "_Z3addPf", "_Z3addPi", "_ZN2ns4copyEv", "copy", "_ZN12_GLOBAL__N_16hiddenEv"]
@@ -30,7 +30,7 @@ def test_ways_to_name_a_kernel(query, symbol):
 
 def test_aliases_patterns_and_the_only_kernel():
     assert find_kernel(KERNELS, "scale<real>", aliases={"scale<real>": FLOAT}).name == FLOAT
-    assert [kernel.name for kernel in match_kernels(KERNELS, "sc*")] == [FLOAT, DOUBLE]
+    assert match_symbols(KERNELS, "sc*") == [FLOAT, DOUBLE]
     assert find_kernel({"copy": KERNELS["copy"]}, None).name == "copy"
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 import rawconv as rc
-from rawconv.objects.selection import best_image, best_images, ranked_images
+from rawconv.objects.selection import best_images, ranked_images
 
 
 def holding(*labels):
@@ -36,9 +36,9 @@ def test_best_image(device, labels, expected):
     for code in (holding(*labels), holding(*reversed(labels))):
         if expected is None:
             with pytest.raises(rc.LoadError, match=rf"lib\.so has no image that runs on .*{labels[0]}"):
-                best_image(code, device)
+                best_images(code, device)
         else:
-            image = best_image(code, device)
+            (image,) = best_images(code, device)
             assert f"{image.format} {image.target}" == expected
 
 
