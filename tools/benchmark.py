@@ -55,9 +55,14 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     return rows
 
 
+def append_row(path: Path, row: dict[str, Any]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(f"\n{json.dumps(row)}")
+
+
 def run(patterns: list[str], path: Path) -> int:
     """Returns how many cases failed."""
-    from tools.benchmarking import measure
+    from tools.benchmarking import measure, shift
 
     done = {(row["group"], row["name"]) for row in read_rows(path)}
     chosen = [
@@ -74,10 +79,11 @@ def run(patterns: list[str], path: Path) -> int:
             failures += 1
             print(f"{case.group} {case.name}: {error}", file=sys.stderr)
             continue
-        with path.open("a", encoding="utf-8") as file:
-            file.write(f"\n{json.dumps(row)}")
+        append_row(path, row)
         times = " ".join(f"{side} {row[side]['us']:.1f}" for side in report.SIDES if side in row)
         print(f"{number}/{len(todo)} {case.group} {case.name}: {times}", file=sys.stderr)
+    if ("shift", "shift") not in done and any(text in "shift" for text in patterns):
+        append_row(path, shift.measure())
     return failures
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from tools.benchmarking.cases import Case, lineup
 
 _ROTATED_BYTES = 150e6  # three times L2
 _MOST_SETS = 48
-_ROUNDS = 7
+ROUNDS = 7
 _TUNING_ROUNDS = 2
 _INT8_SPREAD = 8
 # Of the error's norm over the result's. These only catch a wrong kernel: tools/check_suites.py
@@ -83,13 +83,13 @@ class Tensors:
 class Replay:
     """A graph of one call on each set."""
 
-    def __init__(self, tensors: Tensors, call: Callable[..., Any]) -> None:
-        self.graph, self.count = torch.cuda.CUDAGraph(), len(tensors.sets)
-        call(*tensors.sets[0])
+    def __init__(self, sets: Sequence[tuple[Any, ...]], call: Callable[..., Any]) -> None:
+        self.graph, self.count = torch.cuda.CUDAGraph(), len(sets)
+        call(*sets[0])
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
             self.graph.capture_begin()
-            self.results = [call(*each) for each in tensors.sets]
+            self.results = [call(*each) for each in sets]
             self.graph.capture_end()
 
     def microseconds(self) -> float:
@@ -107,7 +107,7 @@ class Contender:
 
     def __init__(self, tensors: Tensors, choice: choices.Choice) -> None:
         self.plan = rc.plan(tensors.problem, "cuda", config=choice.config)
-        self.replay = Replay(tensors, functools.partial(self.plan, scale=tensors.scale))
+        self.replay = Replay(tensors.sets, functools.partial(self.plan, scale=tensors.scale))
         y = tensors.sets[-1][2]
         y.view(torch.uint8).fill_(0x7F)
         self.replay.graph.replay()
@@ -138,9 +138,9 @@ def measure(case: Case) -> dict[str, Any]:
         "tuned": built[min(trials, key=trials.__getitem__)]
     }
     replays = list(dict.fromkeys(each.replay for each in ours.values()))
-    peer = Replay(tensors, lambda x, w, _: tensors.convolve(x, w)) if case.has_peer else None
+    peer = Replay(tensors.sets, lambda x, w, _: tensors.convolve(x, w)) if case.has_peer else None
     replays += [peer] if peer else []
-    rounds = [[replay.microseconds() for replay in replays] for _ in range(_ROUNDS)]
+    rounds = [[replay.microseconds() for replay in replays] for _ in range(ROUNDS)]
     medians = dict(zip(replays, map(statistics.median, zip(*rounds, strict=True)), strict=True))
     row: dict[str, Any] = {"group": case.group, "name": case.name, "floor_us": case.floor_us, "machine": machine()}
     for mode, each in ours.items():

@@ -60,6 +60,11 @@ def summary(rows: Sequence[Row]) -> str:
                 f"In fp32 {layout.upper()} our error against float64 is {geometric_mean(errors):.2f} times cuDNN's "
                 f"in the mean, and {max(errors):.2f} at most."
             )
+    for row in _of(rows, "shift"):
+        parts.append(
+            f"Shift convolution (C = K = 1024, 32 x 32, batch 32, shifts of -1 to 1, fp16) takes {row['us']:.1f} µs: "
+            f"{row['us'] / row['cublas_us']:.2f} times cuBLAS's {row['cublas_us']:.1f} µs for the unshifted product."
+        )
     return "\n\n".join(parts)
 
 
@@ -100,7 +105,7 @@ def _chart(rows: Sequence[Row]) -> bytes:
         panel.spines[["top", "right"]].set_visible(False)
     panels[0, 0].legend(frameon=False)
     figure.supylabel("time over the floor (lower is better)", fontsize=10)
-    figure.supxlabel(f"one column a problem; {rows[0]['machine']}", fontsize=9)
+    figure.supxlabel(f"one column a problem; {own[0]['machine']}", fontsize=9)
     figure.savefig(picture := io.BytesIO(), format="png", dpi=100)
     return picture.getvalue()
 
@@ -108,7 +113,7 @@ def _chart(rows: Sequence[Row]) -> bytes:
 def write(rows: Sequence[Row], docs: Path) -> None:
     """Replace what stands between each pair of `<!-- name -->` marks."""
     page = (docs / "performance.md").read_text(encoding="utf-8")
-    machines = "; ".join(sorted({row["machine"] for row in rows}))
+    machines = "; ".join(sorted({row["machine"] for row in rows if "machine" in row}))
     for name, text in (("summary", f"Measured on: {machines}.\n\n{summary(rows)}"), ("problems", _every_problem(rows))):
         before, _, after = re.split(f"<!-- /?{name} -->", page)
         page = f"{before}<!-- {name} -->\n{text}\n<!-- /{name} -->{after}"
