@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rawconv.errors import ArgumentError
-from rawconv.ops import planner
+from rawconv.ops import limits, planner
 from rawconv.ops.calls import INPUTS, Arrangement, Call
 from rawconv.ops.frameworks import framework_of, layout_of
 from rawconv.ops.strides import Layout, memory_order
@@ -113,6 +113,8 @@ def _prepare(operation: Operation, options: tuple[Any, ...], arrays: Sequence[An
     named = dict(zip(operation.options, options, strict=True))
     algorithm = named.pop("algorithm", None)
     arrangement = operation.arrange(layouts, **named)
+    if device.info.emulated and not arrangement.empty:
+        limits.check_emulation(arrangement.problem, from_shell=False)
 
     # A number is spread over the channels once, here.
     inputs = {name: pair for name, pair in arrangement.inputs.items() if _ARRAYS.index(name) not in numbers}

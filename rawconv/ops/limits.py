@@ -1,11 +1,10 @@
 """Refusing a run that would not fit in memory, or would keep the CPU device busy for too long."""
 
 import dataclasses
-import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+from rawconv import host_memory
 from rawconv.errors import OutOfMemoryError, ProblemError
 from rawconv.problems.base import Problem
 from rawconv.problems.conv import ConvProblem
@@ -15,36 +14,23 @@ from rawconv.runtime.device import Device
 LONGEST_EMULATION = 60.0  # seconds
 _SUGGESTED_EMULATION = 5.0
 _GIB = 1 << 30
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
-
-
-def _host_memory() -> int | None:
-    try:
-        physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
-        return None
-    try:
-        return min(physical, int(_CGROUP_LIMIT.read_text()))
-    except (OSError, ValueError):
-        return physical
 
 
 def check_memory(problem: Problem, device: Device) -> None:
     """Its tensors must fit on the device, and on the host, where they are made and checked."""
     needed = problem.tensor_bytes
     opening = f"its tensors need {needed / _GIB:,.1f} GiB of memory"
-    for place, capacity in ((device.info.name, device.info.memory), ("the host", _host_memory())):
-        if capacity is not None and needed > capacity:
+    for place, capacity in ((device.info.name, device.info.memory), ("the host", host_memory.capacity())):
+        if needed > capacity:
             raise ProblemError(f"{opening}, and {place} has {capacity / _GIB:.1f} GiB")
     if needed > (free := device.free_memory()):
         raise OutOfMemoryError(f"{opening}, and only {free / _GIB:.1f} GiB is free on {device.info.name}")
 
 
 def emulation_seconds(problem: Problem) -> float:
-    from rawconv.cpu.speed import estimate_seconds
+    from rawconv.cpu import speed
 
-    wide = getattr(problem, "groups", 1) == 1 and problem.math != "fp32"
-    return estimate_seconds(problem.flop, problem.min_bytes, tensor_cores=wide)
+    return speed.emulation_seconds(problem)
 
 
 def _halved(value: int, step: int = 1) -> int:
@@ -100,11 +86,15 @@ def as_flags(problem: Problem) -> str:
     return " ".join(words)
 
 
-def check_emulation(problem: Problem) -> None:
+def check_emulation(problem: Problem, *, from_shell: bool) -> None:
     if (seconds := emulation_seconds(problem)) <= LONGEST_EMULATION:
         return
     took = f"{seconds / 3600:,.1f} hours" if seconds > 7200 else f"{seconds / 60:.0f} minute(s)"
+    small = smaller(problem)
+    if from_shell:
+        advice = f"add --force, or try a smaller one: rawconv conv --device cpu {as_flags(small)}"
+    else:
+        advice = f"call a plan (rawconv.plan has no such limit), or try x {small.x_shape} with w {small.w_shape}"
     raise ProblemError(
-        f"too large for the CPU device, which emulates a GPU and would take about {took}. Use a GPU, add --force, or "
-        f"try a smaller one: rawconv conv --device cpu {as_flags(smaller(problem))}"
+        f"too large for the CPU device, which emulates a GPU and would take about {took}. Use a GPU, {advice}"
     )

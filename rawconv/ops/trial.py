@@ -128,7 +128,7 @@ def _unwritten(y: NDArray[Any]) -> int:
 def check_limits(problem: Problem, device: Device, settings: Settings) -> None:
     limits.check_memory(problem, device)
     if device.info.emulated and not settings.force:
-        limits.check_emulation(problem)
+        limits.check_emulation(problem, from_shell=True)
 
 
 def load_ahead(problems: Sequence[Problem], device: Device, settings: Settings) -> Iterator[Problem]:

@@ -84,6 +84,12 @@ def test_a_stream_of_our_own(device):
     rc.assert_close(rc.conv(x, w, device=device, stream=stream), rc.reference.conv(x, w))
 
 
+def test_the_cpu_device_refuses_what_would_take_it_long():
+    x, w = np.zeros((16, 256, 56, 56), "e"), np.zeros((256, 256, 3, 3), "e")
+    with pytest.raises(rc.ProblemError, match=r"too large for the CPU device.*try x \(1, "):
+        rc.conv(x, w, device="cpu")
+
+
 def test_an_empty_batch(device):
     x, w = operands((0, 8, 6, 5))
     assert rc.conv(x, w, device=device).shape == (0, 4, 4, 4)

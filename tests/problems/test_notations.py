@@ -67,6 +67,12 @@ def test_a_log_merges_repeats_and_accounts_for_every_line(read):
     assert "1 repeat(s) merged, 2 other line(s) skipped" in found.notes[1]
 
 
+def test_a_spreadsheets_total_row_is_skipped_with_a_note(read):
+    found = read(CSV + "Total,8,16,32,28x30,3x5,2x1,1x2\n")
+    assert [entry.name for entry in found.entries] == ["first"]
+    assert "line 3: 'Total' marks a summary" in found.notes[0]
+
+
 def test_composable_kernels_two_forms():
     shape = "3 5 28 30 2 1 1 1 1 2 1 2"
     old, grouped, default = reading.read([f"0 1 7 2 8 32 16 {shape}", f"1 2 1 2 4 8 8 4 {shape}", "1 2 0"]).entries

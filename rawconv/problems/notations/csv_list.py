@@ -13,6 +13,7 @@ from rawconv.problems.notations.entries import Draft
 _DELIMITERS = ",;\t|"
 _LATEST_HEADER = 20  # lines that are not blank
 _FEWEST_COLUMNS = 3
+_SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|average|mean):?", re.IGNORECASE)
 
 
 def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -36,7 +37,7 @@ def _refuse_ambiguity(where: str, title: str, cell: str) -> None:
         raise ProblemError(f"{where}: size {fields.quote(cell)} could be one number or two. Write it as 1920 or 1x920.")
 
 
-def read(text: str, source: str, offset: int, delimiter: str) -> list[Draft]:
+def read(text: str, source: str, offset: int, delimiter: str, notes: list[str]) -> list[Draft]:
     above = text.count("\n", 0, offset)
     try:
         (_, header), *records = _records(text[offset:], delimiter)
@@ -49,6 +50,9 @@ def read(text: str, source: str, offset: int, delimiter: str) -> list[Draft]:
     for line, cells in records:
         where = f"{source}, line {above + line}"
         if not any(cells) or cells == header or (cells[0].startswith("#") and not any(cells[1:])):
+            continue
+        if _SUMMARY.fullmatch(label := next(filter(None, cells))):
+            notes.append(f"skipped {where}: {fields.quote(label)} marks a summary; rename the row if it is a problem")
             continue
         named_width = max(index for index, title in enumerate(header, 1) if title)
         if any(cells[named_width:]) or len(cells) < named_width:

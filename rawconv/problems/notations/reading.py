@@ -119,7 +119,7 @@ def _from_source(source: str, overrides: Mapping[str, Any], notes: list[str]) ->
     if json_list.recognises(text):
         found = _entries(json_list.read(text, name), overrides)
     elif (header := csv_list.find_header(text)) is not None:
-        found = _entries(csv_list.read(text, name, *header), overrides)
+        found = _entries(csv_list.read(text, name, *header, notes), overrides)
     elif miopen.recognises(text):
         found = _from_log(text, name, overrides, notes)
     elif composable_kernel.recognises(text):
