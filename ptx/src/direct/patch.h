@@ -51,6 +51,8 @@ class Patch {
   }
 
   RC_DEVICE void fetch() const {
+    // The chunk in which the image ends; one with no data, if it ends on a boundary.
+    const int last_chunk = (image_at + shape.c * shape.in_d * shape.in_h * shape.in_w * int(sizeof(In))) & -kChunk;
     RC_ROLLED for (u32 index = thread_index(); index < rows * tiling.row_threads.value; index += THREADS) {
       u32 rest = index;
       int along = split(rest, tiling.row_threads) * kChunk;
@@ -60,8 +62,9 @@ class Patch {
       for (; along < tiling.row_chunks * kChunk; along += tiling.row_threads.value * kChunk) {
         const int source = first + along;
         const bool has_data = source + kChunk > row.start && source < end;
-        fetch_chunk((row.target & -kChunk) + along, base + u32(has_data ? source : 0),
-                    has_data ? lesser(end - source, kChunk) : 0);
+        const int target = (row.target & -kChunk) + along, bytes = has_data ? lesser(end - source, kChunk) : 0;
+        if (has_data && source == last_chunk) copy_last_chunk(target, base + source, bytes);
+        else fetch_chunk(target, base + u32(has_data ? source : 0), bytes);
       }
     }
   }

@@ -13,19 +13,29 @@ template <class T> RC_DEVICE T& shared_at(int offset) { return *reinterpret_cast
 
 RC_DEVICE int misalignment(const void* address) { return int(reinterpret_cast<u64>(address)) & (kChunk - 1); }
 
-// Reads only the first `bytes` of the aligned chunk at `source`, and fills the rest with zeros.
+// Keeps the first `bytes` of the aligned chunk at `source`, and fills the rest with zeros. Unless `bytes` is 0 the
+// hardware reads the whole chunk, so all of it must lie inside the tensor.
 RC_DEVICE void fetch_chunk(int offset, const char* source, int bytes) {
   const u32 target = u32(__cvta_generic_to_shared(shared_bytes)) + offset;
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
 }
 
-// Starts copying `count` elements into shared memory. It also overwrites the rest of their first and last chunks.
+// The same, slowly, for a chunk that may reach past the tensor's end.
+RC_DEVICE void copy_last_chunk(int offset, const char* source, int bytes) {
+  RC_ROLLED for (int at = 0; at < kChunk; ++at) shared_at<char>(offset + at) = at < bytes ? source[at] : 0;
+}
+
+// Starts copying `count` elements into shared memory, with what precedes them in their first chunk.
+// At least a warp of `threads` take part.
 template <class T> RC_DEVICE void fetch_run(int offset, const T* run, int count, int thread, int threads) {
   const int lead = offset & (kChunk - 1), end = lead + count * sizeof(T);
   const char* source = reinterpret_cast<const char*>(run) - lead;
-  RC_ROLLED for (int at = thread * kChunk; at < end; at += threads * kChunk) {
-    fetch_chunk(offset - lead + at, source + at, lesser(end - at, kChunk));
+  const int tail = end & -kChunk;
+  RC_ROLLED for (int at = thread * kChunk; at < tail; at += threads * kChunk) {
+    fetch_chunk(offset - lead + at, source + at, kChunk);
   }
+  const int at = tail + thread * sizeof(T);
+  if (at < end) shared_at<T>(offset - lead + at) = *reinterpret_cast<const T*>(source + at);
 }
 
 RC_DEVICE void await_chunks() {

@@ -47,7 +47,7 @@ class _Kernel(NamedTuple):
         window = self.window
         held = self.filters * (window.outputs + window.band_h * window.filter_w) + window.loaded_width
         return stencil.register_cap(
-            held + window.height * self.row_words(itemsize) * (0.3 if self.staged else 0.7) + 16
+            held + window.height * self.row_words(itemsize) * (0.3 if self.staged else 0.7) + 17
         )
 
     def variant(self, registers: int) -> Variant:

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import rawconv as rc
+from rawconv.cpu.instructions import asynchronous
 from rawconv.ops import direct, sources
+from rawconv.ops.family import Buffers
 from tests.ops.checking import KINDS, Case, family_named
 from tests.ops.direct.drawing import TYPES, configs, draw, takes
 
@@ -102,3 +104,32 @@ def test_an_infinity_stays_one_and_stays_in_its_windows(device, compiler, dtype)
     widest = max(configs("direct_gather", problem, device.info), key=lambda config: config["piece_bytes"])
     result = case.run(device, family_named("direct_gather").build(problem, device, widest))
     assert result[0, :, 0].tolist() == [6, 6, 6, -np.inf] + [6] * 15
+
+
+@pytest.mark.parametrize(
+    ("name", "layer", "wanted"),
+    [
+        ("direct_gather", {"c": 3, "k": 8, "size": (11, 15), "layout": "nhwc"}, {"specialize": 0}),
+        ("direct_gather", {"c": 1, "k": 8, "size": (1, 3), "layout": "nchw"}, {"specialize": 0}),
+        ("direct_planes", {"c": 3, "k": 3, "groups": 3, "size": (5, 7)}, {"staged_rounds": 1}),
+        ("direct_banded", {"c": 2, "k": 2, "groups": 2, "size": (5, 7)}, {}),
+    ],
+)
+def test_no_copy_spans_the_end_of_a_tensor(device, compiler, monkeypatch, name, layer, wanted):
+    """On an H100, compute-sanitizer counts a cp.async of part of a chunk as a read of all of it."""
+    if not device.info.emulated:
+        pytest.skip("on a GPU, compute-sanitizer checks this")
+    read_prefix = asynchronous._read_prefix
+
+    def read_whole(memory, access, base, length, mask):
+        read_prefix(memory, access, base, (length != 0) * np.uint32(access.size), mask)
+        return read_prefix(memory, access, base, length, mask)
+
+    monkeypatch.setattr(asynchronous, "_read_prefix", read_whole)
+    case = Case(rc.ConvProblem(n=3, filter=3, pad_left=1, **layer))
+    config = next(config for config in configs(name, case.problem, device.info) if wanted.items() <= config.items())
+    x, w = (device.array(case.arrays[operand]) for operand in "xw")
+    y = device.empty(case.problem.y_shape, "fp16")
+    for step in family_named(name).build(case.problem, device, config).bind(Buffers(x.address, w.address, y.address)):
+        step.launcher(*step.args)
+    rc.assert_close(y, case.expected)
