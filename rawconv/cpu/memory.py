@@ -16,6 +16,7 @@ WINDOW_SHIFT = 56
 WINDOWS = {"shared": 0x71 << WINDOW_SHIFT, "local": 0x72 << WINDOW_SHIFT, "param": 0x73 << WINDOW_SHIFT}
 _WINDOW_SPACES = {start >> WINDOW_SHIFT: space for space, start in WINDOWS.items()}
 
+_OWNERS = {"shared": "the block has", "local": "the thread has", "param": "the read-only arguments are"}
 _FRESH_BYTE = 0xFF  # a NaN in every float type
 _MOST_SPANS = 24
 
@@ -203,10 +204,7 @@ class Memory:
         action = f"{access.verb} of {access.size} byte{'s' if access.size > 1 else ''}"
         if space in WINDOWS:
             address = (address + (1 << 31)) % (1 << 32) - (1 << 31)
-            owner = {"shared": "the block has", "local": "the thread has", "param": "the read-only arguments are"}[
-                space
-            ]
-            detail = f"; {owner} {self.sizes[space]} bytes" if problem != "misaligned" else ""
+            detail = f"; {_OWNERS[space]} {self.sizes[space]} bytes" if problem != "misaligned" else ""
             return Fault(f"{problem} {action} at {space} address {address}{detail}", where)
         return Fault(_describe(problem, action, address, self.heap.around(address)), where, address=address)
 

@@ -26,7 +26,7 @@ _STATEMENT = re.compile(
     | (?P<instruction>(?:@\s*(?P<guard>!?\s*[\w$%]+)\s+)?(?P<opcode>[a-z][\w.:]*)(?P<operands>[^;]*));
     | (?P<brace>[{{}};])
     | \.loc\s+(?P<loc>\d+\s+\d+)[^\n]*
-    | (?P<header>\.(?:version|target|address_size|file)\b[^\n]*)
+    | (?P<header>\.(?:version|target|address_size)\s+[\w.]+(?:\s*,\s*\w+)*|\.file\b[^\n]*)
     | (?P<section>\.section\b[^{{]*\{{[^}}]*\}})
     | (?P<function>{_LINKAGE}\.(?:entry|func)\b(?:\.pragma[^;]*;|[^{{;])*[{{;])
     | (?P<declaration>\.[^;]*);

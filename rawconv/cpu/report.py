@@ -6,6 +6,7 @@ from rawconv.cpu.faults import Fault
 from rawconv.cpu.heap import Allocation, Heap
 from rawconv.cpu.special import coordinate
 from rawconv.cpu.syntax import Instruction, Unit
+from rawconv.objects.text import printable
 
 _POINTER_SIZE = 8
 _LOWEST_ADDRESS = 1 << 20  # anything below is a null pointer plus an offset
@@ -27,18 +28,14 @@ def describe_fault(fault: Fault, unit: Unit, signature: Signature, batch: Batch)
         lines.append(f"against thread {_index(other_thread, config.block)} at {other}")
     if fault.advice:
         lines.append(fault.advice)
-    return "\n  ".join(_printable(line) for line in lines)
+    return "\n  ".join(printable(line) for line in lines)
 
 
 def describe_instruction(instruction: Instruction, unit: Unit) -> str:
     source = ""
     if instruction.source and instruction.source[0] in unit.files:
         source = f" ({unit.files[instruction.source[0]]}:{instruction.source[1]})"
-    return _printable(f"PTX line {instruction.line}{source}: {instruction}")
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+    return printable(f"PTX line {instruction.line}{source}: {instruction}")
 
 
 def _index(linear: int, extents: Dim3) -> str:

@@ -7,21 +7,10 @@ from rawconv.problems.base import Problem
 from rawconv.problems.conv import ConvProblem
 from rawconv.problems.shift import ShiftProblem
 
-# From tools/bench_cpu.py, rounded down.
-_FLOP_A_SECOND = 100e6
-_TENSOR_FLOP_A_SECOND = 300e6
-_BYTES_A_SECOND = 10e6
-
-
-def estimate_seconds(flop: float, moved_bytes: float, tensor_cores: bool) -> float:
-    rate = _TENSOR_FLOP_A_SECOND if tensor_cores else _FLOP_A_SECOND
-    return flop / rate + moved_bytes / _BYTES_A_SECOND
-
-
-# Fitted to the prebuilt kernels by `tools/bench_cpu.py --estimates`.
+# Fitted to the prebuilt kernels. `tools/bench_cpu.py --estimates` shows how well.
 _STEP_SECONDS = 3e-4  # a step of a sum, which no number of threads shortens
 _TILE_PIXELS = 128  # a block costs the same however few of them it has
-_PIXEL_SECONDS = 1e-7  # fetching a pixel for one step
+_PIXEL_SECONDS = 1e-7  # fetching a group's pixel for one step
 _PRODUCT_SECONDS = 6e-9
 _TENSOR_PRODUCT_SECONDS = 2e-9
 _BYTE_SECONDS = 5e-8

@@ -97,3 +97,9 @@ def test_damaged_ptx_loads_or_raises_a_load_error():
             LinkedKernel(Module(heap, "".join(damaged)), "attention")
             refused -= 1
     assert refused > 50
+
+
+def test_a_whole_module_may_stand_on_one_line(cpu):
+    text = b".version 8.4 .target sm_80, debug .address_size 64 .visible .entry only() { trap; }"
+    with pytest.raises(rc.KernelError, match="trap"):
+        cpu.load(text).kernel("only")[1, 1]()
