@@ -10,6 +10,7 @@ MAX_DEMANGLED_LENGTH = 1 << 18  # CUTLASS reaches tens of thousands; a crafted s
 _MAX_NATIVE_LENGTH = 1024  # it recurses, at worst once for each character
 _MAX_NATIVE_GROWTH = 1 << 22
 _BACK_REFERENCE = re.compile(r"S(?=[0-9A-Z]*_)|T(?=[0-9L]*_)")
+_STATIC_PREFIX = re.compile(r"__nv_static_([0-9]{1,5})_")  # nvcc -rdc: then a file's id of that length, and "_"
 _PUNCTUATION = re.compile(r"[<>()\[\]{},]|->| ")
 _OPENERS = frozenset("<([{")
 _CLOSERS = frozenset(">)]}")
@@ -24,10 +25,12 @@ class Demangled(NamedTuple):
 @functools.lru_cache(maxsize=1 << 15)
 def demangled_text(symbol: str) -> str:
     """Demangle an Itanium symbol. Any other name comes back as it is."""
-    if not symbol.startswith("_Z"):
+    prefix = _STATIC_PREFIX.match(symbol)
+    stem = symbol[prefix.end() + int(prefix[1]) + 1 :] if prefix else symbol
+    if not stem.startswith("_Z"):
         return symbol
     # Clang ends the symbols of internal kernels with `.intern.<hash>` or, for PTX, `__intern__<hash>`.
-    stem = symbol.partition(".")[0].partition("__intern__")[0]
+    stem = stem.partition(".")[0].partition("__intern__")[0]
     text = _demangle(stem)
     return symbol if text == stem else text
 

@@ -67,15 +67,14 @@ _FUNCTION_POINTER = re.compile(r"[^()<]+ \([*&]+\)\(.*\)")
 
 def with_mangled_types(signature: Signature) -> Signature:
     """The signature with the types that its name declares. A name that does not fit the slots says nothing."""
-    if not signature.name.startswith("_Z"):
-        return signature
-    return replace(signature, params=_typed_params(demangled_name(signature.name).parameters, signature.params))
+    declared = demangled_name(signature.name).parameters
+    return signature if declared is None else replace(signature, params=_typed_params(declared, signature.params))
 
 
 @functools.lru_cache(maxsize=1 << 12)  # a template's instances mostly share their parameters
-def _typed_params(declared: tuple[str, ...] | None, params: tuple[Param, ...]) -> tuple[Param, ...]:
+def _typed_params(declared: tuple[str, ...], params: tuple[Param, ...]) -> tuple[Param, ...]:
     slots = [index for index, param in enumerate(params) if not param.hidden and not param.is_automatic]
-    if declared is None or len(declared) != len(slots):
+    if len(declared) != len(slots):
         return params
     typed = list(params)
     for index, spelling in zip(slots, declared, strict=True):

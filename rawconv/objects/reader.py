@@ -32,6 +32,7 @@ _FOREIGN = {
     b"BC\xc0\xde": "LLVM bitcode, which has no argument layout until it is compiled",
     b"\xde\xc0\x17\x0b": "LLVM bitcode, which has no argument layout until it is compiled",
     b"\x03\x02\x23\x07": "SPIR-V, which neither driver loads",
+    b"!<thin>": "a thin archive, which only names its objects; read those",
     b"PK\x03\x04": "a zip file or a wheel; unpack it first",
     b"\x1f\x8b": "a gzip file; unpack it first",
     b"\x28\xb5\x2f\xfd": "a zstd file; unpack it first",

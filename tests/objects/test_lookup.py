@@ -2,6 +2,7 @@ import pytest
 
 import rawconv as rc
 from rawconv.objects.lookup import find_kernel, match_symbols
+from tests.objects.building import ptx_text
 
 FLOAT, DOUBLE = "_ZN2ns5scaleIfLj4EEEvPKT_i", "_ZN2ns5scaleIdLj4EEEvPKT_i"
 SYMBOLS = [FLOAT, DOUBLE, "_Z3addPf", "_Z3addPi", "_ZN2ns4copyEv", "copy", "_ZN12_GLOBAL__N_16hiddenEv"]
@@ -46,3 +47,10 @@ def test_aliases_patterns_and_the_only_kernel():
 def test_failures_list_the_candidates(query, message):
     with pytest.raises(rc.LoadError, match=message):
         find_kernel(KERNELS, query)
+
+
+def test_a_static_kernel_in_relocatable_code_has_its_name_and_types():
+    symbol = "__nv_static_24__fed93b76_4_h_cu__Z1f1Pi__Z4samePfi"
+    kernel = find_kernel(rc.read(ptx_text(f"{symbol}(.param .u64 y, .param .u32 b)")).images[0].kernels, "same")
+    assert (kernel.name, kernel.demangled) == (symbol, "same(float*, int)")
+    assert [param.declared for param in kernel.params] == ["float*", "int"]
