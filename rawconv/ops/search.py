@@ -18,7 +18,7 @@ from rawconv.tuning import search
 
 _MOST_CANDIDATES = 10
 _MOST_WHEN_EMULATED = 3
-_SLOWEST_WORTH_TRYING = 3.0  # times the best estimate
+_SLOWEST_WORTH_TRYING = 1.7  # times the best estimate
 
 
 def shortlist(found: Sequence[Choice], limit: int = _MOST_CANDIDATES) -> list[Choice]:

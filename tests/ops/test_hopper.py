@@ -13,6 +13,7 @@ from rawconv.ops import hopper
 from rawconv.ops.hopper import patch_schedule, patch_shapes
 from tests.ops.checking import KINDS, Case
 
+CONVOLUTIONS = [family for family in hopper.FAMILIES if family.problem_type is rc.ConvProblem]
 H100 = DeviceInfo(
     "cuda",
     0,
@@ -102,14 +103,14 @@ def test_a_flat_patch_holds_every_window_of_every_tile(seed):
 
 def test_only_hopper_is_offered_them():
     problem = rc.ConvProblem(8, 64, 64, (28, 28), (3, 3))
-    for family in hopper.FAMILIES:
+    for family in CONVOLUTIONS:
         assert family.refusal(problem, H100) is None
         assert "Hopper" in family.refusal(problem, dataclasses.replace(H100, target="sm_100"))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(40))
-@pytest.mark.parametrize("family", hopper.FAMILIES, ids=lambda family: family.name)
+@pytest.mark.parametrize("family", CONVOLUTIONS, ids=lambda family: family.name)
 def test_a_random_configuration_is_right(device, family, seed):
     if device.info.target != "sm_90":
         pytest.skip("needs a Hopper GPU")
@@ -130,7 +131,7 @@ def test_a_random_configuration_is_right(device, family, seed):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
-@pytest.mark.parametrize("family", hopper.FAMILIES, ids=lambda family: family.name)
+@pytest.mark.parametrize("family", CONVOLUTIONS, ids=lambda family: family.name)
 def test_overlapping_launches_wait_for_each_other(device, family, layout):
     """Each launch reads what the last one wrote and overwrites what it read, with no gap between them."""
     if device.info.target != "sm_90":

@@ -18,6 +18,7 @@ _CYCLES_A_MICROSECOND = 1755
 _SHARED_BYTES_A_CYCLE = 128
 _L1_AND_SHARED_BYTES = 256 * 1024
 _TRANSPOSING_WARPS = 8
+_LINE = 128
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Rates:
     loaded_word: float = 19.1
     loaded_byte: float = 0.033
     l1_pressure_bytes: float = 34300
+    partial_line_share: float = 0.0359
     reread_share: float = 0.0219
     short_load_bytes: float = 21.4
     transposed_byte: float = 0.016
@@ -237,6 +239,10 @@ def estimate_us(operands: Operands, numbers: Format, work: Work, rates: Rates = 
         problem.min_bytes, (work.kernel == "patch") * whole_input + math.prod(problem.y_shape) * problem.out_itemsize
     )
     moved *= 1 + work.rereads_far_apart * rates.reread_share * work.tile_pixels / BLOCK_PIXELS
+    reads_partial_lines = (
+        not work.loads and not work.pixel_major and work.row < min(_LINE, problem.c * problem.itemsize)
+    )
+    moved *= 1 + reads_partial_lines * rates.partial_line_share
     total = rates.launch_us + work.paired * rates.cluster_launch_us
     if operands.repacks:
         total += (

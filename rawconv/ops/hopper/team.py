@@ -16,7 +16,7 @@ _WORD = 4
 _REGISTERS = 65536
 _OTHER_REGISTERS = 32  # for addresses, counters and the stores
 # Ordinary loads wait in L1, which gets what shared memory leaves. These are the sizes at which its share changes.
-_SHARED_KIB_WHEN_TRANSPOSING = (163, 195, 227)
+_SHARED_KIB_WHEN_TRANSPOSING = (131, 163, 195, 227)
 
 
 class Team(NamedTuple):

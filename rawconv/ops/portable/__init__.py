@@ -1,13 +1,12 @@
-"""Kernel families that take any shape, on NVIDIA from sm_80 and on AMD; and a faster shift convolution for Hopper."""
+"""Kernel families that take any shape, on NVIDIA from sm_80 and on AMD."""
 
 from typing import Any
 
 from rawconv.ops.family import Family
 from rawconv.ops.portable.direct import Direct
 from rawconv.ops.portable.gemm import Gemm
-from rawconv.ops.portable.hopper_shift import HopperShift
 from rawconv.ops.portable.igemm import ImplicitGemm
 from rawconv.ops.portable.shift import Shift
 from rawconv.ops.portable.tabled import TabledGemm
 
-FAMILIES: tuple[Family[Any], ...] = (ImplicitGemm(), TabledGemm(), Direct(), Shift(), HopperShift(), Gemm())
+FAMILIES: tuple[Family[Any], ...] = (ImplicitGemm(), TabledGemm(), Direct(), Shift(), Gemm())
