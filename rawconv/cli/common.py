@@ -42,6 +42,12 @@ def note(text: object) -> None:
     _write(text, err=True)
 
 
+def explain(error: BaseException, subject: str | None = None) -> None:
+    """Print an error with its notes, which `str` leaves out."""
+    heading = type(error).__name__ if subject is None else f"{type(error).__name__}: {safe(subject)}"
+    note("\n  ".join([f"{heading}: {error}", *getattr(error, "__notes__", ())]))
+
+
 def _json_ready(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _json_ready(item) for key, item in value.items()}

@@ -14,6 +14,7 @@ from rawconv.problems.notations import composable_kernel, miopen
 from rawconv.problems.shift import BORDERS
 
 _DATA = "reals (the default), integers, ones, checkerboard, or a .npy file."
+_IN_FRONT = re.compile(r"[A-Z_0-9]+=\S*|[$%]|sudo|env|time|nice|rocprof\w*")  # of a pasted program's name
 
 
 def _choice(*names: str) -> click.Choice[str]:
@@ -97,6 +98,10 @@ def _starts_composable_kernel(word: str) -> bool:
     return bool(composable_kernel.PROGRAM.search(word)) or (word.isdigit() and not os.path.isfile(word))
 
 
+def _names_program(word: str) -> bool:
+    return _starts_miopen(word) or bool(composable_kernel.PROGRAM.search(word))
+
+
 class ConvCommand(click.Command):
     """Gathers the words of a command line that was pasted without quotes into one argument."""
 
@@ -134,6 +139,6 @@ def _gathered(args: Sequence[str], takes_value: dict[str, bool]) -> list[str]:
         elif _starts_miopen(word) or _starts_composable_kernel(word):
             from_miopen = _starts_miopen(word)
             pasted.append(word)
-        elif not (re.fullmatch(r"[A-Z_0-9]+=\S*", word) and any(map(_starts_miopen, rest))):  # a variable in front
+        elif not (_IN_FRONT.fullmatch(word) and any(map(_names_program, rest)) and not os.path.isfile(word)):
             kept.append(word)
     return [" ".join(pasted), *kept] if pasted else kept

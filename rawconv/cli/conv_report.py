@@ -127,7 +127,7 @@ class Report:
 
     def add_refusal(self, entry: Entry, error: Error) -> None:
         self._records.append(_record(entry) | {"passed": False, "error": str(error)})
-        common.note(f"{type(error).__name__}: {common.safe(entry.name)}: {error}")
+        common.explain(error, entry.name)
 
     def finish(self) -> None:
         if self._as_json:

@@ -45,7 +45,7 @@ class _Commands(click.Group):
                 warnings.showwarning = lambda message, *_, **__: common.note(f"warning: {message}")
                 return super().invoke(ctx)
         except Error as error:
-            common.note(f"{type(error).__name__}: {error}")
+            common.explain(error)
             ctx.exit(error.exit_code)
         except MemoryError:
             common.note("OutOfMemoryError: the host ran out of memory")
@@ -56,8 +56,8 @@ class _Commands(click.Group):
             where = f"{error.filename}: " if error.filename else ""
             common.note(f"Error: {where}{error.strerror or error}")
             ctx.exit(Error.exit_code)
-        except KeyboardInterrupt:
-            common.note("interrupted")
+        except KeyboardInterrupt as interrupt:
+            common.note("\n  ".join(["interrupted", *getattr(interrupt, "__notes__", ())]))
             ctx.exit(_INTERRUPTED)
 
 

@@ -31,6 +31,7 @@ Arrays = dict[str, NDArray[Any]]
 
 _POISON = 0xFF  # NaN in every float type
 _TIMING_SECONDS = 0.05
+_MOST_COMPILERS = 16  # a container sees all of its host's cores, but has only a share of them and of the memory
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,7 @@ def check_limits(problem: Problem, device: Device, settings: Settings) -> None:
 
 
 def load_ahead(problems: Sequence[Problem], device: Device, settings: Settings) -> Iterator[Problem]:
-    """Compile and load a list's kernels on every core, yielding each problem when it is ready."""
+    """Compile and load a list's kernels in parallel, yielding each problem when it is ready."""
 
     def load(problem: Problem) -> Problem:
         with contextlib.suppress(Error):  # its own run reports it
@@ -140,7 +141,7 @@ def load_ahead(problems: Sequence[Problem], device: Device, settings: Settings) 
             planner.load(problem, device, settings.algorithm, settings.config)
         return problem
 
-    pool = ThreadPoolExecutor(os.cpu_count())
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS))
     try:
         yield from pool.map(load, problems)
     finally:

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 import rawconv as rc
 from rawconv.cli.main import main
-from rawconv.ops import limits, plan
+from rawconv.ops import limits, plan, sources, trial
 from rawconv.problems import suites
 
 SMALL = "-n 1 -c 4 -k 4 --size 6x6 --filter 3"
@@ -141,3 +141,43 @@ def test_names_cannot_drive_the_terminal_or_leave_the_folder(tmp_path):
     assert "\\x1b[2J[red]" in conv("- --save out", stdin=json.dumps(rows)).stdout
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
     assert len(list(tmp_path.glob("out/*/y.npy"))) == 2
+
+
+@pytest.mark.parametrize("front", ["sudo", "$ env A=1", "time rocprofv3"])
+@pytest.mark.parametrize(
+    "line", ["./MIOpenDriver conv -n 7 -F 1", "./example_convnd_fwd_xdl 1 2 1 1 7 4 4 3 9 1 1 0 0"]
+)
+def test_words_before_a_pasted_program_are_dropped(front, line):
+    assert [record["problem"]["n"] for record in records(f"--dry-run {front} {line}")] == [7]
+
+
+@pytest.mark.parametrize("end", [" # the first layer", " 2>&1 | tee log", " > log", ";"])
+@pytest.mark.parametrize("program", ["", "make && ./example_convnd_fwd_xdl "])
+def test_composable_kernels_line_ends_where_the_command_does(program, end):
+    (record,) = records("--dry-run -", stdin=f"{program}1 2 1 1 7 4 4 3 9 1 1 0 2{end}")
+    assert record["problem"]["pad_right"] == [2]
+
+
+def test_ckprofilers_arguments_are_not_taken_for_the_examples():
+    assert "ckProfiler's arguments" in conv("./ckProfiler grouped_conv_fwd 1 1 0 1 7 4 4 3 9 1 1 0 0", 2).stderr
+
+
+@pytest.mark.parametrize("failing", ["rawconv.ops.trial.run", "rawconv.runtime.device.Device"])
+def test_an_errors_notes_are_printed(monkeypatch, failing):
+    def fault(*args):
+        error = rc.KernelError("it faulted")
+        error.add_note("Some advice.")
+        raise error
+
+    monkeypatch.setattr(failing, fault)
+    assert "it faulted\n  Some advice." in conv(SMALL, 3).stderr
+
+
+def test_a_list_is_loaded_in_parallel_and_in_order(device):
+    problems = [rc.ConvProblem(n, 4, 4, (6, 6), 3, dtype=dtype) for n in (1, 2) for dtype in ("fp16", "int8")]
+    too_large = rc.ConvProblem(1 << 20, 1024, 4, (1024, 1024), 3)
+    assert list(trial.load_ahead([too_large, *problems], device, trial.Settings())) == [too_large, *problems]
+    loads = sources.load.cache_info().misses
+    for problem in problems:
+        rc.plan(problem, device)
+    assert sources.load.cache_info().misses == loads

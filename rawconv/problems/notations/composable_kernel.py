@@ -5,15 +5,22 @@ from typing import Any
 
 from rawconv.errors import ProblemError
 from rawconv.problems.notations.entries import Draft, Unsupported
-from rawconv.problems.notations.rows import whole_number
+from rawconv.problems.notations.rows import COMMAND_END, whole_number
 
-PROGRAM = re.compile(r"""(?:^|[/\\"'])(?:example_)?(?:grouped_)?conv(?:nd|[123]d)_(?:fwd|bwd)\w*(?:\.exe)?["']?$""")
+_PROFILER = "ckProfiler"
+_EXAMPLE = r"(?:example_)?(?:grouped_)?conv(?:nd|[123]d)_(?:fwd|bwd)\w*"
+PROGRAM = re.compile(rf"""(?:^|[/\\"'])(?:{_EXAMPLE}|{_PROFILER})(?:\.exe)?["']?$""")
 
 _LISTS = ("filter", "size", "stride", "dilation", "pad_left", "pad_right")
 _SETTINGS = 3  # verify, init and repeats
 _DATA = {0: {}, 1: {"x": "integers", "w": "integers"}, 2: {"x": "reals", "w": "reals"}}
 _DEFAULT_SHAPE = (2, 128, 256, 192, 3, 3, 71, 71, 2, 2, 1, 1, 1, 1, 1, 1)
 _TYPES = ("fp16", "bf16", "int8", "fp32")
+_HARMLESS_IN_NAME = {"", "xdl", "dl", "wmma", *_TYPES}
+
+
+def _arguments(text: str) -> list[str]:
+    return COMMAND_END.split(f" {text}", maxsplit=1)[0].split()
 
 
 def _split(line: str) -> tuple[str, list[str]] | None:
@@ -21,7 +28,8 @@ def _split(line: str) -> tuple[str, list[str]] | None:
     words = line.split()
     for index, word in enumerate(words):
         if PROGRAM.search(word):
-            return re.split(r"[/\\]", word)[-1], words[index + 1 :]
+            return re.split(r"[/\\]", word)[-1], _arguments(" ".join(words[index + 1 :]))
+    words = _arguments(line)
     return ("", words) if words and all(re.fullmatch(r"-?[0-9]+", word) for word in words) else None
 
 
@@ -48,6 +56,11 @@ def read(text: str, source: str) -> list[Draft]:
         where = f"{source}, line {number}"
         try:
             program, words = _split(line) or ("", line.split())
+            if program.startswith(_PROFILER):
+                raise ProblemError(
+                    f"{_PROFILER}'s arguments are not read. Write 1 2 1, then its numbers from the count of "
+                    "dimensions on, and give its type and layout with --dtype and --layout"
+                )
             drafts.append(_draft(where, program, [whole_number("each argument", word) for word in words]))
         except ProblemError as error:
             raise ProblemError(f"{where}: {error}") from None
@@ -57,13 +70,8 @@ def read(text: str, source: str) -> list[Draft]:
 def _draft(where: str, program: str, numbers: list[int]) -> Draft:
     if "bwd" in program:
         raise Unsupported(f"{program} is a backward pass, and only forward convolutions run")
-    if unknown := set(program.strip("\"'").removesuffix(".exe").partition("_fwd")[2].split("_")) - {
-        "",
-        "xdl",
-        "dl",
-        "wmma",
-        *_TYPES,
-    }:
+    variant = program.strip("\"'").removesuffix(".exe").partition("_fwd")[2]
+    if unknown := set(variant.split("_")) - _HARMLESS_IN_NAME:
         raise ProblemError(f"{', '.join(sorted(unknown))} in the program's name might change the problem")
     if len(numbers) < _SETTINGS and (numbers or not program):
         raise ProblemError("Composable Kernel's arguments start with three numbers: verify, init and repeats")

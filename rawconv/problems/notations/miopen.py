@@ -9,7 +9,7 @@ from rawconv.errors import ProblemError
 from rawconv.problems import calls, fields
 from rawconv.problems.conv import layout_name
 from rawconv.problems.notations.entries import Draft, Unsupported
-from rawconv.problems.notations.rows import whole_number
+from rawconv.problems.notations.rows import COMMAND_END, whole_number
 
 COMMANDS = {"conv": "fp32", "convfp16": "fp16", "convbfp16": "bf16", "convint8": "int8"}
 
@@ -39,7 +39,6 @@ _COMMAND = re.compile(
     r"""MIOpenDriver(?:\.exe)?["']?\s+["']?(conv\w*)|^\W*(conv(?:fp16|bfp16|int8)?)(?=\s+-|\s*$)""", re.I
 )
 _CONTINUED = re.compile(r"(?:\\|\s[\^`])\s*$")  # in sh, cmd and PowerShell
-_LINE_END = re.compile(r"\s(?:#|[0-9&]?>|\||&)|;")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _TYPOGRAPHY = str.maketrans("\u2013\u2212\u2014\u201c\u201d\u2018\u2019\"'`", "---       ")
 _FORWARD = 1
@@ -94,7 +93,7 @@ def read(text: str, source: str) -> Log:
 
 
 def _flags(arguments: str) -> dict[str, Any]:
-    command = _LINE_END.split(arguments.translate(_TYPOGRAPHY), maxsplit=1)[0]
+    command = COMMAND_END.split(arguments.translate(_TYPOGRAPHY), maxsplit=1)[0]
     words = re.sub(r"(--\w+)=", r"\1 ", command.replace("\\", "").rstrip(" \t,.)]}")).split()
     flags: dict[str, Any] = dict(_DEFAULTS)
     for index in range(0, len(words), 2):

@@ -10,6 +10,7 @@ from rawconv.problems import fields
 from rawconv.problems.notations import entries
 from rawconv.problems.notations.entries import SPATIAL, Draft, Unsupported
 
+COMMAND_END = re.compile(r"\s(?:#|[0-9&]?>|\||&)|;(?![0-9])")  # a comment, a redirection or the next command
 FIELDS = sorted({name for op in entries.KINDS for name in entries.names_of(op)} | {"op", "name", "direction"})
 REMARKS = (
     "",
