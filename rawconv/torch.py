@@ -14,6 +14,7 @@ from rawconv.problems import calls, fields
 __all__ = ["conv", "restore", "switch"]
 
 _LAYERS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
+_PRECISIONS = ("fp32", "tf32")
 _NAME = "rawconv::conv"
 
 torch.library.define(
@@ -78,9 +79,21 @@ torch.library.register_fake(_NAME, _fake)
 torch.library.register_autograd(_NAME, _backward, setup_context=_remember)
 
 
-def _each(value: Any, dims: int) -> list[Any]:
+def _each(name: str, value: Any, count: int) -> list[Any]:
+    """`count` items from one or from that many. They are not converted, since under torch.compile they are symbols."""
     items = list(value) if isinstance(value, list | tuple) else [value]
-    return items * dims if len(items) == 1 else items
+    if len(items) not in (1, count) or any(item is None or isinstance(item, float | str) for item in items):
+        raise ArgumentError(f"{name} takes one integer or {count}, got {value!r}")
+    return items * count if len(items) == 1 else items
+
+
+def _sides(padding: Any, x: Any, w: Any, stride: list[Any], dilation: list[Any]) -> tuple[Any, Any]:
+    if isinstance(padding, str):
+        if fields.choice("a named padding", padding, ("same", "valid")) == "same":
+            return calls.same_padding(x.shape[2:], w.shape[2:], tuple(stride), tuple(dilation))
+        padding = 0
+    pairs = [_each("a dimension's padding", item, 2) for item in _each("padding", padding, len(stride))]
+    return tuple(first for first, _ in pairs), tuple(second for _, second in pairs)
 
 
 def conv(
@@ -99,6 +112,9 @@ def conv(
 
     `padding` also takes a (left, right) pair a dimension. `precision="tf32"` applies if the tensors are fp32.
     """
+    for name, tensor in (("x", x), ("w", w), ("bias", x if bias is None else bias)):
+        if not isinstance(tensor, torch.Tensor):
+            raise ArgumentError(f"{name} must be a tensor, got {type(tensor).__name__}; rawconv.conv takes other kinds")
     dims = w.dim() - 2
     if x.dim() == w.dim() - 1:
         batch = x.unsqueeze(0)
@@ -106,14 +122,10 @@ def conv(
     if x.is_floating_point() and x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
         lower = torch.get_autocast_dtype(x.device.type)
         x, w = x.to(lower), w.to(lower)
-    stride, dilation = _each(stride, dims), _each(dilation, dims)
-    if padding == "same":
-        left, right = calls.same_padding(x.shape[2:], w.shape[2:], stride, dilation)
-    else:
-        if isinstance(padding, str) and padding != "valid":
-            raise ArgumentError(f"a named padding must be same or valid, got {padding!r}")
-        pairs = [_each(item, 2) for item in _each(0 if padding == "valid" else padding, dims)]
-        left, right = tuple(first for first, _ in pairs), tuple(second for _, second in pairs)
+    stride, dilation = _each("stride", stride, dims), _each("dilation", dilation, dims)
+    left, right = _sides(padding, x, w, stride, dilation)
+    if precision is not None:
+        precision = fields.choice("precision", precision, _PRECISIONS)
     precision = precision if x.dtype == torch.float32 else None
     return torch.ops.rawconv.conv.default(x, w, bias, stride, left, right, dilation, groups, activation, precision)
 
@@ -141,7 +153,7 @@ def switch(model: Any, *, precision: str | None = None) -> Any:
     The layers keep their classes, parameters and hooks. fp32 layers keep fp32 accuracy unless `precision="tf32"`.
     """
     if precision is not None:
-        precision = fields.choice("precision", precision, ("fp32", "tf32"))
+        precision = fields.choice("precision", precision, _PRECISIONS)
     for layer in _layers(model):
         # Subclasses with a convolution of their own, quantisation-aware ones for example, keep it.
         if any(type(layer)._conv_forward is kind._conv_forward for kind in _LAYERS):

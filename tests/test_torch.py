@@ -140,3 +140,20 @@ def test_torchvision_models_are_as_accurate_as_with_cudnn(place, name, monkeypat
             print(f"{name} {dtype}: relative error {errors[0]:.2e}, cuDNN {errors[1]:.2e}")
             assert count >= sum(isinstance(layer, nn.Conv2d) for layer in typed.modules())
             assert errors[0] <= 2 * errors[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"stride": 1.5}, "stride takes one integer or 2, got 1.5"),
+        ({"stride": (1, 1, 1), "padding": "same"}, "stride takes one integer or 2"),
+        ({"padding": ((1, 1, 1), 1)}, "a dimension's padding takes"),
+        ({"padding": "full"}, "must be one of same, valid"),
+        ({"bias": True}, "bias must be a tensor, got bool"),
+        ({"precision": "bogus"}, "precision must be one of"),
+    ],
+)
+def test_wrong_options_get_our_own_error(place, options, words):
+    x = torch.ones(1, 1, 3, 3, dtype=torch.half, device=place)
+    with pytest.raises(rc.Error, match=words):
+        rt.conv(x, x, **options)

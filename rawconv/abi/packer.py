@@ -180,6 +180,7 @@ def _sequence_encoder(kind: Array | Vector) -> Encoder:
 def _struct_encoder(kind: Struct) -> Encoder:
     encoders = {field.name: (field.offset, encoder(field.type)) for field in kind.fields}
     required = encoders.keys() - {"pad"}
+    listed = ", ".join(name for name in encoders if name in required)
 
     def encode(value: Any, resolver: Resolver) -> bytes:
         if not isinstance(value, Mapping):
@@ -187,7 +188,7 @@ def _struct_encoder(kind: Struct) -> Encoder:
         if not required <= value.keys() <= encoders.keys():
             unknown = [f"the unknown field {name!r}" for name in value if name not in encoders]
             missing = [f"no {name!r}" for name in encoders if name in required and name not in value]
-            raise Refusal(f"a dict with {' and '.join(unknown + missing)}", f"the fields {', '.join(encoders)}")
+            raise Refusal(f"a dict with {' and '.join(unknown + missing)}", f"the fields {listed}")
         packed = bytearray(kind.size)
         for name, item in value.items():
             offset, encode_field = encoders[name]

@@ -4,7 +4,7 @@ import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from rawconv.abi.signature import Dim3, Signature
 from rawconv.errors import ArgumentError
@@ -93,6 +93,14 @@ class PreparedLaunch(ABC):
     @abstractmethod
     def recover(self, status: int) -> None:
         """Launch again if the only fault was that another context was current; else raise, naming the kernel."""
+
+
+class Compiled(NamedTuple):
+    """What NVRTC or hiprtc made."""
+
+    data: bytes
+    aliases: dict[str, str]  # each name expression's symbol
+    log: str
 
 
 class Backend(ABC):

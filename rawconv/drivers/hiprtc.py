@@ -7,9 +7,10 @@ import re
 import threading
 from collections.abc import Mapping, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
-from typing import Any, NamedTuple
+from typing import Any
 
 from rawconv.drivers import hip_library
+from rawconv.drivers.backend import Compiled
 from rawconv.errors import CompileError
 
 # Each function's result, then its parameters.
@@ -29,12 +30,6 @@ PROTOTYPES: Mapping[str, tuple[Any, ...]] = {
 
 _TARGET = re.compile(r"gfx[0-9a-z-]+(:[a-z]+[+-])*")
 _one_at_a_time = threading.Lock()  # the compiler behind hiprtc keeps its options in globals
-
-
-class Compiled(NamedTuple):
-    data: bytes
-    aliases: dict[str, str]  # each name expression's symbol
-    log: str
 
 
 def _find() -> ctypes.CDLL:

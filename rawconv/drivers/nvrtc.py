@@ -2,14 +2,21 @@
 
 import functools
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
+from rawconv.drivers.backend import Compiled
 from rawconv.errors import CompileError
 
-_INSTALL = "Install it with: pip install 'rawconv[cuda]'"
+INSTALL = "pip install '.[cuda]' in rawconv's source folder"
+_HOST_HEADER = re.compile(r'cannot open source file "c?(stdio|stdlib|math|assert|string|iostream|vector)(\.h)?"')
+_HOST_HEADER_ADVICE = (
+    "NVRTC compiles device code only, and has no host headers. Remove the #include: printf, assert, memcpy and the "
+    "math functions are built in."
+)
 
 # Nearly every kernel includes one of these, and the real ones are host headers that NVRTC cannot compile.
 _INTEGERS = """#pragma once
@@ -32,12 +39,6 @@ typedef CUtensorMap_st CUtensorMap;
 HEADERS = {"stdint.h": _INTEGERS, "cstdint": _INTEGERS_IN_STD, "cuda.h": _TENSOR_MAP}
 
 
-class Compiled(NamedTuple):
-    data: bytes
-    aliases: dict[str, str]
-    log: str
-
-
 @functools.cache
 def _bindings() -> Any:
     try:
@@ -46,7 +47,8 @@ def _bindings() -> Any:
         nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError, OSError) as error:
         reason = str(error).partition("\n")[0]
-        raise CompileError(f"compiling CUDA C++ needs NVRTC, which did not load ({reason}).\n  {_INSTALL}") from None
+        message = f"compiling CUDA C++ needs NVRTC, which did not load ({reason}).\n  To get it, run {INSTALL}."
+        raise CompileError(message) from None
     return nvrtc
 
 
@@ -104,7 +106,8 @@ def compile_source(
         (status,) = _bindings().nvrtcCompileProgram(program, len(flags), [os.fsencode(flag) for flag in flags])
         log = _fetch("ProgramLog", program).rstrip(b"\0").decode(errors="replace").strip()
         if status:
-            raise CompileError(f"{filename} did not compile for {target}:\n{log or status.name}")
+            advice = f"\n  {_HOST_HEADER_ADVICE}" if _HOST_HEADER.search(log) else ""
+            raise CompileError(f"{filename} did not compile for {target}:\n{log or status.name}{advice}")
         aliases = {name: _call("nvrtcGetLoweredName", program, name.encode())[0].decode() for name in names}
         data = _fetch("CUBIN", program) if output == "cubin" else _fetch("PTX", program).rstrip(b"\0")
     finally:

@@ -13,7 +13,7 @@ _CONV = Operation(
     ),
 )  # fmt: skip
 _SHIFT_CONV = Operation(arrangements.shift_conv, ("shift_h", "shift_w", "border", "out_dtype"))
-_GEMM = Operation(arrangements.gemm, ("trans_a", "trans_b", "precision", "out_dtype"))
+_GEMM = Operation(arrangements.gemm, ("trans_a", "trans_b", "precision", "out_dtype"), ("a", "b"))
 
 
 def conv(

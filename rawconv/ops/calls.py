@@ -13,8 +13,7 @@ from rawconv.ops.frameworks import Framework
 from rawconv.ops.plan import Workspaces
 from rawconv.ops.strides import Layout, dense_strides
 from rawconv.problems.base import Problem
-from rawconv.runtime import foreign
-from rawconv.runtime.array import DeviceArray
+from rawconv.runtime.array import DeviceArray, as_device_array
 from rawconv.runtime.device import Device
 
 INPUTS = ("x", "w", "bias", "scale")
@@ -135,7 +134,7 @@ class Call:
             return _workspaces.get(self.executable, stream)
 
         def allocate_in_graph(size: int) -> DeviceArray:
-            memory = foreign.as_device_array(framework.empty(Layout((size,), (1,), "int8"), self.device)[0])
+            memory = as_device_array(framework.empty(Layout((size,), (1,), "int8"), self.device)[0])
             self.device.backend.fill(memory.address, 0, size, stream)
             return memory
 

@@ -112,11 +112,8 @@ def runnable(found: Sequence[Choice], info: DeviceInfo) -> list[Choice]:
     if len(prebuilt) == len(found) or sources.can_compile(info):
         return list(found)
     if not prebuilt:
-        compiler = "hiprtc, from ROCm" if info.kind == "hip" else "NVRTC (pip install 'rawconv[cuda]')"
-        raise CompileError(
-            f"no prebuilt kernel runs {found[0].form.problem.label} as asked. Compiling one needs {compiler}, and "
-            "RAWCONV_NO_COMPILE unset"
-        )
+        label, needs = found[0].form.problem.label, sources.compiling_needs(info)
+        raise CompileError(f"no prebuilt kernel runs {label} as asked. Compiling one needs {needs}")
     return prebuilt
 
 

@@ -13,8 +13,10 @@ from rawconv.ops import limits, planner
 from rawconv.ops.calls import INPUTS, Arrangement, Call
 from rawconv.ops.frameworks import framework_of, layout_of
 from rawconv.ops.strides import Layout, memory_order
+from rawconv.problems.calls import refuse_flag
 from rawconv.problems.fields import INPUT_TYPES, listed, type_name
 from rawconv.runtime import foreign
+from rawconv.runtime.array import as_device_array, to_host
 from rawconv.runtime.device import Device
 from rawconv.runtime.streams import stream_handle
 
@@ -27,6 +29,7 @@ _REMEMBERED_CALLS = 4096
 class Operation(NamedTuple):
     arrange: Callable[..., Arrangement]
     options: tuple[str, ...]  # the names of its options, in the order in which they are passed
+    operands: tuple[str, str] = ("x", "w")  # as its caller knows them
 
 
 _calls: dict[Hashable, Call] = {}
@@ -53,6 +56,10 @@ def run(operation: Operation, options: tuple[Any, ...], arrays: Sequence[Any], d
         if not on_host:
             raise
         return _run_with_host_values(operation, options, arrays, on_host[0], device, stream)
+
+    if bias_key is not None or scale_key is not None:  # before the lookup, in which True equals 1
+        refuse_flag("bias", bias)
+        refuse_flag("scale", scale)
 
     key: tuple[Any, ...] = (operation.arrange, options, device, x_key, w_key, bias_key, scale_key, out_key)
     try:
@@ -98,7 +105,7 @@ def _frozen(value: Any) -> Hashable:
 
 
 def _prepare(operation: Operation, options: tuple[Any, ...], arrays: Sequence[Any], asked: Any) -> Call:
-    device = foreign.as_device_array(arrays[0]).device
+    device = as_device_array(arrays[0]).device
     if asked is not None and Device(asked) is not device:
         raise ArgumentError(f"the arrays are on {device}, but device={Device(asked)}. Move them, or pass NumPy arrays.")
     if (out := foreign.describe(arrays[-1])) is not None and out.framework == "jax":
@@ -139,10 +146,13 @@ def _per_channel_from_host(name: str, values: Any, device: Device) -> Any:
 def _run_with_host_values(
     operation: Operation, options: tuple[Any, ...], arrays: Sequence[Any], slot: int, device: Any, stream: Any
 ) -> Any:
-    where = foreign.as_device_array(arrays[0]).device
+    where = as_device_array(arrays[0]).device
     if slot not in _PER_CHANNEL:
         what = "in the host's memory" if hasattr(arrays[slot], "__array__") else f"a {type(arrays[slot]).__name__}"
-        raise ArgumentError(f"x is on {where}, but {_ARRAYS[slot]} is {what}; expected an array on {where}")
+        names = (*operation.operands, *_ARRAYS[2:])
+        raise ArgumentError(
+            f"{names[0]} is on the device {where}, but {names[slot]} is {what}.\n  Copy it there with dev.array()."
+        )
     uploaded = _per_channel_from_host(_ARRAYS[slot], arrays[slot], where)
     return run(operation, options, [*arrays[:slot], uploaded, *arrays[slot + 1 :]], device, stream)
 
@@ -150,7 +160,7 @@ def _run_with_host_values(
 def _uploaded(name: str, array: Any, device: Device) -> Any:
     if not hasattr(array, "__array__"):
         raise ArgumentError(f"{name}: expected an array, got {type(array).__name__}")
-    host = foreign.to_host(array)
+    host = to_host(array)
     if type_name(host.dtype) not in INPUT_TYPES:
         raise ArgumentError(f"{name} is {host.dtype}; convert it to float16, bfloat16, float32 or int8")
     order, back = memory_order(host.strides)
@@ -167,8 +177,9 @@ def _run_from_host(
     if host_out and not (isinstance(out, np.ndarray) and out.flags.writeable):
         raise ArgumentError("out must be a NumPy array that can be written to, or a device array")
     staged = device.empty(out.shape, out.dtype) if host_out else out
-    on_device = [_uploaded("x", x, device), w if framework_of(w) else _uploaded("w", w, device), bias, scale, staged]
-    result = run(operation, options, on_device, device, stream)
+    x_name, w_name = operation.operands
+    x, w = _uploaded(x_name, x, device), w if framework_of(w) else _uploaded(w_name, w, device)
+    result = run(operation, options, [x, w, bias, scale, staged], device, stream)
     if out is not None and not host_out:
         return out
     order, back = memory_order(result.strides)

@@ -13,7 +13,7 @@ from rawconv.errors import ArgumentError
 from rawconv.ops.strides import Layout, memory_order, short_type_name
 from rawconv.problems.fields import ITEM_SIZES, NUMPY_NAMES
 from rawconv.runtime import foreign
-from rawconv.runtime.array import DeviceArray
+from rawconv.runtime.array import DeviceArray, as_device_array
 from rawconv.runtime.device import Device
 from rawconv.runtime.pointers import ptr
 
@@ -27,7 +27,7 @@ class Framework:
 
     def read(self, array: Any) -> tuple[Any, int, Hashable]:
         """What keeps the array's address valid, that address, and a key that changes with all else about it."""
-        view = foreign.as_device_array(array)
+        view = as_device_array(array)
         if view.freed:
             raise ArgumentError("the array was freed")
         return view, view.address, (view.shape, view.strides, view.dtype, view.device)
@@ -153,7 +153,7 @@ def framework_of(array: Any) -> Framework | None:
 
 def layout_of(name: str, array: Any, device: Device) -> Layout:
     try:
-        view = foreign.as_device_array(array, device)
+        view = as_device_array(array, device)
     except ArgumentError as error:
         raise ArgumentError(f"{name}: {error}") from None
     if any(stride % view.itemsize for stride in view.strides):

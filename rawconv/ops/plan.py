@@ -15,8 +15,7 @@ from rawconv.ops.executable import Executable
 from rawconv.ops.family import Buffers, Step
 from rawconv.ops.frameworks import OURS, framework_of
 from rawconv.problems.fields import ITEM_SIZES, NUMPY_NAMES
-from rawconv.runtime import foreign
-from rawconv.runtime.array import DeviceArray
+from rawconv.runtime.array import DeviceArray, as_device_array
 from rawconv.runtime.pointers import ptr
 from rawconv.runtime.streams import stream_handle
 
@@ -173,9 +172,9 @@ class Plan:
             if isinstance(value, int):
                 return value
         try:
-            array = foreign.as_device_array(value, self.device)
+            array = as_device_array(value, self.device)
         except ArgumentError as error:
-            raise self._refusal(tensor, str(error)) from None
+            raise ArgumentError(f"{self.name}, argument {tensor.name}: {error}") from None
         if array.freed:
             raise self._refusal(tensor, "the array was freed")
         if not waived:

@@ -5,8 +5,10 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Literal
 
 from rawconv import storage
+from rawconv.drivers import nvrtc
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.errors import CompileError, Error, LoadError
 from rawconv.objects.image import CodeObject
@@ -19,7 +21,7 @@ from rawconv.runtime.kernel import Kernel
 _PACKAGE = Path(__file__).resolve().parent.parent
 ROOT = _PACKAGE if (_PACKAGE / "ptx").is_dir() else _PACKAGE.parent  # a wheel, or a checkout
 
-PTX_VERSION = "8.4"  # what CUDA 12.4, the oldest driver supported, can load
+PTX_VERSION = compiler.OLDEST_PTX
 _NVRTC_MAJOR = 13
 _NEWEST_CUBIN = 121  # the last SM that the pinned NVRTC knows
 _CACHE_SECTION = "kernels-v1"
@@ -70,6 +72,13 @@ def can_compile(info: DeviceInfo) -> bool:
     return _may_compile() and _compiler_works(info.target.partition(":")[0])
 
 
+def compiling_needs(info: DeviceInfo) -> str:
+    """What the user lacks when `can_compile` is false."""
+    if not _may_compile():
+        return "a compiler, which RAWCONV_NO_COMPILE forbids"
+    return "hiprtc, from ROCm" if info.kind == "hip" else f"NVRTC (run {nvrtc.INSTALL})"
+
+
 def _may_compile() -> bool:
     return os.environ.get("RAWCONV_NO_COMPILE", "") in ("", "0")
 
@@ -78,7 +87,7 @@ def _may_compile() -> bool:
 def _compiler_works(target: str) -> bool:
     try:
         probe = 'extern "C" __attribute__((global)) void probe() {}'
-        compiler.compile(probe, target=target if target.startswith("gfx") else "sm_80")
+        compiler.compile(probe, target=target if target.startswith("gfx") else "sm_80", warn=False)
     except Error:
         return False
     return True
@@ -99,10 +108,14 @@ def _code_with_includes(code: str, folders: Sequence[Path], seen: set[Path]) -> 
             yield from _code_with_includes(path.read_text(encoding="utf-8"), folders, seen)
 
 
+def _built(source: Source, target: str, output: Literal["ptx", "cubin", "hsaco"]) -> bytes:
+    code = compiler.compile(text(source), target=target, output=output, include_dirs=include_dirs(source), warn=False)
+    return code.images[0].data
+
+
 def compile_ptx(source: Source) -> bytes:
     """PTX that CUDA 12.4 and later accept. NVRTC stamps its own version whatever instructions it used."""
-    compiled = compiler.compile(text(source), target=source.target, output="ptx", include_dirs=include_dirs(source))
-    ptx = re.sub(rb"(?m)^\.version .*$", f".version {PTX_VERSION}".encode(), compiled.images[0].data, count=1)
+    ptx = compiler.restamped(_built(source, source.target, "ptx"), PTX_VERSION)
     # NVRTC also declares a variable for each constexpr, which nothing reads but the driver would allocate.
     return _SCALAR_VARIABLE.sub(lambda line: line[0] if ptx.count(line[1]) > 1 else b"", ptx)
 
@@ -120,8 +133,7 @@ def prepare(source: Source, info: DeviceInfo) -> CodeObject:
     if _may_compile() and (cached := storage.cache_read(_CACHE_SECTION, key)):
         return read(cached)
     if not can_compile(info):
-        needed = "hiprtc, from ROCm" if is_amd(source) else "NVRTC (pip install 'rawconv[cuda]')"
-        raise CompileError(f"{source.name} is not prebuilt: it needs {needed}, and RAWCONV_NO_COMPILE unset")
+        raise CompileError(f"{source.name} is not prebuilt: it needs {compiling_needs(info)}")
     data = _compile(source, info)
     storage.cache_write(_CACHE_SECTION, key, data)
     return read(data)
@@ -133,13 +145,12 @@ def _cache_key(source: Source, info: DeviceInfo) -> str:
 
 def _compile(source: Source, info: DeviceInfo) -> bytes:
     if is_amd(source):
-        return compiler.compile(text(source), target=info.target, include_dirs=include_dirs(source)).images[0].data
+        return _built(source, info.target, "hsaco")
     # A cubin saves the driver's own compilation, but loads only in a driver as new as NVRTC.
     if info.kind != "cuda" or int(info.driver.partition(".")[0]) < _NVRTC_MAJOR or sm_number(info) > _NEWEST_CUBIN:
         return compile_ptx(source)
     target = source.target if source.target.endswith("a") else info.target
-    cubin = compiler.compile(text(source), target=target, output="cubin", include_dirs=include_dirs(source))
-    return cubin.images[0].data
+    return _built(source, target, "cubin")
 
 
 @functools.cache

@@ -113,3 +113,9 @@ def check_per_channel(name: str, shape: Sequence[int], k: int) -> None:
     """A bias or scale is one number, or one for each output channel."""
     if [extent for extent in shape if extent != 1] not in ([], [k]):
         raise ProblemError(f"{name} has shape {tuple(shape)}, but needs one value, or one for each of {k} channels")
+
+
+def refuse_flag(name: str, value: Any) -> None:
+    """A problem takes `bias=True`, so a call may be given it too, where it would count as 1."""
+    if isinstance(value, bool):
+        raise ProblemError(f"{name} takes a number, one number for each channel, or None; got {value}")

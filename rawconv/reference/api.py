@@ -1,4 +1,7 @@
-"""The references, with the same keywords as the operations."""
+"""The references, with the same keywords as the operations.
+
+`algorithm`, `device` and `stream` change no result. They are taken so that one dict of options serves both.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -46,6 +49,7 @@ def _per_channel(name: str, values: Any, wanted: bool, k: int, wide: bool) -> Fl
         raise ProblemError(f"the problem has {'a' if wanted else 'no'} {name}, but {'none' if wanted else 'one'} came")
     if values is None:
         return None
+    calls.refuse_flag(name, values)
     host = host_array(values)
     calls.check_per_channel(name, host.shape, k)
     return np.broadcast_to(host.astype(np.float64 if wide else np.float32).astype(np.float64).reshape(-1), k)
@@ -149,6 +153,9 @@ def conv(
     input_op: str | Function | None = None,
     weight_op: str | Function | None = None,
     output_op: str | Function | None = None,
+    algorithm: str | None = None,
+    device: Any = None,
+    stream: Any = None,
     accumulate: str | None = None,
     sample: int | None = None,
 ) -> Expected:
@@ -188,6 +195,8 @@ def shift_conv(
     border: str = "zero",
     *,
     out_dtype: Any = None,
+    device: Any = None,
+    stream: Any = None,
     accumulate: str | None = None,
     sample: int | None = None,
 ) -> Expected:
@@ -208,6 +217,8 @@ def gemm(
     trans_b: bool = False,
     precision: str | None = None,
     out_dtype: Any = None,
+    device: Any = None,
+    stream: Any = None,
     accumulate: str | None = None,
     sample: int | None = None,
 ) -> Expected:

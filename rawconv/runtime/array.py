@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from rawconv.abi import dtypes
+from rawconv.abi.refusal import mention
 from rawconv.errors import ArgumentError
 from rawconv.runtime import dlpack, foreign, shapes
 from rawconv.runtime.shapes import Shape
@@ -27,7 +28,7 @@ class _BadIndex(ArgumentError, IndexError):
     """An IndexError too, which is what ends a loop over the array."""
 
 
-class DeviceArray:
+class DeviceArray(foreign.OwnArray):
     """Made by `Device.array`, `empty` and `zeros`. Its memory is released when it and its views are gone.
 
     A method given no stream has finished when it returns. Given one, it is queued there.
@@ -103,6 +104,10 @@ class DeviceArray:
         """The lowest address of any element, and the end of the highest."""
         return shapes.extent(self.address, self.shape, self.strides, self.itemsize)
 
+    def _describe(self) -> foreign.ArrayInfo:
+        spec = self.device.spec
+        return foreign.ArrayInfo(self.address, self.shape, self.strides, self.dtype, "rawconv", spec, None, self)
+
     def free(self) -> None:
         """Give up the memory now, views included. A graph or a framework that shares it keeps it until it is done."""
         for array in list(self._relatives or [self]):
@@ -146,7 +151,7 @@ class DeviceArray:
             return self
         if self._takes_bytes_of(source):
             source = np.frombuffer(source if isinstance(source, bytes) else source.tobytes(), np.uint8)
-        host = foreign.to_host(source, self.dtype)
+        host = to_host(source, self.dtype)
         if host.shape != self.shape:
             raise ArgumentError(f"got an array of shape {host.shape} to copy from, expected {self.shape}")
         if self.contiguous:
@@ -185,7 +190,7 @@ class DeviceArray:
         return self
 
     def fill(self, value: Any, *, stream: StreamLike = None) -> Self:
-        element = foreign.to_host(value, self.dtype)
+        element = to_host(value, self.dtype)
         if element.ndim:
             raise ArgumentError(f"got an array of shape {element.shape} to fill with, expected one value")
         if len(pattern := set(element.tobytes())) == 1:
@@ -333,7 +338,8 @@ class DeviceArray:
         return self.shape[0]
 
     def __bool__(self) -> bool:
-        return True
+        """One element, as in `if flags[0]`, is read. Any other array is true, without a wait."""
+        return True if self.shape else bool(self.numpy())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles and copies carry the values, never the address."""
@@ -342,3 +348,30 @@ class DeviceArray:
     def __repr__(self) -> str:
         state = "freed" if self.freed else f"at {self._address:#x}{'' if self.contiguous else ', strided'}"
         return f"<DeviceArray {self.dtype} {self.shape} on {self.device}, {state}>"
+
+
+def as_device_array(value: Any, device: "Device | None" = None) -> DeviceArray:
+    """A view that shares the array's memory and keeps it alive."""
+    if isinstance(value, DeviceArray) and device in (None, value.device):
+        return value
+    found = foreign.describe(value)
+    if found is None:
+        raise ArgumentError(f"got {mention(value)}, expected an array on a device.\n  Copy it there with dev.array().")
+    if device is None:
+        from rawconv.runtime.device import Device
+
+        device = Device(found.device)
+    if found.device != device.spec:
+        raise ArgumentError(f"got an array on {found.device}, expected one on {device}")
+    return DeviceArray(device, found.address, found.shape, found.dtype, found.strides, value)
+
+
+def to_host(value: Any, dtype: np.dtype[Any] | None = None) -> npt.NDArray[Any]:
+    """The values of any array, or of anything that NumPy takes, as a NumPy array."""
+    if foreign.describe(value):
+        value = as_device_array(value).numpy()
+    try:
+        host: npt.NDArray[Any] = np.asarray(value, dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ArgumentError(f"cannot make an array of {mention(value)}: {error}") from None
+    return host.astype(dtypes.resolve(host.dtype), copy=False)

@@ -5,12 +5,14 @@ import functools
 import json
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from rawconv import storage
 from rawconv.drivers import nvrtc
+from rawconv.drivers.backend import Compiled
 from rawconv.errors import ArgumentError, CompileError, FormatError
 from rawconv.objects.image import CodeObject
 from rawconv.objects.reader import read
@@ -20,8 +22,9 @@ _CACHE_SECTION = "compiled-v1"  # an entry is a line of JSON, the aliases, and t
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*(?:["<]([^">\n]+)[">]|(\w))', re.MULTILINE)
 _INCLUDE_OPTION = re.compile(r"(?:-I|--include-path=)\s*(.+)")
 _PRE_INCLUDE_OPTION = re.compile(r"(?:-include[= ]|--pre-include=)\s*(.+)")
-_OLDEST_PTX = b"8.4"  # CUDA 12.4's
-_PTX_VERSIONS = {"12.8": b"8.7", "12.9": b"8.8"}  # the drivers that know Blackwell
+_DEVICE_NAME = re.compile(r"(cuda|hip|cpu)(:\d+)?")
+OLDEST_PTX = "8.4"  # what CUDA 12.4, the oldest driver supported, can load
+_PTX_VERSIONS = {"12.8": "8.7", "12.9": "8.8"}  # the drivers that know Blackwell
 
 
 def compile(
@@ -34,13 +37,16 @@ def compile(
     options: Iterable[str] = (),
     names: Iterable[str] = (),
     filename: str | None = None,
+    warn: bool = True,
 ) -> CodeObject:
     """Compile source text, or the file at a `Path`, with NVRTC or hiprtc.
 
     `target` is a device, or a name such as "sm_90a" or "gfx942", which needs no GPU. `names` are instances of
-    templates, such as "scale<float>", which `module.kernel` then finds as they were written.
+    templates, such as "scale<float>", which `module.kernel` then finds as they were written. Unless `warn` is false,
+    what the compiler prints becomes a warning; a result from the cache has none.
     """
-    device = Device(target) if target is None or isinstance(target, Device) else None
+    on_device = target is None or isinstance(target, Device) or _DEVICE_NAME.fullmatch(str(target))
+    device = Device(target) if on_device else None
     architecture = device.info.target if device else str(target).replace("compute_", "sm_")
     output = _check_output(architecture, output)
     folders = [Path(folder).absolute() for folder in _several(include_dirs)]
@@ -53,7 +59,10 @@ def compile(
         raise ArgumentError(f"a string is taken as source text; to compile a file, pass pathlib.Path({source!r})")
     filename = filename or ("kernel.hip" if output == "hsaco" else "kernel.cu")
     flags = [*_define_flags(defines or {}), *(f"-I{folder}" for folder in folders), *map(str, _several(options))]
-    data, aliases = _cached(source, filename, architecture, output, flags, [str(name) for name in _several(names)])
+    instances = [str(name) for name in _several(names)]
+    data, aliases, log = _cached(source, filename, architecture, output, flags, instances)
+    if log and warn:
+        warnings.warn(f"compiling {filename} for {architecture}:\n{log}", stacklevel=2)
     if device and device.info.kind == "cuda" and output == "ptx":
         data = _for_driver(data, device.info.driver)
     try:
@@ -76,7 +85,7 @@ def _check_output(target: str, output: str | None) -> Any:
 
 
 def _several(values: Any) -> list[Any]:
-    return [values] if isinstance(values, str | os.PathLike) else list(values)
+    return [values] if isinstance(values, str | os.PathLike) else list(values or ())
 
 
 def _read_source(path: Path) -> str:
@@ -97,8 +106,8 @@ def _define_flags(defines: Mapping[str, Any]) -> list[str]:
 
 def _cached(
     source: str, filename: str, target: str, output: Any, flags: Sequence[str], names: Sequence[str]
-) -> tuple[bytes, dict[str, str]]:
-    build: Callable[..., Any]
+) -> Compiled:
+    build: Callable[..., Compiled]
     if output == "hsaco":
         from rawconv.drivers import hiprtc
 
@@ -110,11 +119,11 @@ def _cached(
     key = storage.cache_key(identity, source, json.dumps([filename, target, output, flags, names]), *headers or ())
     if headers is not None and (entry := storage.cache_read(_CACHE_SECTION, key)):
         aliases, _, data = entry.partition(b"\n")
-        return data, json.loads(aliases)
+        return Compiled(data, json.loads(aliases), log="")
     compiled = build(source, target=target, options=flags, names=names, filename=filename)
     if headers is not None:
         storage.cache_write(_CACHE_SECTION, key, json.dumps(compiled.aliases).encode() + b"\n" + compiled.data)
-    return compiled.data, compiled.aliases
+    return compiled
 
 
 def _user_headers(source: str, flags: Sequence[str]) -> list[bytes] | None:
@@ -142,5 +151,9 @@ def _for_driver(ptx: bytes, driver: str) -> bytes:
     """NVRTC stamps its own PTX version whatever instructions it used, and an older driver would refuse that."""
     if tuple(map(int, driver.split("."))) >= nvrtc.version():
         return ptx
-    version = _PTX_VERSIONS.get(driver, _OLDEST_PTX) if driver.startswith("12.") else b"9.0"
-    return re.sub(rb"(?m)^\.version .*$", b".version " + version, ptx, count=1)
+    version = _PTX_VERSIONS.get(driver, OLDEST_PTX) if driver.startswith("12.") else "9.0"
+    return restamped(ptx, version)
+
+
+def restamped(ptx: bytes, version: str) -> bytes:
+    return re.sub(rb"(?m)^\.version .*$", f".version {version}".encode(), ptx, count=1)

@@ -19,7 +19,7 @@ from rawconv.drivers.backend import Backend, DeviceInfo
 from rawconv.errors import ArgumentError, DeviceError, OutOfMemoryError
 from rawconv.objects.image import CodeObject, Image
 from rawconv.runtime import discovery, foreign, memory
-from rawconv.runtime.array import DeviceArray
+from rawconv.runtime.array import DeviceArray, to_host
 from rawconv.runtime.module import Module
 from rawconv.runtime.resources import Resource
 from rawconv.runtime.shapes import Shape, check_shape
@@ -99,7 +99,7 @@ class Device:
         found = foreign.describe(values)
         if found and found.device == self.spec and (dtype is None or dtypes.resolve(dtype) == found.dtype):
             return self.empty(found.shape, found.dtype).copy_from(values, stream=stream)
-        host = foreign.to_host(values, None if dtype is None else dtypes.resolve(dtype))
+        host = to_host(values, None if dtype is None else dtypes.resolve(dtype))
         return self.empty(host.shape, host.dtype).copy_from(host, stream=stream)
 
     def pinned(self, shape: Shape, dtype: Any = "float32") -> npt.NDArray[Any]:

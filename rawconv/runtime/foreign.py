@@ -5,20 +5,14 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from rawconv.abi import dtypes
-from rawconv.abi.refusal import mention
 from rawconv.errors import ArgumentError
-from rawconv.runtime import array as ours  # which imports this module too
 from rawconv.runtime import dlpack, shapes
 from rawconv.runtime.resources import Resource
-
-if TYPE_CHECKING:
-    from rawconv.runtime.device import Device
 
 _LEGACY_STREAM = 1  # how the array protocols name CUDA's default stream
 
@@ -45,6 +39,15 @@ class ArrayInfo(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+class OwnArray:
+    """The base of DeviceArray, which describes itself."""
+
+    __slots__ = ()
+
+    def _describe(self) -> ArrayInfo:
+        raise NotImplementedError
+
+
 def describe(value: Any) -> ArrayInfo | None:
     """None for a NumPy array, any other in host memory but PyTorch's, and whatever is no array."""
     reader = _reader(type(value))  # type: ignore[arg-type]
@@ -59,48 +62,21 @@ def describe(value: Any) -> ArrayInfo | None:
 
 
 def is_device_array(value: Any) -> bool:
-    return isinstance(value, ours.DeviceArray) or describe(value) is not None
-
-
-def as_device_array(value: Any, device: "Device | None" = None) -> "ours.DeviceArray":
-    """A view that shares the array's memory and keeps it alive."""
-    if isinstance(value, ours.DeviceArray) and device in (None, value.device):
-        return value
-    found = describe(value)
-    if found is None:
-        raise ArgumentError(f"got {mention(value)}, expected an array on a device.\n  Copy it there with dev.array().")
-    if device is None:
-        from rawconv.runtime.device import Device
-
-        device = Device(found.device)
-    if found.device != device.spec:
-        raise ArgumentError(f"got an array on {found.device}, expected one on {device}")
-    return ours.DeviceArray(device, found.address, found.shape, found.dtype, found.strides, value)
-
-
-def to_host(value: Any, dtype: np.dtype[Any] | None = None) -> npt.NDArray[Any]:
-    """The values of any array, or of anything that NumPy takes, as a NumPy array."""
-    if describe(value):
-        value = as_device_array(value).numpy()
-    try:
-        host: npt.NDArray[Any] = np.asarray(value, dtype)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise ArgumentError(f"cannot make an array of {mention(value)}: {error}") from None
-    return host.astype(dtypes.resolve(host.dtype), copy=False)
+    return isinstance(value, OwnArray) or describe(value) is not None
 
 
 def current_stream(values: Iterable[Any]) -> int | None:
     """The stream that a launch on these values takes when it is given none."""
     for value in values:
-        if not isinstance(value, ours.DeviceArray) and (found := describe(value)) and found.stream is not None:
+        if not isinstance(value, OwnArray) and (found := describe(value)) and found.stream is not None:
             return found.stream
     return None
 
 
 @functools.lru_cache(maxsize=1024)
 def _reader(kind: type) -> Callable[[Any], ArrayInfo | None] | None:
-    if issubclass(kind, ours.DeviceArray):
-        return _ours
+    if issubclass(kind, OwnArray):
+        return kind._describe
     if issubclass(kind, np.ndarray | np.generic | int | float | bytes | dict | tuple | list | type(None)):
         return None
     if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
@@ -108,10 +84,6 @@ def _reader(kind: type) -> Callable[[Any], ArrayInfo | None] | None:
     if issubclass(kind, getattr(sys.modules.get("cupy"), "ndarray", ())):
         return _cupy
     return _jax if hasattr(kind, "unsafe_buffer_pointer") and "jax" in sys.modules else _by_protocol
-
-
-def _ours(array: "ours.DeviceArray") -> ArrayInfo:
-    return ArrayInfo(array.address, array.shape, array.strides, array.dtype, "rawconv", array.device.spec, None, array)
 
 
 @functools.cache

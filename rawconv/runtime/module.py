@@ -3,6 +3,7 @@
 import collections
 import math
 import os
+import re
 import threading
 import weakref
 from collections.abc import Mapping
@@ -33,6 +34,8 @@ class Module:
     """
 
     def __init__(self, device: "Device", source: str | os.PathLike[str] | bytes | CodeObject | Image) -> None:
+        if isinstance(source, str) and re.search(r"__global__\s", source):
+            raise ArgumentError("got source text, expected a code object.\n  Compile it: dev.load(rc.compile(source)).")
         if isinstance(source, Image):
             source = CodeObject((source,))
         self.device = device

@@ -9,8 +9,8 @@ from rawconv.abi import dtypes
 from rawconv.abi.types import TensorMapType
 from rawconv.drivers.backend import TensorMapSpec
 from rawconv.errors import ArgumentError
-from rawconv.runtime import foreign, shapes
-from rawconv.runtime.array import DeviceArray
+from rawconv.runtime import shapes
+from rawconv.runtime.array import DeviceArray, as_device_array
 
 if TYPE_CHECKING:
     from rawconv.runtime.device import Device
@@ -35,7 +35,7 @@ class TensorMap:
     """The 128 bytes of a CUtensorMap, with the array and the recipe that they were made from."""
 
     def __init__(self, array: Any, options: Mapping[str, Any]) -> None:
-        view = foreign.as_device_array(array)
+        view = as_device_array(array)
         layout = {"shape": list(view.shape), "strides": list(view.strides), "dtype": dtypes.name_of(view.dtype)}
         self.array, self.device, self.address = array, view.device, view.address
         self.extent = view.extent[1] - view.address  # the bytes that it spans
@@ -94,7 +94,7 @@ def im2col_map(
     `lower`, `upper` and `element_strides` have a number for each spatial dimension, in the order D, H, W. For a
     convolution they are -pad_left, pad_right - (filter - 1) * dilation, and the stride.
     """
-    spatial = max(foreign.as_device_array(x).ndim - 2, 0)
+    spatial = max(as_device_array(x).ndim - 2, 0)
     options = {
         "kind": "im2col",
         "box": list(shapes.integers((pixels, channels), "pixels and channels")),

@@ -12,7 +12,7 @@ from rawconv.abi.signature import Param
 from rawconv.abi.types import Array, Integer, Opaque, Pointer, Struct, Type
 from rawconv.errors import ArgumentError, DeviceError
 from rawconv.runtime import foreign
-from rawconv.runtime.array import DeviceArray
+from rawconv.runtime.array import DeviceArray, as_device_array
 from rawconv.runtime.device import Device
 from rawconv.runtime.launcher import Launcher
 from rawconv.runtime.pointers import ptr
@@ -75,7 +75,7 @@ class Call:
             self.addresses.append((name, position, value.value or 0))
         elif isinstance(value, ptr | TensorMap):
             source = value.target if isinstance(value, ptr) else value.array
-            self.arrays.append(Found(name, position, const, source, foreign.as_device_array(source, self.device)))
+            self.arrays.append(Found(name, position, const, source, as_device_array(source, self.device)))
         elif isinstance(value, Mapping):
             kinds = {member.name: member.type for member in kind.fields} if isinstance(kind, Struct) else {}
             return {key: self.visit(item, kinds.get(key), f"{name}.{key}", position) for key, item in value.items()}
@@ -85,7 +85,7 @@ class Call:
             self.arrays.append(Found(name, position, const, value, self._upload(value, name)))
             return self.arrays[-1].array
         elif (found := foreign.describe(value)) and found.device == self.device.spec:
-            self.arrays.append(Found(name, position, const, value, foreign.as_device_array(value)))
+            self.arrays.append(Found(name, position, const, value, as_device_array(value)))
         return value
 
     def _upload(self, host: NDArray[Any], name: str) -> DeviceArray:

@@ -51,9 +51,10 @@ def to_host(value: Any) -> Values:
             raise ArgumentError(f"cannot compare this {type(value).__name__}: {error}") from None
     else:
         from rawconv.runtime import foreign
+        from rawconv.runtime.array import as_device_array
 
         on_device = foreign.describe(value) is not None
-        array = foreign.as_device_array(value).numpy() if on_device else np.asarray(value)
+        array = as_device_array(value).numpy() if on_device else np.asarray(value)
     if array.dtype.hasobject:
         raise ArgumentError(f"cannot compare a {type(value).__name__}: expected an array of numbers")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

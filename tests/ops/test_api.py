@@ -149,3 +149,29 @@ def test_gemm_takes_transposes_as_flags_and_as_views(device, trans_a, trans_b):
     np.testing.assert_array_equal(rc.gemm(stored_a, stored_b, trans_a=trans_a, trans_b=trans_b).numpy(), wanted)
     views = stored_a.T if trans_a else stored_a, stored_b.T if trans_b else stored_b
     np.testing.assert_array_equal(rc.gemm(*views).numpy(), wanted)
+
+
+@pytest.mark.parametrize("conv", [rc.conv, rc.reference.conv], ids=["operation", "reference"])
+@pytest.mark.parametrize("name", ["bias", "scale"])
+def test_true_is_not_taken_for_one(conv, name):
+    x, w = operands((1, 2, 3, 3), (2, 2, 1, 1))
+    conv(x, w, **{name: 1})
+    with pytest.raises(rc.ProblemError, match=f"{name} takes a number.*got True"):
+        conv(x, w, **{name: True})
+
+
+def test_one_dict_of_options_serves_an_operation_and_its_reference(device):
+    x, w = operands((2, 2, 3, 3), (2, 2, 1, 1))
+    where = {"device": device, "stream": None}
+    calls = {
+        "conv": ((x, w), where | {"algorithm": "implicit_gemm"}),
+        "shift_conv": ((x, w[:, :, 0, 0], (0, 1), (1, 0)), where),
+        "gemm": ((x[0, 0], x[1, 1]), where),
+    }
+    for name, (args, options) in calls.items():
+        rc.assert_close(getattr(rc, name)(*args, **options), getattr(rc.reference, name)(*args, **options))
+
+
+def test_gemm_names_its_own_operands():
+    with pytest.raises(rc.ArgumentError, match=r"^b is float64"):
+        rc.gemm(np.ones((2, 2), "f"), np.ones((2, 2)))

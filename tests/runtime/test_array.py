@@ -25,6 +25,11 @@ def test_any_type_and_shape_comes_back(device, dtype, shape):
     assert device.zeros(shape, dtype).numpy().tobytes() == bytes(host.nbytes)
 
 
+def test_one_element_has_its_own_truth(device):
+    flags = device.array(np.array([0, 3], "int32"))
+    assert (bool(flags[0]), bool(flags[1]), bool(flags[:0])) == (False, True, True)
+
+
 def test_host_arrays_in_any_order_and_byte_order(device):
     host = np.arange(12, dtype=">i4").reshape(3, 4)
     assert device.array(host.T[::-1]).numpy().tolist() == host.T[::-1].tolist()

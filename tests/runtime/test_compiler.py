@@ -91,3 +91,30 @@ def test_an_error_carries_the_log(device):
 def test_misuse_is_refused(source, options, words):
     with pytest.raises(rc.ArgumentError, match=words):
         rc.compile(source, **{"target": "sm_80"} | options)
+
+
+def test_what_the_compiler_prints_is_a_warning(monkeypatch, tmp_path, recwarn):
+    monkeypatch.setenv("RAWCONV_CACHE", str(tmp_path))
+    unused = "__global__ void f() { int forgotten; }"
+    rc.compile(unused, target="sm_80", warn=False)
+    rc.compile("__global__ void f() {}", target="sm_80")
+    assert not recwarn.list
+    with pytest.warns(UserWarning, match=r"(?s)compiling mine.cu for sm_80:.*forgotten"):
+        rc.compile(unused, target="sm_80", filename="mine.cu")
+
+
+def test_a_device_may_be_named_and_lists_may_be_none():
+    code = rc.compile(VALUE, target="cpu", defines={"VALUE": 7}, include_dirs=None, options=None, names=None)
+    assert result(rc.Device("cpu"), code) == 7
+
+
+def test_a_host_header_gets_advice():
+    with pytest.raises(rc.CompileError, match=r"(?s)stdio\.h.*Remove the #include"):
+        rc.compile("#include <stdio.h>", target="sm_80")
+    builtins = '__global__ void f(float* x) { memcpy(x, x + 1, 4); assert(*x); printf("%f", expf(*x)); }'
+    assert rc.compile(builtins, target="sm_80").images
+
+
+def test_source_is_not_taken_for_a_path(device):
+    with pytest.raises(rc.ArgumentError, match=r"rc\.compile"):
+        device.load(VALUE)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import rawconv as rc
-from rawconv.runtime import foreign
+from rawconv.runtime.array import as_device_array
 from tests.runtime.kernels import SLOW, SLOW_PUT
 
 
@@ -198,5 +198,5 @@ def test_a_host_tensor_is_copied_by_array(device):
 
 def test_a_view_of_a_tensor_is_exported_as_that_tensor(torch, place):
     tensor = torch.arange(6.0, device=place)
-    again = torch.from_dlpack(foreign.as_device_array(tensor)[2:])
+    again = torch.from_dlpack(as_device_array(tensor)[2:])
     assert (again.data_ptr(), again.tolist()) == (tensor[2:].data_ptr(), [2, 3, 4, 5])

@@ -22,7 +22,7 @@ def conv_refusal(problem: ConvProblem, info: DeviceInfo, *, needs_matrix_units: 
     if problem.k > min(MOST_ROWS, targets.most_blocks(info)):
         return f"{problem.k} output channels are more than the blocks of one grid"
     if problem.has_ops and not sources.can_compile(info):
-        return "C expressions need a compiler: NVRTC (pip install 'rawconv[cuda]'), or hiprtc on AMD"
+        return f"C expressions need {sources.compiling_needs(info)}"
     return targets.device_refusal(info, needs_matrix_units=needs_matrix_units)
 
 
