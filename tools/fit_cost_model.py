@@ -31,7 +31,8 @@ def trials_of(rows: list[dict[str, Any]]) -> list[Trials]:
     problems = {(case.group, case.name): case.problem for group in GROUPS for case in cases(group)}
     found = []
     for row in rows:
-        offered = choices.offered(problems[row["group"], row["name"]], DeviceInfo(**row["device"]))
+        info = DeviceInfo(**row["device"] | {name: tuple(row["device"][name]) for name in ("max_block", "max_grid")})
+        offered = choices.offered(problems[row["group"], row["name"]], info)
         timed = [(each.candidate, us) for config, us in row["trials"] for each in offered if each.config == config]
         found.append([(candidate, us) for candidate, us in timed if isinstance(candidate, cost.Estimated)])
     return [trials for trials in found if trials]

@@ -7,11 +7,27 @@ from dataclasses import dataclass
 import numpy as np
 
 import rawconv as rc
+from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops import sources
 from rawconv.ops.families import FAMILIES
 from rawconv.ops.family import Buffers
 from rawconv.reference import data
 
+H100 = DeviceInfo(
+    "cuda",
+    0,
+    "H100",
+    "sm_90",
+    "13.0",
+    80 << 30,
+    132,
+    32,
+    1024,
+    (1024, 1024, 64),
+    (2**31 - 1, 65535, 65535),
+    232448,
+    50 << 20,
+)
 KINDS = ("integers", "reals", "non-finite")
 _MARGIN = 1024
 _CANARY = 0xFF  # NaN in every float type, so that a read past an input shows too

@@ -8,27 +8,11 @@ import numpy as np
 import pytest
 
 import rawconv as rc
-from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops import hopper
 from rawconv.ops.hopper import patch_schedule, patch_shapes
-from tests.ops.checking import KINDS, Case
+from tests.ops.checking import H100, KINDS, Case
 
 CONVOLUTIONS = [family for family in hopper.FAMILIES if family.problem_type is rc.ConvProblem]
-H100 = DeviceInfo(
-    "cuda",
-    0,
-    "H100",
-    "sm_90",
-    "13.0",
-    80 << 30,
-    132,
-    32,
-    1024,
-    (1024, 1024, 64),
-    (2**31 - 1, 65535, 65535),
-    232448,
-    50 << 20,
-)
 
 
 def wide_problem(rng, **fixed):

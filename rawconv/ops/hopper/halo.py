@@ -45,11 +45,7 @@ class Tiling(NamedTuple):
         return Team(self.groups, self.loads)
 
     def source(self, numbers: Format) -> Source:
-        marks = f"_transposing{self.loads}" if self.loads else ""
-        variant = f"{self.groups}x{self.blocks * BLOCK_PIXELS}x{self.tile_k}x{self.row}{marks}"
-        return numbers.source(
-            "halo", variant, TILE_K=self.tile_k, BLOCKS=self.blocks, ROW=self.row, GROUPS=self.groups, LOADS=self.loads
-        )
+        return self.team.source("halo", numbers, self.tile_k, self.blocks, self.row)
 
 
 @dataclass(frozen=True)

@@ -52,16 +52,7 @@ class Tiling(NamedTuple):
         return self.team.has_registers(self.tile_k, needed + 3 * self.blocks)
 
     def source(self, numbers: Format) -> Source:
-        marks = f"_transposing{self.loads}" if self.loads else ""
-        return numbers.source(
-            "patch",
-            f"{self.groups}x{self.blocks * BLOCK_PIXELS}x{self.tile_k}x{self.row}{marks}",
-            TILE_K=self.tile_k,
-            BLOCKS=self.blocks,
-            ROW=self.row,
-            GROUPS=self.groups,
-            LOADS=self.loads,
-        )
+        return self.team.source("patch", numbers, self.tile_k, self.blocks, self.row)
 
 
 @dataclass(frozen=True)

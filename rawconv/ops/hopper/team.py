@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops.arguments import ceil_div, divisor, pointer
+from rawconv.ops.family import Source
 from rawconv.ops.hopper import common
-from rawconv.ops.hopper.common import SLICE, WARPGROUP
+from rawconv.ops.hopper.common import BLOCK_PIXELS, SLICE, WARPGROUP, Format
 from rawconv.ops.hopper.operands import Operands
 from rawconv.problems.conv import ConvProblem
 
@@ -50,6 +51,13 @@ class Team(NamedTuple):
     def batches(self, problem: ConvProblem, row: int, words: int) -> int:
         """A warp's turns at loading that bring this many words of each of a step's channels."""
         return ceil_div(words, _WARP * max(1, self.loads * problem.itemsize // row))
+
+    def source(self, kernel: str, numbers: Format, tile_k: int, blocks: int, row: int) -> Source:
+        marks = f"_transposing{self.loads}" if self.loads else ""
+        variant = f"{self.groups}x{blocks * BLOCK_PIXELS}x{tile_k}x{row}{marks}"
+        return numbers.source(
+            kernel, variant, TILE_K=tile_k, BLOCKS=blocks, ROW=row, GROUPS=self.groups, LOADS=self.loads
+        )
 
     def operands(self, problem: ConvProblem) -> Operands:
         return Operands.planar(problem) if self.loads else Operands.channels_last(problem)

@@ -6,27 +6,11 @@ import random
 import pytest
 
 import rawconv as rc
-from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops import direct
 from rawconv.ops.direct.shape import shape_of
-from tests.ops.checking import family_named
+from tests.ops.checking import H100, family_named
 from tests.ops.direct.drawing import TYPES, draw, geometry, takes
 
-H100 = DeviceInfo(
-    "cuda",
-    0,
-    "H100",
-    "sm_90",
-    "13.0",
-    80 << 30,
-    132,
-    32,
-    1024,
-    (1024, 1024, 64),
-    (2**31 - 1, 65535, 65535),
-    232448,
-    50 << 20,
-)
 STEM = rc.ConvProblem(n=64, c=3, k=64, size=(224, 224), filter=7, stride=2, pad_left=3)
 
 
