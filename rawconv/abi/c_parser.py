@@ -5,6 +5,7 @@ import operator
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import NamedTuple, NoReturn
 
 from rawconv.abi import c_types
@@ -24,7 +25,7 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
-    ast.Div: operator.floordiv,
+    ast.Div: lambda a, b: int(Fraction(a, b)),  # C rounds towards zero
     ast.BitOr: operator.or_,
     ast.LShift: lambda value, bits: value << min(bits, 64),
     ast.RShift: operator.rshift,
@@ -52,6 +53,10 @@ class _Base(NamedTuple):
     align: int
     const: bool = False
     forced_align: int = 1
+
+    def alias(self, kind: Type, align: int) -> "_Base":
+        """What a `typedef` or `using` of these words stands for. A pointer has taken the `const` for its pointee."""
+        return _Base(kind, align, self.const and not isinstance(kind, Pointer))
 
 
 class Parser:
@@ -99,12 +104,13 @@ class Parser:
         if self._take("typedef"):
             base = self._base()
             for name, kind, align in self._declarators(base):
-                self._types[name] = _Base(kind, align, base.const and not isinstance(kind, Pointer))
+                self._types[name] = base.alias(kind, align)
         elif self._take("using"):
             name = self._name()
             self._expect("=")
-            _, kind, align = self._declarator(self._base())
-            self._types[name] = _Base(kind, align)
+            base = self._base()
+            _, kind, align = self._declarator(base)
+            self._types[name] = base.alias(kind, align)
         elif "constexpr" in ahead[:2]:
             self._at += ahead.index("constexpr") + 1
             self._base()
@@ -196,8 +202,9 @@ class Parser:
         if 1 < align < struct.align:
             self._fail(f"{title} is aligned to less than its fields need, which nvcc and clang lay out differently")
         found = _Base(Opaque(struct.size, title) if union else struct, struct.align)
-        if name:
-            self._types[name] = found
+        for alias, known in self._types.items():
+            if known.type == Opaque(0, name):  # its own name, and typedefs made before this definition
+                self._types[alias] = found._replace(const=known.const)
         return found
 
     def _enum(self) -> _Base:

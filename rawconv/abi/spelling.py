@@ -39,8 +39,12 @@ def spell(type_: Type) -> str:
             return f"{spell(pointee)}{' const' if const else ''}*"
         case Pointer(pointee=pointee, const=const):
             return f"{'const ' if const else ''}{'void' if pointee is None else spell(pointee)}*"
-        case Array(element=element, count=count):
-            return f"{spell(element)}[{count}]"
+        case Array():
+            extents = ""
+            while isinstance(type_, Array):
+                extents += f"[{type_.count}]"
+                type_ = type_.element
+            return spell(type_) + extents
         case Vector(element=element, count=count):
             return f"{_VECTOR_STEMS.get(element.dtype, element.dtype + 'x')}{count}"
         case Struct(name=name):

@@ -28,6 +28,9 @@ from rawconv.abi.types import Integer, Opaque, Pointer, Scalar
         ("enum class Mode : uint8_t { A, B = 4 }; enum Plain { C }; Mode m, enum Plain p", "uint8_t m, int p"),
         ("#include <cuda.h>\n#define T float\nconst __grid_constant__ CUtensorMap m, T t", "CUtensorMap m, float t"),
         ("typedef struct { int a; } Pair; struct Later* later, Pair pair", "Later* later, Pair pair"),
+        ("using In = const float; using Row = const int*; In* x, Row* rows", "const float* x, const int** rows"),
+        ("typedef const struct S T; struct S { int a; }; T s, T* p", "S s, const S* p"),
+        ("float x[][2][3], int y[][5 + -7 / 2]", "float[2][3]* x, int[2]* y"),
         ("\ufeffint a,\r\n  int b", "int a, int b"),
     ],
 )
