@@ -112,8 +112,10 @@ def _update_for(opcode: Opcode, space: str, current: Value, operand: Value) -> O
         if space == "global":
             return lambda a, b: canonical(flush(flush(a) + flush(b)))
         return lambda a, b: canonical(a + b)
-    if opcode.dtype is F64 and space == "global" and not (_is_plain(operand) and _is_plain(current)):
-        return lambda a, b: np.where(b != b, b, np.where(a != a, a, a + b))  # a signalling NaN stays one
+    if opcode.dtype is F64 and not (_is_plain(operand) and _is_plain(current)):
+        if space == "global":
+            return lambda a, b: np.where(b != b, b, np.where(a != a, a, a + b))  # a signalling NaN stays one
+        return lambda a, b: a + np.where(a != a, a, b)  # of two NaNs the old one wins, whichever NumPy would keep
     return _UPDATES[opcode.choice(_NAMES)]
 
 
