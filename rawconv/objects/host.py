@@ -33,9 +33,8 @@ class Host:
         empty_types = (elf.SHT_NULL, elf.SHT_NOBITS)
         listed = self._file.sections if self._file else []
         self._sections = [section for section in listed if section.size and section.type not in empty_types]
-        if sum(section.size for section in self._sections if section.offset + section.size <= len(source)) > len(
-            source
-        ):
+        stored = sum(section.size for section in self._sections if section.offset + section.size <= len(source))
+        if stored > len(source):
             raise FormatError("host ELF: the section table lists sections that overlap")
         self._data = [
             (section.offset, min(section.offset + section.size, len(source)), _place(section))

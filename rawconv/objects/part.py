@@ -9,7 +9,7 @@ from rawconv.errors import FormatError
 class Part(NamedTuple):
     """One entry of a container, still packed."""
 
-    place: str  # for messages: "fatbin entry 3 (sm_90) at offset 0x1f0"
+    place: str  # for messages: "fatbin entry for sm_90 at offset 0x1f0"
     unpack: Callable[[], bytes | memoryview]  # raises FormatError
     expands_to: int = 0  # its stated size, if it is compressed
     suffix: str = ""  # the `a` or `f` that a fatbin records for its target
