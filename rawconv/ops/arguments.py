@@ -18,6 +18,10 @@ def ceil_div(number: int, by: int) -> int:
     return -(-number // by)
 
 
+def round_up(number: int, to: int) -> int:
+    return ceil_div(number, to) * to
+
+
 def divisor(value: int) -> dict[str, int]:
     """A `Divisor`: n // value == (mulhi(n, multiplier) + n) >> shift for every n under 2^31."""
     if not 1 <= value <= INDEX_LIMIT:

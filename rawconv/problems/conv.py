@@ -184,12 +184,15 @@ class ConvProblem(Problem):
         stride, size = self.stride[axis], self.size[axis]
         if stride == 1 and self.dilation[axis] == 1:
             return size
+        dilation, taps, outputs = self.dilation[axis], self.filter[axis], self.out_size[axis]
+        if taps > outputs:  # a position is output * stride + tap * dilation, so the shorter loop serves
+            stride, dilation, taps, outputs = dilation, stride, outputs, taps
         covered_to: dict[int, int] = {}
         count = 0
-        for tap in range(self.filter[axis]):
-            first, residue = divmod(tap * self.dilation[axis] - self.pad_left[axis], stride)
+        for tap in range(taps):
+            first, residue = divmod(tap * dilation - self.pad_left[axis], stride)
             start = max(first, covered_to.get(residue, 0))
-            stop = min(first + self.out_size[axis], -((residue - size) // stride))
+            stop = min(first + outputs, -((residue - size) // stride))
             if stop > start:
                 count += stop - start
                 covered_to[residue] = stop

@@ -10,7 +10,7 @@ import pytest
 import rawconv as rc
 from rawconv.ops import hopper
 from rawconv.ops.hopper import patch_schedule, patch_shapes
-from tests.ops.checking import H100, KINDS, Case
+from tests.ops.checking import H100, KINDS, Case, family_named
 
 CONVOLUTIONS = [family for family in hopper.FAMILIES if family.problem_type is rc.ConvProblem]
 
@@ -156,3 +156,15 @@ def test_split_sums_give_the_same_bits_on_every_run(device):
         plan(x, w, y)
     rc.assert_close(outputs[0], case.expected)
     assert len({y.numpy().tobytes() for y in outputs}) == 1
+
+
+@pytest.mark.parametrize(("n", "offered"), [(2**23, True), (2**25 + 8, False)])
+def test_planes_are_read_in_place_only_while_their_padded_pixels_can_be_counted(n, offered):
+    """Each plane of 8 pixels takes a block of 64."""
+    candidates = family_named("hopper_im2col").candidates(rc.ConvProblem(n, 8, 8, (8,), (1,)), H100)
+    assert any(candidate.config["pixel_major"] for candidate in candidates) == offered
+
+
+@pytest.mark.parametrize("family", CONVOLUTIONS, ids=lambda family: family.name)
+def test_weights_past_what_the_repacking_kernel_counts_are_refused(family):
+    assert "chunks of 16 bytes" in family.refusal(rc.ConvProblem(1, 2**17 + 1, 2**17, (1,), (1,), layout="nhwc"), H100)

@@ -173,10 +173,6 @@ def specializations(problem: ConvProblem, ships: bool) -> tuple[int, ...]:
     return (0, 1) if ships and problem.dtype == problem.out_dtype and problem.dtype in SHIPPED_TYPES else (1,)
 
 
-def round_up(number: int, to: int) -> int:
-    return arguments.ceil_div(number, to) * to
-
-
 def _tiling_fields(tiling: Tiling) -> dict[str, int | dict[str, int]]:
     return {name: arguments.divisor(int(value)) if isinstance(value, By) else value for name, value in tiling.items()}
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
-from rawconv.ops.arguments import ceil_div
-from rawconv.ops.direct.base import CHUNK, SHIPPED_TYPES, By, DirectFamily, Layout, Variant, round_up, specializations
+from rawconv.ops.arguments import ceil_div, round_up
+from rawconv.ops.direct.base import CHUNK, SHIPPED_TYPES, By, DirectFamily, Layout, Variant, specializations
 from rawconv.ops.direct.cost import (
     LINE,
     QUAD,

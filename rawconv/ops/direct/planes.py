@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
-from rawconv.ops.arguments import ELEMENT_SIZES, ceil_div
+from rawconv.ops.arguments import ELEMENT_SIZES, ceil_div, round_up
 from rawconv.ops.direct import stencil
 from rawconv.ops.direct.base import (
     CHUNK,
@@ -16,7 +16,6 @@ from rawconv.ops.direct.base import (
     Layout,
     Variant,
     overlapping,
-    round_up,
     specializations,
 )
 from rawconv.ops.direct.cost import LINE, SECTOR, WARP, Work, launch_bounds, resident_blocks, store_traffic

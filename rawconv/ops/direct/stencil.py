@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from rawconv.ops.arguments import ceil_div
 from rawconv.ops.direct.shape import Shape
 from rawconv.problems.conv import ConvProblem
 
@@ -45,12 +46,14 @@ class Window(NamedTuple):
     @property
     def products(self) -> int:
         """In one band, for one pair of channels."""
-        columns = (
-            output * self.stride_w + tap * self.dilation_w - self.pad_w
-            for output in range(self.tile_w)
-            for tap in range(self.filter_w)
-        )
-        return self.tile_h * self.band_h * sum(not self.whole_row or 0 <= at < self.whole_row for at in columns)
+        if not self.whole_row:
+            return self.outputs * self.band_h * self.filter_w
+        corners = (output * self.stride_w - self.pad_w for output in range(self.tile_w))
+        inside = sum(self._taps_before(self.whole_row - corner) - self._taps_before(-corner) for corner in corners)
+        return self.tile_h * self.band_h * inside
+
+    def _taps_before(self, column: int) -> int:
+        return min(max(ceil_div(column, self.dilation_w), 0), self.filter_w)
 
     @property
     def tag(self) -> str:

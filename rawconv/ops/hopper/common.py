@@ -6,7 +6,7 @@ from typing import Any
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops import sources
-from rawconv.ops.arguments import ACTIVATIONS, C_TYPES, INDEX_LIMIT, ceil_div, divisor, epilogue, pointer
+from rawconv.ops.arguments import ACTIVATIONS, C_TYPES, INDEX_LIMIT, ceil_div, divisor, epilogue, pointer, round_up
 from rawconv.ops.family import Buffers, Source
 from rawconv.problems.conv import ConvProblem
 
@@ -20,11 +20,7 @@ WARPGROUP = 128
 SWIZZLE_PERIOD = 1024
 TILE_WIDTHS = (8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256)
 
-_PIXEL_LIMIT = 2**30  # flat pixel indices, with a tile's overhang, stay in an int
-
-
-def round_up(number: int, unit: int) -> int:
-    return ceil_div(number, unit) * unit
+PIXEL_LIMIT = 2**30  # flat pixel indices, with a tile's overhang, stay in an int
 
 
 def staging_bytes(tile_k: int) -> int:
@@ -49,10 +45,12 @@ def refusal(problem: ConvProblem, info: DeviceInfo) -> str | None:
     if problem.out_dtype == "int32" and (problem.scaled or problem.activation not in (None, "relu")):
         return "it writes int32 only as exact sums"
     padded = [sum(axis) for axis in zip(problem.size, problem.pad_left, problem.pad_right, strict=True)]
-    if max(problem.n * math.prod(padded), problem.k * math.prod(problem.filter)) >= _PIXEL_LIMIT:
+    if max(problem.n * math.prod(padded), problem.k * math.prod(problem.filter)) >= PIXEL_LIMIT:
         return "it counts pixels only up to 2^30"
-    if problem.n * math.prod(problem.size) * ceil_div(problem.c * problem.itemsize, CHUNK) >= INDEX_LIMIT:
-        return "it counts the input's chunks of 16 bytes only up to 2^31"
+    input_chunks = problem.n * math.prod(problem.size) * ceil_div(problem.c * problem.itemsize, CHUNK)
+    tap_chunks = ceil_div(problem.c // problem.groups * problem.itemsize, CHUNK)
+    if max(input_chunks, problem.k * math.prod(problem.filter) * tap_chunks) >= INDEX_LIMIT:
+        return "it counts a tensor's chunks of 16 bytes only up to 2^31"
     return None
 
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.errors import ProblemError
 from rawconv.ops import sources
-from rawconv.ops.arguments import ceil_div, divisor
+from rawconv.ops.arguments import ceil_div, divisor, round_up
 from rawconv.ops.family import Buffers, Candidate, Config, Family, Program, Source, Step
 from rawconv.ops.hopper import common, cost, shipped
-from rawconv.ops.hopper.common import BLOCK_PIXELS, CHUNK, MOST_BOX, SWIZZLE_PERIOD, Format, round_up
+from rawconv.ops.hopper.common import BLOCK_PIXELS, CHUNK, MOST_BOX, SWIZZLE_PERIOD, Format
 from rawconv.ops.hopper.team import Team, planar_input, teams
 from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.device import Device

@@ -3,14 +3,15 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops import sources
-from rawconv.ops.arguments import ceil_div, divisor, pointer
+from rawconv.ops.arguments import ceil_div, divisor, pointer, round_up
 from rawconv.ops.family import Buffers, Candidate, Config, Family, Program, Source, Step
 from rawconv.ops.hopper import common, cost, shipped
-from rawconv.ops.hopper.common import BLOCK_PIXELS, CHUNK, SWIZZLE_PERIOD, WARPGROUP, Format, round_up
+from rawconv.ops.hopper.common import BLOCK_PIXELS, CHUNK, SWIZZLE_PERIOD, WARPGROUP, Format
 from rawconv.ops.hopper.operands import Operands, repack_source
 from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.array import DeviceArray
@@ -99,8 +100,10 @@ def _corners(problem: ConvProblem) -> tuple[list[int], list[int], list[int]]:
 
 
 def _can_read_planes(problem: ConvProblem) -> bool:
-    aligned = problem.itemsize == 2 and math.prod(problem.size) * problem.itemsize % CHUNK == 0
-    return problem.layout == "nchw" and aligned and common.is_pointwise(problem)
+    plane = math.prod(problem.size)
+    aligned = problem.itemsize == 2 and plane * problem.itemsize % CHUNK == 0
+    countable = problem.n * round_up(plane, BLOCK_PIXELS) < common.PIXEL_LIMIT  # tiles count planes in whole blocks
+    return problem.layout == "nchw" and aligned and countable and common.is_pointwise(problem)
 
 
 def _fits_copy_engine(problem: ConvProblem) -> bool:
@@ -155,10 +158,11 @@ def _tilings(problem: ConvProblem, pixel_major: int, folded: int, info: DeviceIn
                     yield single._replace(splits=splits)
 
 
-def _share_of_taps_run(problem: ConvProblem, tiling: Tiling) -> float:
+@lru_cache(maxsize=16)  # a long filter makes it slow, and many tilings have the same pixels
+def _share_of_taps_run(problem: ConvProblem, tile_pixels: int) -> float:
     """Roughly what remains once tiles skip the slowest axis's taps that would read only padding."""
     outputs, taps, stride, dilation = problem.out_size[0], problem.filter[0], problem.stride[0], problem.dilation[0]
-    spanned = tiling.pixels / math.prod(problem.out_size[1:])
+    spanned = tile_pixels / math.prod(problem.out_size[1:])
     skipped = 0.0
     for tap in range(taps):
         for padding in (problem.pad_left[0], problem.pad_right[0]):
@@ -168,7 +172,7 @@ def _share_of_taps_run(problem: ConvProblem, tiling: Tiling) -> float:
 
 def _work(problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> cost.Work:
     schedule = Schedule(problem, tiling, info)
-    steps = schedule.steps / tiling.splits * _share_of_taps_run(problem, tiling)
+    steps = schedule.steps / tiling.splits * _share_of_taps_run(problem, tiling.pixels)
     return cost.Work(
         kernel="im2col",
         tiles=schedule.items * tiling.cluster,

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from rawconv.ops import sources
-from rawconv.ops.arguments import INDEX_LIMIT, ceil_div, divisor, pointer
+from rawconv.ops.arguments import INDEX_LIMIT, ceil_div, divisor, pointer, round_up
 from rawconv.ops.family import Buffers, Source, Step
-from rawconv.ops.hopper.common import CHUNK, TARGET, prototype, round_up
+from rawconv.ops.hopper.common import CHUNK, TARGET, prototype
 from rawconv.problems.conv import ConvProblem
 from rawconv.problems.fields import NUMPY_NAMES
 from rawconv.runtime.array import DeviceArray

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
-from rawconv.ops.arguments import ceil_div
+from rawconv.ops.arguments import ceil_div, round_up
 from rawconv.ops.family import Source
 from rawconv.ops.hopper import common
 from rawconv.ops.hopper.common import BLOCK_PIXELS, CHUNK, SLICE, SWIZZLE_PERIOD, Format
@@ -91,7 +91,7 @@ def schedule_for(deep: ConvProblem, tiling: Tiling, patch: PatchShape, info: Dev
     """None if two patches and a few steps' weights do not fit."""
     channel_tiles, channel_blocks = ceil_div(deep.k, tiling.tile_k), ceil_div(deep.c * deep.itemsize, tiling.row)
     steps = channel_blocks * math.prod(deep.filter)
-    stage_bytes = common.round_up(patch.stored_pixels * tiling.row, SWIZZLE_PERIOD)
+    stage_bytes = round_up(patch.stored_pixels * tiling.row, SWIZZLE_PERIOD)
     slot_bytes = tiling.tile_k * tiling.row * (2 if deep.math == "fp32" else 1)
     fixed_bytes = _HEADER_BYTES + tiling.groups * common.staging_bytes(tiling.tile_k)
     room = 1024 * tiling.shared_kib - fixed_bytes

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rawconv.ops.arguments import ceil_div
-from rawconv.ops.hopper.common import MOST_BOX, output_pixels, round_up
+from rawconv.ops.arguments import ceil_div, round_up
+from rawconv.ops.hopper.common import MOST_BOX, output_pixels
 from rawconv.problems.conv import ConvProblem
 
 

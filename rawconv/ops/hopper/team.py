@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
-from rawconv.ops.arguments import ceil_div, divisor, pointer
+from rawconv.ops.arguments import ceil_div, divisor, pointer, round_up
 from rawconv.ops.family import Source
 from rawconv.ops.hopper import common
 from rawconv.ops.hopper.common import BLOCK_PIXELS, SLICE, WARPGROUP, Format
@@ -42,7 +42,7 @@ class Team(NamedTuple):
         size = problem.c * problem.itemsize
         if self.loads:
             return [row for row in common.ROWS if size % row == 0 and row <= self.loads * problem.itemsize][:2]
-        return [row for row in common.ROWS if common.round_up(size, row) == common.round_up(size, SLICE)][:2]
+        return [row for row in common.ROWS if round_up(size, row) == round_up(size, SLICE)][:2]
 
     def shared_kibs(self, info: DeviceInfo) -> tuple[int, ...]:
         """The sizes of shared memory to try, until one gives a ring that is deep enough."""

@@ -1,5 +1,6 @@
 """Implicit GEMM for any convolution, on NVIDIA from sm_80 and on AMD."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.device import Device
 
 PARAMETERS = "const void* x, const void* w, void* y, ConvShape shape, Epilogue epilogue"
+_MOST_OUTPUT_BITS = 39  # past any device's memory; it bounds the number of slabs, which planning lists
 
 
 def conv_refusal(problem: ConvProblem, info: DeviceInfo, *, needs_matrix_units: bool) -> str | None:
@@ -21,6 +23,8 @@ def conv_refusal(problem: ConvProblem, info: DeviceInfo, *, needs_matrix_units: 
         return f"an output is a sum of {problem.depth} products, and the limit is {MOST_ROWS}"
     if problem.k > min(MOST_ROWS, targets.most_blocks(info)):
         return f"{problem.k} output channels are more than the blocks of one grid"
+    if (outputs := math.prod(problem.y_shape)) > 2**_MOST_OUTPUT_BITS:
+        return f"it has {outputs} outputs, and the limit is 2^{_MOST_OUTPUT_BITS}"
     if problem.has_ops and not sources.can_compile(info):
         return f"C expressions need {sources.compiling_needs(info)}"
     return targets.device_refusal(info, needs_matrix_units=needs_matrix_units)

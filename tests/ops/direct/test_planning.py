@@ -8,6 +8,7 @@ import pytest
 import rawconv as rc
 from rawconv.ops import direct
 from rawconv.ops.direct.shape import shape_of
+from rawconv.ops.direct.stencil import Window
 from tests.ops.checking import H100, family_named
 from tests.ops.direct.drawing import TYPES, draw, geometry, takes
 
@@ -53,6 +54,16 @@ def test_any_problem_is_refused_or_has_candidates():
         for family in direct.FAMILIES:
             if family.refusal(problem, H100) is None:
                 assert 0 < family.candidates(problem, H100)[0].estimate_us < math.inf, problem
+
+
+def test_a_window_counts_the_products_that_fall_inside_a_whole_row():
+    rng = random.Random(0)
+    for _ in range(300):
+        tile_w, taps, stride, dilation, pad, row = (rng.randint(least, 9) for least in (1, 1, 1, 1, 0, 0))
+        window = Window(2, tile_w, 3, taps, stride_w=stride, dilation_w=dilation, pad_w=pad, whole_row=row)
+        columns = [output * stride + tap * dilation - pad for output in range(tile_w) for tap in range(taps)]
+        assert window.products == 2 * 3 * sum(not row or 0 <= column < row for column in columns)
+    assert Window(1, 4, 1, 2**30 + 1, pad_w=2**29, whole_row=4).products == 16
 
 
 def test_a_shipped_kernel_is_always_offered():

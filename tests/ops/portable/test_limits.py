@@ -86,6 +86,12 @@ def test_a_sum_past_2_31_products_is_refused():
         planner.choices(rc.ConvProblem(1, 2**16, 1, (2**16,), (2**16,)), chip("cuda", "sm_80"))
 
 
+@pytest.mark.parametrize("problem", [rc.ConvProblem(2**30, 1, 1, (2**30,), (1,)), rc.GemmProblem(2**30, 2**30, 1)])
+def test_an_output_past_any_memory_is_refused_before_its_launches_are_listed(problem):
+    with pytest.raises(rc.ProblemError, match=rf"it has {2**60} outputs, and the limit is 2\^39"):
+        planner.choices(problem, chip("cuda", "sm_80"))
+
+
 def test_a_bad_tile_is_refused(device):
     with pytest.raises(rc.ProblemError, match="tile must be one of 128x128"):
         family_named("portable_igemm").build(PROBLEMS[0], device, {"tile": "3x3"})
