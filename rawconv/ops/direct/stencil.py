@@ -10,6 +10,7 @@ from rawconv.problems.conv import ConvProblem
 MOST_UNROLLED = 2500  # multiply-adds in a band; more overflow the instruction cache and take long to compile
 _REGISTER_CAPS = (40, 64, 80, 128, 168)
 _WIDEST_WHOLE_ROW = 16
+_WIDEST_WINDOW = 256  # padding takes no registers but is unrolled too; far wider ones fall into local memory
 _MOST_INT8_DEPTH = 1024  # so many products of int8 still sum exactly in fp32
 
 
@@ -71,6 +72,8 @@ def windows(shape: Shape, heights: Sequence[int], widths: Sequence[int], whole_r
     geometry = (shape.filter_w, shape.stride_h, shape.stride_w, shape.dilation_h, shape.dilation_w, shape.pad_w)
     for tile_w in sorted({width for width in widths if width <= shape.out_w} | whole):
         whole_row = shape.in_w if whole_rows and tile_w == shape.out_w else 0
+        if shape.columns_under(tile_w) > _WIDEST_WINDOW:
+            continue
         for tile_h in (height for height in heights if height <= shape.out_h):
             for band_h in sorted({shape.filter_h, 1} if tile_h == 1 else {shape.filter_h}):
                 yield Window(tile_h, tile_w, band_h, *geometry, whole_row)

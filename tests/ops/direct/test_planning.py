@@ -66,6 +66,15 @@ def test_a_window_counts_the_products_that_fall_inside_a_whole_row():
     assert Window(1, 4, 1, 2**30 + 1, pad_w=2**29, whole_row=4).products == 16
 
 
+@pytest.mark.parametrize(("name", "layout"), [("direct_depthwise", "nhwc"), ("direct_planes", "nchw")])
+def test_a_window_too_wide_to_unroll_is_refused(name, layout):
+    def dilated(by):
+        return rc.ConvProblem(64, 256, 256, (8,), (3,), dilation=by, pad_left=by, groups=256, layout=layout)
+
+    assert family_named(name).refusal(dilated(64), H100) is None
+    assert "no tile" in family_named(name).refusal(dilated(4096), H100)
+
+
 def test_a_shipped_kernel_is_always_offered():
     gather = family_named("direct_gather")
     assert any(candidate.sources[0] in gather.prebuilt() for candidate in gather.candidates(STEM, H100))
