@@ -187,15 +187,15 @@ class ConvProblem(Problem):
         dilation, taps, outputs = self.dilation[axis], self.filter[axis], self.out_size[axis]
         if taps > outputs:  # a position is output * stride + tap * dilation, so the shorter loop serves
             stride, dilation, taps, outputs = dilation, stride, outputs, taps
-        covered_to: dict[int, int] = {}
+        # Taps `period` apart share a residue, and their runs start `step` apart: they all join up, or none meet.
+        shared = math.gcd(stride, dilation)
+        period, step = stride // shared, dilation // shared
+        joined = step <= outputs
         count = 0
-        for tap in range(taps):
+        for tap in range(min(taps, period) if joined else taps):
             first, residue = divmod(tap * dilation - self.pad_left[axis], stride)
-            start = max(first, covered_to.get(residue, 0))
-            stop = min(first + outputs, -((residue - size) // stride))
-            if stop > start:
-                count += stop - start
-                covered_to[residue] = stop
+            length = outputs + (taps - 1 - tap) // period * step if joined else outputs
+            count += max(0, min(first + length, -((residue - size) // stride)) - max(first, 0))
         return count
 
     @property

@@ -47,6 +47,11 @@ def test_min_bytes_of_a_filter_longer_than_the_output():
     assert problem.min_bytes == 2 * ((2**29 + 2) + 2**29 + 2)
 
 
+def test_min_bytes_of_a_long_filter_with_many_outputs():
+    problem = rc.ConvProblem(1, 1, 1, 2**30, 2**28, stride=2, dilation=2)
+    assert problem.min_bytes == 2 * (2**29 + 2**28 + problem.out_size[0])
+
+
 def test_same_padding_puts_the_odd_element_on_the_right():
     problem = calls.conv_problem((1, 1, 56, 7), (1, 1, 5, 2), stride=(2, 1), padding="same")
     assert (problem.pad_left, problem.pad_right, problem.out_size) == ((1, 0), (2, 1), (28, 7))
