@@ -30,7 +30,7 @@ _PULL_TO_OLD_RATES = 0.03
 def trials_of(rows: list[dict[str, Any]]) -> list[Trials]:
     problems = {(case.group, case.name): case.problem for group in GROUPS for case in cases(group)}
     found = []
-    for row in rows:
+    for row in (row for row in rows if "trials" in row):
         info = DeviceInfo(**row["device"] | {name: tuple(row["device"][name]) for name in ("max_block", "max_grid")})
         offered = choices.offered(problems[row["group"], row["name"]], info)
         timed = [(each.candidate, us) for config, us in row["trials"] for each in offered if each.config == config]
