@@ -17,8 +17,8 @@ from typing import Any
 
 import rawconv as rc
 from rawconv.drivers.backend import DeviceInfo
-from rawconv.ops import sources
-from rawconv.ops.family import Source
+from rawconv.kernels import sources
+from rawconv.kernels.family import Source
 from tools.benchmarking import report
 from tools.benchmarking.cases import GROUPS, Case, cases, lineup
 

@@ -16,10 +16,10 @@ from pathlib import Path
 
 from rawconv import storage
 from rawconv.errors import CompileError, Error
-from rawconv.ops import sources
-from rawconv.ops.families import FAMILIES
-from rawconv.ops.family import Source
-from rawconv.ops.portable import copy, targets
+from rawconv.kernels import sources
+from rawconv.kernels.families import FAMILIES
+from rawconv.kernels.family import Source
+from rawconv.kernels.portable import copy, targets
 
 # The package and the release of each compiler. Another release would give other bytes.
 NVRTC = ("nvidia-cuda-nvrtc", "13.0")
@@ -56,7 +56,7 @@ def is_current(source: Source) -> bool:
 
 
 def orphans(wanted: Iterable[Source]) -> list[Path]:
-    present = {*sources.ROOT.glob("ptx/*.ptx"), *sources.ROOT.glob("hsaco/*/*.hsaco")}
+    present = {*sources.ROOT.glob("ptx/*/*.ptx"), *sources.ROOT.glob("hsaco/*/*.hsaco")}
     return sorted(present - {sources.object_path(source) for source in wanted})
 
 

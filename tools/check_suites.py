@@ -26,10 +26,11 @@ from torch.nn import functional
 
 import rawconv as rc
 from rawconv.drivers.backend import DeviceInfo
-from rawconv.ops import choices, sources
+from rawconv.kernels import sources
+from rawconv.kernels.family import Source
+from rawconv.ops import choices
 from rawconv.ops.choices import Choice
 from rawconv.ops.executable import Executable
-from rawconv.ops.family import Source
 from rawconv.ops.plan import Plan
 from rawconv.problems import suites
 from rawconv.problems.conv import LAYOUTS, ConvProblem

@@ -1,4 +1,4 @@
-"""Fit the rates of rawconv/ops/hopper/cost.py to the trials that tools/benchmark.py recorded, and print them.
+"""Fit the rates of rawconv/kernels/hopper/cost.py to the trials that tools/benchmark.py recorded, and print them.
 
     python -m tools.fit_cost_model [RESULTS.jsonl]
 
@@ -15,8 +15,8 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from rawconv.drivers.backend import DeviceInfo
+from rawconv.kernels.hopper import cost
 from rawconv.ops import choices
-from rawconv.ops.hopper import cost
 from tools.benchmark import RESULTS, read_rows
 from tools.benchmarking.cases import GROUPS, cases
 

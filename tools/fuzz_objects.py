@@ -22,8 +22,8 @@ from pathlib import Path
 import rawconv as rc
 from rawconv.cli import inspect_text
 from rawconv.cli.common import progress
-from rawconv.objects.emit_c import emit_c
-from rawconv.objects.emit_python import emit_python
+from rawconv.objects.emit.c_header import emit_c
+from rawconv.objects.emit.python_module import emit_python
 from rawconv.objects.records import json_listing
 from rawconv.objects.variants import all_symbols, variants
 

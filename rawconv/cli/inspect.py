@@ -148,15 +148,15 @@ def _emit(
     output: str | None,
     as_json: bool,
 ) -> None:
-    from rawconv.objects.emit_c import emit_c
-    from rawconv.objects.emit_python import emit_python
+    from rawconv.objects.emit.c_header import emit_c
+    from rawconv.objects.emit.python_module import emit_python
 
     if not symbols:
         raise LoadError(f"{code_object.origin} has no kernels")
     if prototype is None:
         chosen = variants(code_object, symbols)
     else:
-        from rawconv.abi.prototype import apply
+        from rawconv.abi.c.prototype import apply
 
         chosen = [replace(v, signature=apply(v.signature, prototype)) for v in _one_kernel(code_object, symbols, query)]
     origin = os.path.basename(code_object.origin)

@@ -9,10 +9,10 @@ from rawconv.abi.signature import Dim3, Signature
 from rawconv.abi.spelling import spell
 from rawconv.cli import common
 from rawconv.objects import bytemap
+from rawconv.objects.formats.ptx import MAX_PORTABLE_ALIGN
 from rawconv.objects.image import CodeObject, Image, stated_kernels
-from rawconv.objects.ptx import MAX_PORTABLE_ALIGN
-from rawconv.objects.text import counted, printable, shortened
 from rawconv.objects.variants import Variant, image_label
+from rawconv.text import counted, printable, shortened
 
 _TYPE_WIDTH = 70
 _VERSIONS = {"ptx": "ISA {}", "cubin": "ELF ABI {}", "hsaco": "code object v{}"}

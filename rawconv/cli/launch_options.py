@@ -8,7 +8,7 @@ import click
 from rawconv.cli import common
 from rawconv.tuning.timing import Timing
 from rawconv.verify import shell_values
-from rawconv.verify.report import LaunchReport
+from rawconv.verify.guard.report import LaunchReport
 
 Command = Callable[..., None]
 

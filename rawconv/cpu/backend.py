@@ -12,11 +12,11 @@ from typing import TypeVar
 import numpy as np
 
 from rawconv.abi.signature import Signature
-from rawconv.cpu.heap import Heap
-from rawconv.cpu.launch import run_grid, shared_bytes
-from rawconv.cpu.linker import LinkedKernel, Module
-from rawconv.cpu.special import MULTIPROCESSORS
-from rawconv.cpu.values import WARP
+from rawconv.cpu.machine.heap import Heap
+from rawconv.cpu.machine.values import WARP
+from rawconv.cpu.ptx.launch import run_grid, shared_bytes
+from rawconv.cpu.ptx.linker import LinkedKernel, Module
+from rawconv.cpu.ptx.special import MULTIPROCESSORS
 from rawconv.drivers.backend import Backend, DeviceInfo, FunctionInfo, LaunchConfig, PreparedLaunch
 from rawconv.errors import ArgumentError, DeviceError, LoadError, NoDeviceError
 from rawconv.objects.image import Image

@@ -2,7 +2,7 @@
 
 import math
 
-from rawconv.cpu.syntax import align_up
+from rawconv.cpu.ptx.syntax import align_up
 from rawconv.problems.base import Problem
 from rawconv.problems.conv import ConvProblem
 from rawconv.problems.shift import ShiftProblem

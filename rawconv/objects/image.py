@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rawconv.abi.mangled_types import with_mangled_types
+from rawconv.abi.c.mangled_types import with_mangled_types
 from rawconv.abi.signature import Signature
 
 Format = Literal["ptx", "cubin", "hsaco"]

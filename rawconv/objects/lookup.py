@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from rawconv.abi.mangled import demangled_name, without_template_arguments
 from rawconv.abi.signature import Signature
 from rawconv.errors import ArgumentError, LoadError
-from rawconv.objects.text import shortened
+from rawconv.text import shortened
 
 _SHOWN = 8
 _COMPARED_LENGTH = 200

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from rawconv.abi.signature import Signature
 from rawconv.errors import LoadError
-from rawconv.objects.text import shortened
+from rawconv.text import shortened
 
 
 def place(signature: Signature, layout: Sequence[tuple[int, int]]) -> Signature:

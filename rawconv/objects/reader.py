@@ -10,14 +10,16 @@ from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from rawconv.errors import ArgumentError, FormatError
-from rawconv.objects import archive, bundle, elf, fatbin, limits
-from rawconv.objects.binary import FileSource, Source
-from rawconv.objects.cubin import read_cubin
+from rawconv.objects import limits
+from rawconv.objects.formats import elf
+from rawconv.objects.formats.binary import FileSource, Source
+from rawconv.objects.formats.containers import archive, bundle, fatbin
+from rawconv.objects.formats.containers.part import Part
+from rawconv.objects.formats.cubin import read_cubin
+from rawconv.objects.formats.ptx import clean_ptx, may_be_ptx, read_ptx
+from rawconv.objects.formats.triton import with_triton_metadata
 from rawconv.objects.image import CodeObject, Image
-from rawconv.objects.part import Part
-from rawconv.objects.ptx import clean_ptx, may_be_ptx, read_ptx
-from rawconv.objects.text import printable
-from rawconv.objects.triton import with_triton_metadata
+from rawconv.text import printable
 
 Readable = str | os.PathLike[str] | bytes | bytearray | memoryview
 _Fetch = Callable[[], bytes | memoryview]
@@ -185,7 +187,7 @@ class _Walk:
         if is_elf and elf.machine_of(head) == elf.EM_CUDA:
             self._add(read_cubin(source[:]), context)
         elif is_elf and elf.machine_of(head) == elf.EM_AMDGPU:
-            from rawconv.objects.hsaco import read_hsaco
+            from rawconv.objects.formats.hsaco import read_hsaco
 
             self._add(read_hsaco(_whole(source)), context)
         elif is_elf or head.startswith(_WINDOWS_EXECUTABLE):
@@ -216,7 +218,7 @@ class _Walk:
             raise _PastLimitError(f"{self.unreadable[0]} (and over {limits.MAX_UNREADABLE} more unreadable, the limit)")
 
     def _visit_host(self, source: Source, context: _Context) -> None:
-        from rawconv.objects.host import Host
+        from rawconv.objects.formats.containers.host import Host
 
         host = Host(source)
         inside = _Context(context.path)

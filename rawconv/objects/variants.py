@@ -9,7 +9,7 @@ from rawconv.errors import ArgumentError, LoadError
 from rawconv.objects.image import CodeObject, Image
 from rawconv.objects.lookup import describe_missing, match_symbols
 from rawconv.objects.selection import best_images
-from rawconv.objects.text import shortened
+from rawconv.text import shortened
 
 _TARGET = re.compile(r"sm_\d{2,3}[af]?|gfx\d[\w-]+(:(xnack|sramecc)[+-])*")
 _INFORMATION = {"size only": 0, "object": 1, "mangled name": 2, "prototype": 3}

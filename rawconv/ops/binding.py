@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from rawconv.ops.family import Step
+from rawconv.kernels.family import Step
 
 Addresses = tuple[int, ...]
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rawconv.errors import ArgumentError
+from rawconv.kernels.family import Buffers
 from rawconv.ops.binding import Bindings
 from rawconv.ops.executable import Executable
-from rawconv.ops.family import Buffers
 from rawconv.ops.frameworks import Framework
 from rawconv.ops.plan import Workspaces
 from rawconv.ops.strides import Layout, dense_strides
@@ -37,7 +37,7 @@ class _Copy(NamedTuple):
 
 
 def _copier(device: Device, source: Layout, target: Layout) -> Bindings:
-    from rawconv.ops.portable.copy import copy_program
+    from rawconv.kernels.portable.copy import copy_program
 
     dtype = source.dtype.replace("float64", "fp64")
     program = copy_program(device, target.shape, source.strides, target.strides, dtype, target.dtype)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, get_args
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.errors import CompileError, ProblemError
-from rawconv.ops import families, sources
-from rawconv.ops.family import Algorithm, Buffers, Candidate, Config, Family, Program, Step
+from rawconv.kernels import families, sources
+from rawconv.kernels.family import Algorithm, Buffers, Candidate, Config, Family, Program, Step
 from rawconv.problems import fields
 from rawconv.problems.base import Problem
 from rawconv.problems.conv import ConvProblem

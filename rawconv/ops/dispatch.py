@@ -15,9 +15,9 @@ from rawconv.ops.frameworks import framework_of, layout_of
 from rawconv.ops.strides import Layout, memory_order
 from rawconv.problems.calls import refuse_flag
 from rawconv.problems.fields import INPUT_TYPES, listed, type_name
-from rawconv.runtime import foreign
 from rawconv.runtime.array import as_device_array, to_host
 from rawconv.runtime.device import Device
+from rawconv.runtime.interop import foreign
 from rawconv.runtime.streams import stream_handle
 
 _ARRAYS = (*INPUTS, "out")

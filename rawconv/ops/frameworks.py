@@ -12,9 +12,9 @@ import numpy as np
 from rawconv.errors import ArgumentError
 from rawconv.ops.strides import Layout, memory_order, short_type_name
 from rawconv.problems.fields import ITEM_SIZES, NUMPY_NAMES
-from rawconv.runtime import foreign
 from rawconv.runtime.array import DeviceArray, as_device_array
 from rawconv.runtime.device import Device
+from rawconv.runtime.interop import foreign
 from rawconv.runtime.pointers import ptr
 
 NO_CONTEXT = contextlib.nullcontext()

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from rawconv.abi.signature import Param
 from rawconv.abi.types import Pointer, Scalar
 from rawconv.errors import ArgumentError
+from rawconv.kernels.family import Buffers, Step
 from rawconv.ops import strides
 from rawconv.ops.binding import Addresses, Bindings
 from rawconv.ops.executable import Executable
-from rawconv.ops.family import Buffers, Step
 from rawconv.ops.frameworks import OURS, framework_of
 from rawconv.problems.fields import ITEM_SIZES, NUMPY_NAMES
 from rawconv.runtime.array import DeviceArray, as_device_array

@@ -5,9 +5,9 @@ from typing import Any
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.errors import ProblemError
+from rawconv.kernels.family import Config
 from rawconv.ops.choices import Choice, matching, offered, preferred, runnable
 from rawconv.ops.executable import Executable
-from rawconv.ops.family import Config
 from rawconv.ops.plan import Plan
 from rawconv.problems.base import Problem
 from rawconv.problems.fields import quote

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rawconv import reference, storage
-from rawconv.ops import sources
+from rawconv.kernels import sources
 from rawconv.ops.choices import Choice
 from rawconv.ops.executable import Executable
 from rawconv.ops.plan import Plan
@@ -36,7 +36,7 @@ def shortlist(found: Sequence[Choice], limit: int = _MOST_CANDIDATES) -> list[Ch
 @functools.cache
 def _code_version() -> str:
     """Changes with any kernel's source, or with the code that launches it."""
-    files = [*Path(__file__).parent.rglob("*.py")]
+    files = [path for module in (__file__, sources.__file__) for path in Path(module).parent.rglob("*.py")]
     files += [path for folder in ("ptx", "hsaco") for path in (sources.ROOT / folder / "src").rglob("*.*")]
     return storage.cache_key(*(path.read_bytes() for path in sorted(files) if path.is_file()))
 

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from rawconv import reference, storage
 from rawconv.errors import ArgumentError, Error, FormatError
+from rawconv.kernels.family import Config
 from rawconv.ops import limits, planner
-from rawconv.ops.family import Config
 from rawconv.ops.plan import Plan
 from rawconv.problems.base import Problem
 from rawconv.problems.fields import quote, type_name
@@ -25,7 +25,7 @@ from rawconv.reference.rounding import FORMATS, numpy_dtype, round_to
 from rawconv.runtime.device import Device
 from rawconv.tuning.timing import bench
 from rawconv.verify.compare import compare
-from rawconv.verify.comparison import Comparison
+from rawconv.verify.compare.comparison import Comparison
 
 Arrays = dict[str, NDArray[Any]]
 

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rawconv.abi import c_types, dtypes
-from rawconv.abi.refusal import Refusal, with_article
+from rawconv.abi import dtypes
+from rawconv.abi.c import type_names
+from rawconv.abi.packing.refusal import Refusal, with_article
 from rawconv.abi.spelling import spell
 from rawconv.abi.types import Array, Integer, Opaque, Pointer, Scalar, Type, Vector
 from rawconv.errors import ArgumentError
-from rawconv.runtime import foreign
 from rawconv.runtime.array import DeviceArray
-from rawconv.runtime.foreign import ArrayInfo
+from rawconv.runtime.interop import foreign
+from rawconv.runtime.interop.foreign import ArrayInfo
 from rawconv.runtime.pointers import ptr
 from rawconv.runtime.tensor_maps import TensorMap
 
@@ -102,7 +103,7 @@ def _check_layout(found: ArrayInfo, pointee: Type | None) -> None:
             expected = f"elements of {element.size} bytes, for {spell(element)}"
             advice = "Pass rc.ptr({name}) to waive this check, or declare the parameter as void*."
         raise Refusal(f"{with_article(str(found.dtype))} array", expected, advice)
-    needed = c_types.alignment(pointee)
+    needed = type_names.alignment(pointee)
     if needed and found.address % needed:
         raise Refusal(f"an array at {found.address:#x}", f"one aligned to {needed} bytes, for {spell(pointee)}")
 

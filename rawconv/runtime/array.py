@@ -11,9 +11,10 @@ import numpy as np
 import numpy.typing as npt
 
 from rawconv.abi import dtypes
-from rawconv.abi.refusal import mention
+from rawconv.abi.packing.refusal import mention
 from rawconv.errors import ArgumentError
-from rawconv.runtime import dlpack, foreign, shapes
+from rawconv.runtime import shapes
+from rawconv.runtime.interop import dlpack, foreign
 from rawconv.runtime.shapes import Shape
 from rawconv.runtime.streams import StreamLike, stream_handle
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rawconv import storage
-from rawconv.drivers import nvrtc
 from rawconv.drivers.backend import Compiled
+from rawconv.drivers.cuda import nvrtc
 from rawconv.errors import ArgumentError, CompileError, FormatError
 from rawconv.objects.image import CodeObject
 from rawconv.objects.reader import read
@@ -109,7 +109,7 @@ def _cached(
 ) -> Compiled:
     build: Callable[..., Compiled]
     if output == "hsaco":
-        from rawconv.drivers import hiprtc
+        from rawconv.drivers.hip import hiprtc
 
         build, identity = hiprtc.compile_source, f"hiprtc {hiprtc.version()}"
     else:

@@ -18,8 +18,9 @@ from rawconv.abi import dtypes
 from rawconv.drivers.backend import Backend, DeviceInfo
 from rawconv.errors import ArgumentError, DeviceError, OutOfMemoryError
 from rawconv.objects.image import CodeObject, Image
-from rawconv.runtime import discovery, foreign, memory
+from rawconv.runtime import discovery, memory
 from rawconv.runtime.array import DeviceArray, to_host
+from rawconv.runtime.interop import foreign
 from rawconv.runtime.module import Module
 from rawconv.runtime.resources import Resource
 from rawconv.runtime.shapes import Shape, check_shape

@@ -9,7 +9,7 @@ from rawconv.drivers.backend import Backend, DeviceInfo
 from rawconv.errors import ArgumentError, DeviceError, NoDeviceError
 
 GPU_KINDS = ("cuda", "hip")
-_MODULES = {"cuda": "rawconv.drivers.cuda", "hip": "rawconv.drivers.hip", "cpu": "rawconv.cpu.backend"}
+_MODULES = {"cuda": "rawconv.drivers.cuda.backend", "hip": "rawconv.drivers.hip.backend", "cpu": "rawconv.cpu.backend"}
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from rawconv.abi import c_types, scalars
-from rawconv.abi.packer import Encoder, Packer
+from rawconv.abi.c import type_names
+from rawconv.abi.packing import scalars
+from rawconv.abi.packing.packer import Encoder, Packer
 from rawconv.abi.types import Array, Integer, Opaque, Pointer, Scalar, Struct, TensorMapType, Type, Vector
-from rawconv.runtime import arguments, foreign, observers
+from rawconv.runtime import arguments, observers
 from rawconv.runtime.array import DeviceArray
+from rawconv.runtime.interop import foreign
 from rawconv.runtime.launcher import Launcher
 
 if TYPE_CHECKING:
@@ -188,7 +190,7 @@ def _recipe(kind: Type, device: "Device") -> _Recipe:
             recipe = _array_recipe("a#._tag is mark#", device.tag(element.dtype), element.dtype)
             if isinstance(pointee, Scalar):
                 return recipe
-            alignment = c_types.alignment(pointee)
+            alignment = type_names.alignment(pointee)
             ours = f"{recipe.ours} and not a#._address % {alignment}"
             return recipe._replace(ours=ours, check=recipe.check + _ALIGNED.format(alignment=alignment))
     elif isinstance(kind, Scalar | Integer) and (code := scalars.struct_code(kind)):

@@ -5,8 +5,8 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from rawconv.abi import prototype as prototypes
-from rawconv.abi.packer import Packer
+from rawconv.abi.c import prototype as prototypes
+from rawconv.abi.packing.packer import Packer
 from rawconv.abi.signature import Dim3, Param, Signature
 from rawconv.abi.spelling import declare
 from rawconv.abi.types import Integer, Opaque, Pointer

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from rawconv.abi.refusal import mention
+from rawconv.abi.packing.refusal import mention
 from rawconv.abi.signature import Dim3, Param
 from rawconv.drivers.backend import LaunchConfig
 from rawconv.errors import ArgumentError

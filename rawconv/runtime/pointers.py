@@ -3,10 +3,10 @@
 import ctypes
 from typing import Any
 
-from rawconv.abi.refusal import mention
-from rawconv.abi.scalars import as_integer
+from rawconv.abi.packing.refusal import mention
+from rawconv.abi.packing.scalars import as_integer
 from rawconv.errors import ArgumentError
-from rawconv.runtime import foreign
+from rawconv.runtime.interop import foreign
 
 _ADDRESS_SPACE = 2**64
 

@@ -3,7 +3,7 @@
 import sys
 import time
 
-from rawconv.objects.text import printable
+from rawconv.text import printable
 
 QUIET_SECONDS = 1.0  # a search that ends sooner says nothing, unless asked
 SECONDS_BETWEEN_LOG_LINES = 5.0

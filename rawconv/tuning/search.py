@@ -18,17 +18,19 @@ import numpy as np
 
 from rawconv import storage
 from rawconv.errors import ArgumentError, DeviceError, Error, KernelError, OutOfMemoryError, VerificationError
-from rawconv.objects.text import printable
 from rawconv.runtime.device import Device
+from rawconv.text import printable
 from rawconv.tuning import trials
 from rawconv.tuning.progress import Progress
 from rawconv.tuning.timing import Timing
 from rawconv.tuning.trials import Audition, Config, Trial
-from rawconv.verify import arguments, expectations, options, recording, roles, worker
-from rawconv.verify.arguments import Launchable
+from rawconv.verify import options, worker
+from rawconv.verify.case import arguments, recording, roles
+from rawconv.verify.case.arguments import Launchable
+from rawconv.verify.case.recording import Recording
+from rawconv.verify.case.roles import Selection
 from rawconv.verify.compare import is_expected, weakness
-from rawconv.verify.recording import Recording
-from rawconv.verify.roles import Selection
+from rawconv.verify.guard import expectations
 
 Space = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
 Arguments = Sequence[Any] | Callable[[Config], Sequence[Any]]

@@ -14,8 +14,9 @@ from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.device import Device
 from rawconv.runtime.streams import Stream
 from rawconv.tuning import clocks
-from rawconv.verify import arguments, options
-from rawconv.verify.arguments import Launchable
+from rawconv.verify import options
+from rawconv.verify.case import arguments
+from rawconv.verify.case.arguments import Launchable
 from rawconv.verify.worker import on_the_clock
 
 Method = Literal["auto", "graph", "events"]

@@ -11,11 +11,11 @@ from rawconv import storage
 from rawconv.runtime.device import Device
 from rawconv.runtime.kernel import Kernel
 from rawconv.tuning.timing import Timing, bench
-from rawconv.verify import checks, expectations
 from rawconv.verify.case import Case
-from rawconv.verify.expectations import Expectation, Tolerances
-from rawconv.verify.roles import Role
-from rawconv.verify.stage import Stage
+from rawconv.verify.case.roles import Role
+from rawconv.verify.case.stage import Stage
+from rawconv.verify.guard import checks, expectations
+from rawconv.verify.guard.expectations import Expectation, Tolerances
 
 Config = dict[str, Any]
 Status = Literal["ok", "wrong", "faulted", "skipped"]

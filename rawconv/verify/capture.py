@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from rawconv.errors import DeviceError
-from rawconv.verify import arguments, capture_file, options, recording
-from rawconv.verify.arguments import Launchable
+from rawconv.verify import capture_file, options
+from rawconv.verify.case import arguments, recording
+from rawconv.verify.case.arguments import Launchable
 
 
 def capture(

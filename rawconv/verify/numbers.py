@@ -50,8 +50,8 @@ def to_host(value: Any) -> Values:
         except ValueError as error:
             raise ArgumentError(f"cannot compare this {type(value).__name__}: {error}") from None
     else:
-        from rawconv.runtime import foreign
         from rawconv.runtime.array import as_device_array
+        from rawconv.runtime.interop import foreign
 
         on_device = foreign.describe(value) is not None
         array = as_device_array(value).numpy() if on_device else np.asarray(value)

@@ -11,11 +11,11 @@ from rawconv.objects.diff import diff
 from rawconv.objects.image import CodeObject, Image
 from rawconv.runtime.device import Device
 from rawconv.runtime.module import Module
-from rawconv.verify import capture_file, expectations, options, recording, roles
-from rawconv.verify.case import Case
+from rawconv.verify import capture_file, options
+from rawconv.verify.case import Case, recording, roles
 from rawconv.verify.compare import compare, failure
-from rawconv.verify.guard import Job
-from rawconv.verify.report import LaunchReport
+from rawconv.verify.guard import Job, expectations
+from rawconv.verify.guard.report import LaunchReport
 
 
 def replay(

@@ -15,12 +15,13 @@ import numpy as np
 from rawconv.abi import dtypes
 from rawconv.abi.types import Array, Integer, Pointer, Scalar, Struct, Type, Vector
 from rawconv.errors import ArgumentError, Error
-from rawconv.objects.text import printable
-from rawconv.runtime import foreign, observers, tensor_maps
+from rawconv.runtime import observers, tensor_maps
+from rawconv.runtime.interop import foreign
 from rawconv.runtime.observers import Launch
 from rawconv.runtime.pointers import ptr
-from rawconv.verify import arguments, capture_file, recording
-from rawconv.verify.case import TENSOR_MAP_SIZE
+from rawconv.text import printable
+from rawconv.verify import capture_file
+from rawconv.verify.case import TENSOR_MAP_SIZE, arguments, recording
 
 DEFAULT_CAPTURE_LIMIT = 100
 BYTES_SHOWN = 32

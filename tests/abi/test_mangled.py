@@ -4,8 +4,8 @@ import demangle
 import pytest
 
 import rawconv as rc
+from rawconv.abi.c.mangled_types import with_mangled_types
 from rawconv.abi.mangled import demangled_name
-from rawconv.abi.mangled_types import with_mangled_types
 from rawconv.abi.spelling import spell
 from rawconv.abi.types import Integer, Opaque, Scalar
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rawconv as rc
-from rawconv.abi import prototype
+from rawconv.abi.c import prototype
 from rawconv.abi.signature import Param, Signature
 from rawconv.abi.spelling import spell
 from rawconv.abi.types import Integer, Opaque, Pointer, Scalar

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import rawconv as rc
-from rawconv.ops import sources
-from rawconv.ops.family import Buffers
+from rawconv.kernels import sources
+from rawconv.kernels.family import Buffers
 from rawconv.storage import write_atomically
 from tests.amd import shipped
 from tests.amd.rig.backend import CARDS, emulated_device
 from tests.amd.rig.toolchain import TARGETS
-from tests.ops.checking import family_named, prebuilt_candidates
+from tests.kernels.checking import family_named, prebuilt_candidates
 
 PAGE = Path(__file__).parents[2] / "docs/amd.md"
 TABLE = re.compile(r"(?<=<!-- figures -->\n).*?(?=<!-- end of figures -->)", re.DOTALL)

@@ -5,9 +5,9 @@ import functools
 import numpy as np
 
 import rawconv as rc
-from rawconv.ops import sources
-from rawconv.ops.family import Buffers
-from tests.ops.checking import Case
+from rawconv.kernels import sources
+from rawconv.kernels.family import Buffers
+from tests.kernels.checking import Case
 
 OBJECTS = sorted((sources.ROOT / "hsaco").glob("*/*.hsaco"))
 TYPES = ("fp16", "bf16", "fp32", "int8")

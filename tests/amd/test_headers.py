@@ -7,7 +7,8 @@ import shutil
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from rawconv.drivers import hip_api, hiprtc
+from rawconv.drivers.hip import api as hip_api
+from rawconv.drivers.hip import hiprtc
 from tests.amd.rig import toolchain
 from tests.amd.rig.installation import installed, runtime_prefix
 

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from rawconv.drivers.backend import LaunchConfig
-from rawconv.ops import sources
+from rawconv.kernels import sources
 from tests.amd.rig import toolchain
 from tests.amd.rig.backend import InterpreterBackend
 from tests.amd.rig.installation import installed

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rawconv.drivers import hip_library
+from rawconv.drivers.hip import library as hip_library
 from tests.amd.rig import installation
 
 ROOT = Path(__file__).parents[2]

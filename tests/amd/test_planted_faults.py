@@ -7,12 +7,12 @@ import re
 import pytest
 
 import rawconv as rc
-from rawconv.ops import sources
+from rawconv.kernels import sources
 from rawconv.runtime.device import Device
 from tests.amd import shipped
 from tests.amd.isa.errors import UnknownInstruction
 from tests.amd.rig.backend import InterpreterBackend
-from tests.ops.checking import family_named, prebuilt_candidates
+from tests.kernels.checking import family_named, prebuilt_candidates
 from tools import build_objects
 
 S_BARRIER = {"gfx942": bytes.fromhex("00008abf"), "gfx1100": bytes.fromhex("0000bdbf")}

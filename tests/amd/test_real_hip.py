@@ -36,7 +36,7 @@ def test_the_back_ends_tests_with_two_gpus(tmp_path):
 
 
 def test_hiprtc_builds_the_shipped_sources(tmp_path):
-    chosen = ("tests/ops/portable/test_kernels.py", "-k", "expressions or sizes_compiled")
+    chosen = ("tests/kernels/portable/test_kernels.py", "-k", "expressions or sizes_compiled")
     output, passed, failed = on_the_rig(tmp_path, *chosen)
     assert passed and not failed and "skipped" not in output, output
 

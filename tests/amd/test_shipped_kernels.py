@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import rawconv as rc
-from rawconv.ops import sources
-from rawconv.ops.family import Buffers
-from rawconv.ops.portable import copy, targets
+from rawconv.kernels import sources
+from rawconv.kernels.family import Buffers
+from rawconv.kernels.portable import copy, targets
 from tests.amd import shipped
 from tests.amd.isa.loader import program_of
 from tests.amd.rig import toolchain
 from tests.amd.rig.backend import emulated_device
-from tests.ops.checking import prebuilt_candidates
+from tests.kernels.checking import prebuilt_candidates
 
 
 @functools.cache

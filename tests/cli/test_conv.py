@@ -9,7 +9,8 @@ from click.testing import CliRunner
 
 import rawconv as rc
 from rawconv.cli.main import main
-from rawconv.ops import limits, plan, sources, trial
+from rawconv.kernels import sources
+from rawconv.ops import limits, plan, trial
 from rawconv.problems import suites
 
 SMALL = "-n 1 -c 4 -k 4 --size 6x6 --filter 3"

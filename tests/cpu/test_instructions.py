@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from rawconv.cpu.instructions.families import names
+from rawconv.cpu.ptx.instructions.families import names
 from tests.cpu import recordings
 from tests.cpu.edge_values import columns
 from tests.cpu.instruction_cases import FAMILIES

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import rawconv as rc
-from rawconv.cpu.heap import Heap
-from rawconv.cpu.linker import LinkedKernel, Module
+from rawconv.cpu.machine.heap import Heap
+from rawconv.cpu.ptx.linker import LinkedKernel, Module
 
 ROOT = Path(__file__).parents[2]
 
@@ -60,7 +60,7 @@ def test_a_bad_operand_is_refused_at_load(cpu, line, cause):
 
 
 def test_a_large_modules_operands_are_checked_when_its_kernel_is_asked_for(cpu, monkeypatch):
-    monkeypatch.setattr("rawconv.cpu.linker._MOST_DECODED_AT_LOAD", 1)
+    monkeypatch.setattr("rawconv.cpu.ptx.linker._MOST_DECODED_AT_LOAD", 1)
     module = cpu.load(kernel_with("mov.u32 %r0, %clusterid.y;"))
     with pytest.raises(rc.LoadError, match=r"PTX line 8: %clusterid\.y is not declared"):
         module.kernel("only")

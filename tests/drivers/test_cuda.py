@@ -14,7 +14,10 @@ import numpy as np
 import pytest
 
 import rawconv as rc
-from rawconv.drivers import cuda, cuda_api, libraries, nvrtc
+from rawconv.drivers.cuda import api as cuda_api
+from rawconv.drivers.cuda import backend as cuda
+from rawconv.drivers.cuda import library as libraries
+from rawconv.drivers.cuda import nvrtc
 
 PTX = b""".version 8.4
 .target sm_80

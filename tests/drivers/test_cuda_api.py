@@ -6,8 +6,7 @@ import re
 import pytest
 from cuda.bindings import driver
 
-from rawconv.drivers import cuda_api as api
-from rawconv.drivers import nvrtc
+from rawconv.drivers.cuda import api, nvrtc
 
 ENUMS = [
     (api.Status, driver.CUresult, "CUDA_ERROR_"),

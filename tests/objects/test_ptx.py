@@ -2,7 +2,7 @@ import pytest
 
 import rawconv as rc
 from rawconv.abi.types import Integer, Opaque, Pointer, Scalar
-from rawconv.objects.ptx import read_ptx
+from rawconv.objects.formats.ptx import read_ptx
 from tests.objects import building
 from tests.objects.building import ptx_text
 

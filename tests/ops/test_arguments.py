@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import rawconv as rc
-from rawconv.ops.arguments import divisor
+from rawconv.kernels.arguments import divisor
 
 LARGEST = 2**31 - 1
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import rawconv as rc
-from rawconv.ops import choices, families, planner, sources
-from rawconv.ops.family import Candidate, Family, Source
+from rawconv.kernels import families, sources
+from rawconv.kernels.family import Candidate, Family, Source
+from rawconv.ops import choices, planner
 from rawconv.reference import data
 
 PROBLEM = rc.ConvProblem(1, 8, 8, (5, 5), (3, 3), layout="nhwc")

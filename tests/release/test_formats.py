@@ -9,8 +9,8 @@ from click.testing import CliRunner
 import rawconv as rc
 from rawconv import storage
 from rawconv.cli.main import main
-from rawconv.ops import sources
-from rawconv.ops.family import Source
+from rawconv.kernels import sources
+from rawconv.kernels.family import Source
 from rawconv.tuning import search
 
 ROOT = Path(__file__).parents[2]

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-OBJECTS = [str(ROOT / "ptx" / "portable_copy.ptx"), str(ROOT / "hsaco" / "gfx942" / "portable_copy.hsaco")]
+OBJECTS = [str(ROOT / "ptx" / "sm_80" / "portable_copy.ptx"), str(ROOT / "hsaco" / "gfx942" / "portable_copy.hsaco")]
 
 # The standard library and NumPy choose their own ways first. This imitates Windows only in what it lacks.
 WITHOUT_POSIX = """

@@ -7,8 +7,8 @@ import pytest
 
 PACKAGE = Path(__file__).parents[2] / "rawconv"
 LAYERS = [
-    *("errors", "storage", "host_memory", "abi", "objects", "problems", "reference", "drivers", "cpu", "runtime"),
-    *("verify", "tuning", "ops", "cli", "torch", "pytest_plugin", "__main__"),
+    *("errors", "storage", "host_memory", "text", "abi", "objects", "problems", "reference", "drivers", "cpu"),
+    *("runtime", "verify", "tuning", "kernels", "ops", "cli", "torch", "pytest_plugin", "__main__"),
 ]
 
 

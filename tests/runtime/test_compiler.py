@@ -6,7 +6,7 @@ import pytest
 
 import rawconv as rc
 from rawconv import storage
-from rawconv.drivers import nvrtc
+from rawconv.drivers.cuda import nvrtc
 
 VALUE = 'extern "C" __global__ void value(int* out) { *out = VALUE; }\n'
 

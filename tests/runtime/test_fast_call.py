@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rawconv as rc
-from rawconv.abi import prototype
+from rawconv.abi.c import prototype
 from rawconv.abi.signature import Param, Signature
 from rawconv.abi.types import Integer, Opaque, Pointer
 from rawconv.drivers.backend import FunctionInfo, PreparedLaunch

@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rawconv as rc
-from rawconv.verify import numbers, scan
+from rawconv.verify import numbers
+from rawconv.verify.compare import scan
 
 ML_FLOATS = [name for name in dir(ml_dtypes) if name.startswith(("float", "bfloat")) and name[-1:].isalnum()]
 FLOATS = ["float16", "float32", "float64", "longdouble", *(getattr(ml_dtypes, name) for name in ML_FLOATS)]

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import rawconv as rc
-from rawconv.verify import arguments, worker
+from rawconv.verify import worker
+from rawconv.verify.case import arguments
 from tests.verify import kernels
 from tests.verify.kernels import N, integers, launcher
 

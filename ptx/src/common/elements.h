@@ -7,7 +7,7 @@ namespace rc {
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 
-// A type chosen at run time. rawconv/ops/arguments.py has the same numbers.
+// A type chosen at run time. rawconv/kernels/arguments.py has the same numbers.
 enum ElementType : u32 { kF16, kBf16, kF32, kI8, kI32 };
 
 RC_DEVICE u32 size_of(u32 type) { return type == kI8 ? 1 : type == kF16 || type == kBf16 ? 2 : 4; }

@@ -5,7 +5,7 @@
 
 namespace rc {
 
-// rawconv/ops/arguments.py has the same numbers.
+// rawconv/kernels/arguments.py has the same numbers.
 enum Activation : u32 { kIdentity, kRelu, kSilu, kGelu };
 
 constexpr f32 kLog2E = 1.44269504f;

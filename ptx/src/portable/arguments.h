@@ -68,7 +68,7 @@ struct ConvShape {
   Output output;
 };
 
-// rawconv/ops/tables.py builds these, and says what they hold.
+// rawconv/kernels/tables.py builds these, and says what they hold.
 struct Tables {
   const long long* steps;
   const unsigned long long* masks;

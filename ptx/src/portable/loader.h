@@ -15,7 +15,7 @@
 
 namespace rc {
 
-// rawconv/ops/portable/layouts.py has the same numbers.
+// rawconv/kernels/portable/layouts.py has the same numbers.
 enum Pattern : u32 {
   kElements,  // one element a load: any layout
   kWords,     // 4 bytes of depth a load

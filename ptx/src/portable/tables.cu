@@ -1,5 +1,5 @@
 // Implicit GEMM that knows nothing of filters or padding: the host's tables give each pointer's step from one tile to
-// the next, and one bit for each element that lies inside the image. rawconv/ops/tables.py builds them.
+// the next, and one bit for each element that lies inside the image. rawconv/kernels/tables.py builds them.
 #include "portable/product.h"
 
 namespace rc {

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import rawconv as rc
-from rawconv.drivers import hip_api
 from rawconv.drivers.backend import LaunchConfig
+from rawconv.drivers.hip import api as hip_api
 from tests.amd import shipped
-from tests.ops.checking import prebuilt_candidates
+from tests.kernels.checking import prebuilt_candidates
 
 SOURCE = """
 extern "C" __global__ void sizes(unsigned* out, unsigned char extra) {

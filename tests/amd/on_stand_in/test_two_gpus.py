@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import rawconv as rc
-from rawconv.drivers import hip, hip_api
+from rawconv.drivers.hip import api as hip_api
+from rawconv.drivers.hip import backend as hip
 
 SOURCE = 'extern "C" __global__ void mark(int* x, int value) { *x = value; }'
 

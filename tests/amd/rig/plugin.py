@@ -15,7 +15,7 @@ def stand_in():
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     """A test fails if the interpreter did, even where it never looked at the kernel's result."""
-    from rawconv.drivers import hip_api
+    from rawconv.drivers.hip import api as hip_api
 
     try:
         return (yield)

@@ -1,0 +1,1 @@
+"""C and C++ declarations, as parameter types."""

@@ -1,0 +1,1 @@
+"""What the emulators share: memory, faults and races."""

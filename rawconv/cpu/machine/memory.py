@@ -1,0 +1,218 @@
+"""The state spaces as a batch of blocks sees them. Every access is checked here."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rawconv.cpu.machine.faults import Fault
+from rawconv.cpu.machine.heap import LARGEST_ACCESS, Allocation, Heap, Region
+from rawconv.cpu.machine.races import RaceDetector, Touch, chunks_between
+from rawconv.cpu.machine.values import S64, U8, U64, Mask, Shape, Value, any_set, both, first_set, spread, value_at
+from rawconv.cpu.ptx.syntax import align_up
+
+# Where the spaces appear among generic addresses: above any that the host hands out. Global and constant addresses
+# are generic ones already.
+WINDOW_SHIFT = 56
+WINDOWS = {"shared": 0x71 << WINDOW_SHIFT, "local": 0x72 << WINDOW_SHIFT, "param": 0x73 << WINDOW_SHIFT}
+_WINDOW_SPACES = {start >> WINDOW_SHIFT: space for space, start in WINDOWS.items()}
+
+_OWNERS = {"shared": "the block has", "local": "the thread has", "param": "the read-only arguments are"}
+_FRESH_BYTE = 0xFF  # a NaN in every float type
+_MOST_SPANS = 24
+
+
+class Access(NamedTuple):
+    """What is known of an access before the kernel runs."""
+
+    space: str  # "generic" if the instruction names none
+    offset: int
+    size: int
+    verb: str  # "read", "write" or "atomic update"
+    line: int
+    synchronizing: bool = False  # volatile, or with a memory order: exempt from the race check
+
+
+class Piece(NamedTuple):
+    """The threads whose access falls in one region."""
+
+    region: Region
+    cell: Value  # the offset over the access's size; in range for inactive threads too
+    mask: Mask
+    low: int
+    end: int
+
+    def flat_cell(self, size: int) -> Value:
+        """The index into all the region's copies, laid end to end."""
+        region = self.region
+        if region.owners is None:
+            return self.cell
+        return self.cell + region.owners * (region.data.shape[1] // size)
+
+    def touch(self, access: Access) -> Touch:
+        return Touch(self.cell, access.size, self.mask, chunks_between(self.low, self.end), access.line)
+
+
+class _Span:
+    """The extremes of an address register. Unrolled code uses one register with many offsets, so they are kept."""
+
+    def __init__(self, address: Value) -> None:
+        self.address = address  # also keeps its id from being reused
+        self._cells: dict[int, Value] = {}
+        if address.ndim == 0:
+            self.signed = np.int64(int(address) & (1 << 63) - 1)
+            self.low = self.high = self.bits = int(address)
+        else:
+            self.signed = address.view(S64) if address.itemsize == 8 else address.astype(S64)
+            flat = address.ravel()
+            self.low, self.high = int(flat[flat.argmin()]), int(flat[flat.argmax()])
+            self.bits = int(np.bitwise_or.reduce(flat))
+
+    def cells(self, size: int) -> Value:
+        if size not in self._cells:
+            self._cells[size] = self.signed >> size.bit_length() - 1
+        return self._cells[size]
+
+
+class Memory:
+    def __init__(self, heap: Heap, shape: Shape, sizes: dict[str, int], arguments: bytes, check_races: bool) -> None:
+        self.heap = heap
+        self.shape = shape
+        self.sizes = {**sizes, "param": len(arguments)}
+        self._arguments = arguments
+        self._regions: dict[str, Region] = {}
+        self._spans: dict[int, _Span] = {}
+        shared_bytes = align_up(sizes["shared"], LARGEST_ACCESS)
+        self.races = RaceDetector(shape, shared_bytes) if check_races and shared_bytes else None
+
+    def load(self, access: Access, base: Value, mask: Mask) -> Value:
+        """One cell for each thread."""
+        result = None
+        for piece in self.resolve(access, base, mask):
+            if self.races and piece.region.space == "shared" and not access.synchronizing:
+                self.races.read(piece.touch(access))
+            cells = self._gather(piece, access.size)
+            result = cells if result is None else np.where(piece.mask, cells, result)  # type: ignore[arg-type]
+        return result
+
+    def store(self, access: Access, base: Value, cells: Value, mask: Mask) -> None:
+        for piece in self.resolve(access, base, mask):
+            self.store_piece(access, piece, cells)
+
+    def store_piece(self, access: Access, piece: Piece, cells: Value, *, asynchronous: bool = False) -> None:
+        size = access.size
+        if self.races and piece.region.space == "shared" and not access.synchronizing:
+            self.races.write(piece.touch(access), cells, lambda: self._gather(piece, size), asynchronous=asynchronous)
+        index = piece.flat_cell(size)
+        memory = piece.region.cells(size).reshape(-1)
+        if piece.mask is None:
+            shape = np.broadcast(index, cells).shape
+            memory[spread(index, shape)] = cells
+        else:
+            shape = np.broadcast(index, cells, piece.mask).shape
+            active = spread(piece.mask, shape)
+            memory[spread(index, shape)[active]] = spread(cells, shape)[active]
+
+    def resolve(self, access: Access, base: Value, mask: Mask) -> list[Piece]:
+        """Where each active thread's access falls. Raises a Fault if one falls nowhere."""
+        span = self._spans.get(id(base))
+        if span is None:
+            if len(self._spans) > _MOST_SPANS:
+                self._spans.clear()
+            span = self._spans[id(base)] = _Span(base.view(f"u{base.itemsize}") if base.dtype.kind != "u" else base)
+            span.address = base
+        if piece := self._within_one_region(access, span, access.offset, mask):
+            return [piece]
+        unsigned = base.view(f"u{base.itemsize}")
+        address = (unsigned + unsigned.dtype.type(access.offset % (1 << 8 * base.itemsize))).astype(U64)
+        return self._resolve_apart(access, address, np.ones((1, 1), bool) if mask is None else mask)
+
+    def _within_one_region(self, access: Access, span: _Span, offset: int, mask: Mask) -> Piece | None:
+        size = access.size
+        region, start = self._region_at(access, span.low + offset)
+        shift = offset - start
+        if region is None or (span.bits | offset) & (size - 1):
+            return None
+        low, end = span.low + shift, span.high + shift + size
+        if low < 0 or end > region.size:
+            return None
+        return Piece(region, span.cells(size) + shift // size if shift else span.cells(size), mask, low, end)
+
+    def _resolve_apart(self, access: Access, address: Value, remaining: Value) -> list[Piece]:
+        """The slow way: inactive threads hold wild addresses, or threads reach different regions, or one is wrong."""
+        misaligned = remaining & (address & (access.size - 1) != 0)
+        if any_set(misaligned):
+            raise self._fault(access, address, first_set(misaligned), "misaligned")
+        pieces = []
+        while any_set(remaining):
+            where = first_set(remaining)
+            first = value_at(address, where)
+            region, start = self._region_at(access, int(first))
+            if region is None or not start <= int(first) <= start + region.size - access.size:
+                raise self._fault(access, address, where, "out-of-bounds")
+            inside = both(remaining, address - np.uint64(start) <= region.size - access.size)
+            piece = self._within_one_region(access, _Span(np.where(inside, address, first)), 0, inside)
+            assert piece is not None
+            pieces.append(piece)
+            remaining = remaining & ~inside
+        return pieces
+
+    def _region_at(self, access: Access, address: int) -> tuple[Region | None, int]:
+        """The region that the address points to, and the address of its first byte."""
+        space, start = access.space, 0
+        if space == "generic":
+            space = _WINDOW_SPACES.get(address >> WINDOW_SHIFT, "global")
+            start = WINDOWS.get(space, 0)
+        if space in WINDOWS:
+            if space == "param" and access.verb != "read":
+                return None, 0
+            return self._regions.get(space) or self._create(space), start
+        allocation = self.heap.find(address)
+        if allocation is None or (allocation.read_only and access.verb != "read"):
+            return None, 0
+        return allocation, allocation.start
+
+    def _create(self, space: str) -> Region:
+        blocks, threads = self.shape
+        size = self.sizes[space]
+        padded = align_up(size, LARGEST_ACCESS)
+        if space == "param":
+            data, owners = np.frombuffer(self._arguments.ljust(padded, b"\0"), U8)[None], None
+        else:
+            copies = (blocks, 1 if space == "shared" else threads)
+            owners = np.arange(copies[0] * copies[1]).reshape(copies)
+            data = np.full((owners.size, padded), _FRESH_BYTE, U8)
+        region = self._regions[space] = Region(space, 0, size, data, owners)
+        return region
+
+    def _gather(self, piece: Piece, size: int) -> Value:
+        region, cell = piece.region, piece.cell
+        cells = region.cells(size)
+        if region.owners is None or len(cells) == 1:
+            return cells[0].take(cell)
+        if cell.ndim == 0:
+            return cells[:, cell].reshape(region.owners.shape).copy()
+        if region.space == "shared" and len(cell) == 1:
+            return cells.take(cell[0], axis=1)
+        return cells.take(piece.flat_cell(size))
+
+    def _fault(self, access: Access, addresses: Value, where: tuple[int, int], problem: str) -> Fault:
+        address, space = int(value_at(addresses, where)), access.space
+        if space == "generic":
+            # An address just below a window is an underrun of that window.
+            space = _WINDOW_SPACES.get((address + (1 << WINDOW_SHIFT - 1)) >> WINDOW_SHIFT, "global")
+            address -= WINDOWS.get(space, 0)
+        action = f"{access.verb} of {access.size} byte{'s' if access.size > 1 else ''}"
+        if space in WINDOWS:
+            address = (address + (1 << 31)) % (1 << 32) - (1 << 31)
+            detail = f"; {_OWNERS[space]} {self.sizes[space]} bytes" if problem != "misaligned" else ""
+            return Fault(f"{problem} {action} at {space} address {address}{detail}", where)
+        return Fault(_describe(problem, action, address, self.heap.around(address)), where, address=address)
+
+
+def _describe(problem: str, action: str, address: int, allocation: Allocation | None) -> str:
+    if allocation and allocation.distance(address) == 0 and problem != "misaligned":
+        if allocation.freed:
+            return f"{action} in freed memory at {address:#x}"
+        if allocation.read_only and not action.startswith("read"):
+            return f"{action} in constant memory at {address:#x}"
+    return f"{problem} {action} at {address:#x}"

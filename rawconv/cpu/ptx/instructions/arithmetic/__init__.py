@@ -1,0 +1,1 @@
+"""Instructions that are functions of registers."""

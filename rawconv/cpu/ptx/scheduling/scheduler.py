@@ -1,0 +1,242 @@
+"""Run a batch of blocks to its end: split threads at branches, merge them where their paths meet."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rawconv.cpu.machine.faults import Fault
+from rawconv.cpu.machine.values import Value, ballot, first_set
+from rawconv.cpu.ptx.batch import Batch, Registers
+from rawconv.cpu.ptx.instructions.control import Barrier, Branch, Call, Exit, Return, Switch, WarpBarrier
+from rawconv.cpu.ptx.linker import LinkedKernel
+from rawconv.cpu.ptx.scheduling.barriers import Barriers
+from rawconv.cpu.ptx.scheduling.groups import Caller, Group
+from rawconv.cpu.ptx.scheduling.rendezvous import meet
+from rawconv.cpu.ptx.special import SPECIAL_REGISTERS
+from rawconv.cpu.ptx.syntax import Instruction, Name, Register, Variable
+from rawconv.cpu.ptx.system_calls import SYSTEM_CALLS
+from rawconv.cpu.ptx.translation.program import Block, Program
+
+_TURNS_BEFORE_YIELDING = 4  # of a loop that may be waiting for another thread
+_DEEPEST_CALL = 256
+
+Place = tuple[int, ...]
+
+
+class Scheduler:
+    def __init__(self, kernel: LinkedKernel, batch: Batch) -> None:
+        self._kernel = kernel
+        self._batch = batch
+        self._barriers = Barriers(batch)
+        self._ready: dict[Place, Group] = {}
+        self._gathering: dict[Place, Group] = {}  # they wait for the rest of their warp
+        self._yielded: list[Group] = []
+        self._specials: dict[str, Value] = {}
+        self._endings: dict[type, Callable[[Group, Any], Block | None]] = {
+            Branch: self._branch,
+            Switch: self._switch,
+            Call: self._call,
+            Return: self._return,
+            Exit: self._exit,
+            Barrier: self._barrier,
+            WarpBarrier: self._warp_barrier,
+        }
+        self.stopped_at: Instruction | None = None  # where an exception, an interrupt included, found it
+
+    def run(self) -> None:
+        program = self._kernel.program
+        self._enqueue(Group(self._batch, self._batch.alive, program, self._enter(program, 0, {})))
+        while self._ready or self._wake():
+            self._advance(self._ready.pop(min(self._ready)))
+        if not self._alone():
+            raise self._barriers.deadlock(list(self._gathering.values()))
+
+    def _wake(self) -> bool:
+        """When nothing else can run: pair off the shuffles that wait in different places, and resume polling."""
+        if len(self._gathering) > 1:
+            done, held = meet(list(self._gathering.values()))
+            self._gathering = {group.place: group for group in held}
+            self._resume(done)
+        yielded, self._yielded = self._yielded, []
+        for group in yielded:
+            self._enqueue(group)
+        return bool(self._ready)
+
+    def _alone(self) -> bool:
+        """Whether the running group holds every living thread."""
+        barriers = self._barriers
+        return not (self._ready or self._gathering or self._yielded or barriers.waiters or barriers.warp_waiters)
+
+    def _enqueue(self, group: Group) -> None:
+        place = group.place
+        for waiting in (self._ready, self._gathering):
+            if other := waiting.pop(place, None):
+                other.absorb(group)
+                group = other
+        self._ready[place] = group
+
+    def _advance(self, group: Group) -> None:
+        """Run a group for as long as it is the earliest."""
+        if self._alone():
+            group.mask = self._batch.alive  # the same threads, often in a smaller shape
+        block, step = group.block, None
+        try:
+            while True:
+                step = None
+                if block.members and not self._alone() and not self._gather(group):
+                    return
+                registers = group.registers
+                for step in block.steps:
+                    step(registers, group)
+                step = None
+                ending = block.ending
+                following = self._endings[type(ending)](group, ending) if ending else block.successors[0]
+                if following is None:
+                    return
+                group.block = following
+                if block.node.polls and self._yields(group):
+                    return
+                if self._gathering or (self._ready and min(self._ready) <= group.place):
+                    self._enqueue(group)
+                    return
+                block = following
+        except BaseException:
+            self.stopped_at = block.instructions[block.steps.index(step)] if step else _last_instruction(block)
+            raise
+
+    def _yields(self, group: Group) -> bool:
+        group.turns += 1
+        if group.turns % _TURNS_BEFORE_YIELDING or self._alone():
+            return False
+        self._yielded.append(group)
+        return True
+
+    def _gather(self, group: Group) -> bool:
+        """Hold back the lanes whose partners are elsewhere. True if all may go on."""
+        assert group.block.members is not None
+        alive = self._batch.alive
+        absent = ballot(~group.active if alive is None else alive & ~group.active, self._batch.threads)
+        complete, held = group.divide(group.block.members(group.registers) & absent == 0)
+        if held:
+            self._gathering[held.place] = held
+        return complete is not None
+
+    def _branch(self, group: Group, branch: Branch) -> Block:
+        target, following = group.block.successors
+        condition = branch.taken(group.registers)
+        if condition.ndim == 0:
+            return target if condition else following
+        taken, others = group.divide(condition)
+        if taken and others:
+            others.block = following
+            self._enqueue(others)
+        return target if taken else following
+
+    def _switch(self, group: Group, switch: Switch) -> None:
+        targets = group.block.successors
+        for index, part in list(group.divide_by(switch.index(group.registers))):
+            if index >= len(targets):
+                raise Fault(f"branch to entry {index} of a table of {len(targets)}", first_set(part.active))
+            part.block = targets[index]
+            self._enqueue(part)
+
+    def _exit(self, group: Group, ending: Exit) -> None:
+        if self._alone():
+            return
+        alive = self._batch.alive
+        self._batch.alive = ~group.active if alive is None else alive & ~group.active
+        gathering, self._gathering = self._gathering, {}
+        for waiting in gathering.values():
+            self._enqueue(waiting)
+        self._resume(self._barriers.release())
+
+    def _barrier(self, group: Group, barrier: Barrier) -> Block | None:
+        if barrier.count is None and barrier.waits and self._alone() and barrier.number(group.registers).ndim == 0:
+            self._barriers.pass_together(group, barrier)
+            return group.block.successors[0]
+        self._resume(self._barriers.arrive(group, barrier))
+        return None
+
+    def _warp_barrier(self, group: Group, barrier: WarpBarrier) -> Block | None:
+        if self._alone():
+            if races := self._batch.memory.races:
+                races.synchronize_warps(None)
+            return group.block.successors[0]
+        self._barriers.warp_waiters.append((group, barrier))
+        self._resume(self._barriers.release())
+        return None
+
+    def _resume(self, groups: list[Group]) -> None:
+        for group in groups:
+            group.block = group.block.successors[0]
+            self._enqueue(group)
+
+    def _enter(self, program: Program, frame: int, passed: dict[Variable | Register, Value]) -> Registers:
+        """A function's registers as it starts."""
+        layout = program.layout
+        registers = layout.initial.copy()
+        for symbol, slot in layout.symbols.items():
+            if isinstance(symbol, Name) and symbol.text in SPECIAL_REGISTERS:
+                if symbol.text not in self._specials:
+                    self._specials[symbol.text] = SPECIAL_REGISTERS[symbol.text](self._batch)
+                registers[slot] = self._specials[symbol.text]
+            elif isinstance(symbol, Variable) and symbol in passed:
+                registers[slot] = passed[symbol]
+            elif isinstance(symbol, Variable) and symbol in program.frame_offsets:
+                registers[slot] = np.uint64(frame + program.frame_offsets[symbol])
+            else:
+                registers[slot] = np.uint64(self._kernel.addresses[symbol])
+        for param, value in passed.items():
+            if isinstance(param, Register):
+                registers[layout.slots[param]] = value
+        return registers
+
+    def _call(self, group: Group, call: Call) -> None:
+        if isinstance(call.callee, str):
+            self._call_function(group, call, call.callee)
+            return
+        for address, part in list(group.divide_by(call.callee(group.registers))):
+            if address not in self._kernel.functions_by_address:
+                raise Fault(f"call through a pointer, {address:#x}, that is no function's", first_set(part.active))
+            self._call_function(part, call, self._kernel.functions_by_address[address])
+
+    def _call_function(self, group: Group, call: Call, name: str) -> None:
+        arguments = [read(group.registers) for read in call.arguments]
+        results = [read(group.registers) for read in call.result_addresses]
+        if name not in self._kernel.programs:
+            SYSTEM_CALLS[name](group, arguments, results)
+            self._resume([group])
+            return
+        callee = self._kernel.programs[name]
+        frame = group.frame + group.program.frame_size
+        if frame + callee.frame_size > self._kernel.stack_size or len(group.callers) >= _DEEPEST_CALL:
+            raise Fault(f"stack overflow, {len(group.callers) + 1} calls deep", first_set(group.active))
+        returned = [result for result in callee.function.results if isinstance(result, Variable)]
+        if (len(arguments), len(results)) != (len(callee.function.params), len(returned)):
+            raise Fault(f"call of {name} with the wrong number of arguments", first_set(group.active))
+        passed = dict(zip([*callee.function.params, *returned], [*arguments, *results], strict=True))
+        group.callers += (Caller(group.program, group.block, group.registers, group.frame),)
+        group.path += (group.block.rank, callee.serial)
+        group.program, group.block, group.frame = callee, callee.blocks[0], frame
+        group.registers = self._enter(callee, frame, passed)
+        self._enqueue(group)
+
+    def _return(self, group: Group, ending: Return) -> Block:
+        caller, callee = group.callers[-1], group.program
+        call = caller.block.ending
+        assert isinstance(call, Call)
+        registers = caller.registers.copy()  # other groups may return to the same caller
+        results = [result for result in callee.function.results if isinstance(result, Register)]
+        for slot, result in zip(call.result_slots, results, strict=False):
+            registers[slot] = group.registers[callee.layout.slots[result]]
+        group.program, group.registers, group.frame = caller.program, registers, caller.frame
+        group.callers, group.path = group.callers[:-1], group.path[:-2]
+        return caller.block.successors[0]
+
+
+def _last_instruction(block: Block) -> Instruction | None:
+    for candidate in (block, *block.successors):
+        if candidate.node.code:
+            return candidate.node.code[-1].instruction
+    return None

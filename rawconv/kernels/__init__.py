@@ -1,0 +1,1 @@
+"""The kernel families. They never import the planner."""

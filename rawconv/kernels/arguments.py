@@ -1,0 +1,58 @@
+"""The host side of ptx/src/common: values for the structs that kernels take."""
+
+from typing import Any
+
+from rawconv.errors import ProblemError
+from rawconv.kernels.family import Buffers
+from rawconv.problems.conv import ConvProblem
+from rawconv.runtime.pointers import ptr
+
+ELEMENT_TYPES = {"fp16": 0, "bf16": 1, "fp32": 2, "int8": 3, "int32": 4}
+ELEMENT_SIZES = {"fp16": 2, "bf16": 2, "fp32": 4, "tf32": 4, "int8": 1, "int32": 4}
+C_TYPES = {"fp16": "f16", "bf16": "bf16", "fp32": "f32", "tf32": "f32", "int8": "i8", "int32": "i32"}
+ACTIVATIONS = {None: 0, "relu": 1, "silu": 2, "gelu": 3}
+INDEX_LIMIT = 2**31  # what a Divisor can divide is below this
+
+
+def ceil_div(number: int, by: int) -> int:
+    return -(-number // by)
+
+
+def round_up(number: int, to: int) -> int:
+    return ceil_div(number, to) * to
+
+
+def divisor(value: int) -> dict[str, int]:
+    """A `Divisor`: n // value == (mulhi(n, multiplier) + n) >> shift for every n under 2^31."""
+    if not 1 <= value <= INDEX_LIMIT:
+        raise ProblemError(f"an extent of {value} is outside the kernels' range, 1 to 2^31")
+    shift = (value - 1).bit_length()
+    return {"value": value, "multiplier": (((1 << shift) - value) << 32) // value + 1, "shift": shift}
+
+
+def pointer(address: int) -> Any:
+    """A pointer argument or field; null for address 0."""
+    return ptr(address) if address else None
+
+
+def plain_epilogue(out_dtype: str) -> dict[str, Any]:
+    """An `Epilogue` that only rounds."""
+    return {
+        "bias": None,
+        "scale": None,
+        "activation": 0,
+        "out_type": ELEMENT_TYPES[out_dtype],
+        "ties_away": 0,
+        "plain": 1,
+    }
+
+
+def epilogue(problem: ConvProblem, buffers: Buffers) -> dict[str, Any]:
+    """The `Epilogue` of a convolution."""
+    return plain_epilogue(str(problem.out_dtype)) | {
+        "bias": pointer(buffers.bias),
+        "scale": pointer(buffers.scale),
+        "activation": ACTIVATIONS[problem.activation],
+        "ties_away": int(problem.rounding == "away"),
+        "plain": int(not (problem.bias or problem.scaled or problem.activation)),
+    }

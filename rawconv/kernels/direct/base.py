@@ -1,0 +1,201 @@
+"""What the direct families share: each lays a problem out in several ways, and the cost model ranks them."""
+
+import hashlib
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import ClassVar
+
+from rawconv.drivers.backend import DeviceInfo
+from rawconv.errors import ProblemError
+from rawconv.kernels import arguments, sources
+from rawconv.kernels.direct.cost import Work, estimate_us
+from rawconv.kernels.direct.shape import Shape, sample_bytes, shape_of
+from rawconv.kernels.family import Buffers, Candidate, Config, Family, Program, Source, Step
+from rawconv.problems.conv import ConvProblem
+from rawconv.runtime.device import Device
+
+CHUNK = 16  # bytes in the widest access, and so the tensors' alignment
+SHIPPED_TYPES = ("fp16", "bf16")
+_OLDEST_SM = 80
+_OVERLAP_SM = 90  # the first whose launches can overlap
+_OFFSET_LIMIT = 2**30  # half of what offsets hold, since tiles overhang the tensors
+_OFFERED = 10  # candidates that need a compiler; a few that do not are offered besides
+_OFFERED_PREBUILT = 3
+_COMPILED_ACTIVATIONS = {"silu": "kSilu", "gelu": "kGelu"}
+
+
+class By(int):
+    """A tiling's field that the kernel divides by."""
+
+
+Tiling = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What is compiled into a kernel, sizes aside."""
+
+    file: str
+    tag: str  # spells `defines` out, for the object's name
+    defines: tuple[tuple[str, int | str], ...]
+
+    def source(self, dtype: str, out_dtype: str, activation: str | None = None, ties_away: bool = False) -> Source:
+        """`dtype` may be "tf32"."""
+        compiled_activation = _COMPILED_ACTIVATIONS.get(activation or "")
+        words = ["direct", self.file, dtype]
+        words += [f"to_{out_dtype}"] * (arguments.C_TYPES[dtype] != arguments.C_TYPES[out_dtype])
+        words += [str(activation)] * bool(compiled_activation) + ["away"] * ties_away + [self.tag]
+        defines = (
+            ("IN_TYPE", arguments.C_TYPES[dtype]),
+            ("OUT_TYPE", arguments.C_TYPES[out_dtype]),
+            ("SPLIT_FP32", int(dtype == "fp32")),
+            ("ACTIVATION", compiled_activation or "kIdentity"),
+            ("TIES_AWAY", int(ties_away)),
+        )
+        return Source("_".join(words), f"direct/{self.file}.cu", f"sm_{_OLDEST_SM}", defines + self.defines)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One way to run a problem, in full."""
+
+    config: Config
+    variant: Variant
+    shape: Shape
+    tiling: Tiling
+    count: int  # of tiles or images: the one size that is never compiled in
+    grid: tuple[int, int]
+    threads: int
+    shared: int
+    work: Work
+
+
+class DirectFamily(Family[ConvProblem]):
+    algorithm = "direct"
+    problem_type = ConvProblem
+    tiling_struct: ClassVar[str]
+
+    @abstractmethod
+    def shape_refusal(self, problem: ConvProblem, shape: Shape) -> str | None:
+        """Why the design does not suit the problem."""
+
+    @abstractmethod
+    def layouts(self, problem: ConvProblem, shape: Shape, info: DeviceInfo) -> Iterator[Layout]:
+        """Every way to run it, whether or not the device has room."""
+
+    def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
+        if sources.sm_number(info) < _OLDEST_SM:
+            return f"it needs an NVIDIA GPU of sm_{_OLDEST_SM} or later"
+        if problem.has_ops or problem.vector > 1 or problem.filter_layout:
+            return "it takes no C expressions, vectorised channels or crsk filters"
+        if sample_bytes(problem) >= _OFFSET_LIMIT:
+            return "a sample or the weights take 1 GiB or more"
+        if problem.n * problem.groups >= _OFFSET_LIMIT:
+            return "it has 2^30 samples and groups or more"
+        if reason := self.shape_refusal(problem, shape_of(problem)):
+            return reason
+        if not self.fitting(problem, info):
+            return "no tile of it fits the device"
+        return None
+
+    def candidates(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Candidate]:
+        room = {True: _OFFERED_PREBUILT, False: _OFFERED}
+        can_overlap = sources.sm_number(info) >= _OVERLAP_SM
+        offered = []
+        for layout in self.fitting(problem, info):
+            general = None if layout.config["specialize"] else self.source_of(problem, layout, info)
+            overlaps = _overlaps(general) if general else can_overlap
+            offered.append((estimate_us(layout.work, info, overlaps, general is None), layout, general in self.shipped))
+        candidates = []
+        for estimate, layout, ships in sorted(offered, key=lambda offer: offer[0]):
+            if room[ships]:
+                room[ships] -= 1
+                candidates.append(Candidate(layout.config, estimate, (self.source_of(problem, layout, info),), CHUNK))
+        return candidates
+
+    def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
+        wanted = {name: value for name, value in config.items() if name != "family"}
+        layout = next((layout for layout in self.fitting(problem, device.info) if layout.config == wanted), None)
+        if layout is None:
+            raise ProblemError(f"{self.name} has no configuration {wanted} for {problem.label}")
+        return self.program(problem, device, layout)
+
+    def program(self, problem: ConvProblem, device: Device, layout: Layout) -> Program:
+        source = self.source_of(problem, layout, device.info)
+        prototype = (
+            sources.declarations("common/arguments.h", "direct/arguments.h")
+            + "const void* x, const void* w, void* y, Epilogue epilogue, unsigned count, Shape shape, "
+            + f"{self.tiling_struct} tiling"
+        )
+        kernel = sources.load(device, source, prototype)
+        launcher = kernel.launcher(layout.grid, layout.threads, layout.shared, overlap=_overlaps(source))
+        sizes = (layout.count, layout.shape._asdict(), _tiling_fields(layout.tiling))
+
+        def bind(buffers: Buffers) -> Sequence[Step]:
+            tensors = map(arguments.pointer, (buffers.x, buffers.w, buffers.y))
+            return [Step(launcher, (*tensors, arguments.epilogue(problem, buffers), *sizes))]
+
+        return Program(source.name, bind)
+
+    @cached_property
+    def shipped(self) -> frozenset[Source]:
+        return frozenset(self.prebuilt())
+
+    def source_of(self, problem: ConvProblem, layout: Layout, info: DeviceInfo) -> Source:
+        ties_away = problem.rounding == "away" and problem.out_dtype.startswith("int")
+        source = layout.variant.source(problem.math, problem.out_dtype, problem.activation, ties_away)
+        if layout.config["specialize"]:
+            source = _specialized(source, problem, layout)
+        twin = overlapping(source)
+        usable = sources.sm_number(info) >= _OVERLAP_SM and (twin in self.shipped or source not in self.shipped)
+        return twin if usable else source
+
+    def fitting(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Layout]:
+        return _fitting(self, problem, info)
+
+
+@lru_cache(maxsize=16)
+def _fitting(family: DirectFamily, problem: ConvProblem, info: DeviceInfo) -> Sequence[Layout]:
+    """Remembered, as one plan asks three times."""
+    return [
+        layout
+        for layout in family.layouts(problem, shape_of(problem), info)
+        if all(blocks <= most for blocks, most in zip(layout.grid, info.max_grid, strict=False))
+        and layout.shared <= info.max_shared
+        and layout.count < _OFFSET_LIMIT
+    ]
+
+
+def specializations(problem: ConvProblem, ships: bool) -> tuple[int, ...]:
+    """Sizes at run time are slower, so they are offered only where that may save compiling."""
+    return (0, 1) if ships and problem.dtype == problem.out_dtype and problem.dtype in SHIPPED_TYPES else (1,)
+
+
+def _tiling_fields(tiling: Tiling) -> dict[str, int | dict[str, int]]:
+    return {name: arguments.divisor(int(value)) if isinstance(value, By) else value for name, value in tiling.items()}
+
+
+def overlapping(source: Source) -> Source:
+    """Its twin that may start before the stream's earlier work ends, and waits for that itself."""
+    defines = (*source.defines, ("OVERLAP", 1))
+    return replace(source, name=f"{source.name}_overlap", target=f"sm_{_OVERLAP_SM}", defines=defines)
+
+
+def _overlaps(source: Source) -> bool:
+    return source.target == f"sm_{_OVERLAP_SM}"
+
+
+def _specialized(source: Source, problem: ConvProblem, layout: Layout) -> Source:
+    epilogue = arguments.epilogue(problem, Buffers(0, 0, 0))
+    fixed = {f"epilogue.{name}": epilogue[name] for name in ("plain", "activation")}
+    fixed |= {f"shape.{name}": value for name, value in layout.shape._asdict().items()}
+    for name, value in _tiling_fields(layout.tiling).items():
+        if isinstance(value, dict):
+            fixed |= {f"tiling.{name}.{part}": f"{number}u" for part, number in value.items()}
+        else:
+            fixed[f"tiling.{name}"] = value
+    prelude = "#define FIX_SIZES " + " ".join(f"{name} = {value};" for name, value in fixed.items())
+    digest = hashlib.sha256(prelude.encode()).hexdigest()[:8]
+    return replace(source, name=f"{source.name}_{digest}", prelude=prelude)

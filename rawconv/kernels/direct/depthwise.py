@@ -1,0 +1,159 @@
+"""Channels-last depthwise convolution and small square groups, by multiply-adds: ptx/src/direct/depthwise.cu."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from rawconv.drivers.backend import DeviceInfo
+from rawconv.kernels.arguments import ELEMENT_SIZES, ceil_div
+from rawconv.kernels.direct import stencil
+from rawconv.kernels.direct.base import CHUNK, SHIPPED_TYPES, By, DirectFamily, Layout, Variant, specializations
+from rawconv.kernels.direct.cost import LINE, SECTOR, WARP, Work, launch_bounds, resident_blocks
+from rawconv.kernels.direct.shape import Shape
+from rawconv.kernels.direct.stencil import Window
+from rawconv.kernels.family import Source
+from rawconv.problems.conv import ConvProblem
+
+_VECTORS = (1, 2, 4, 8)
+_THREADS = 128
+_ROUNDS = (1, 2, 4)  # tiles for each thread
+
+
+class _Kernel(NamedTuple):
+    window: Window
+    vector: int
+    group: int = 1
+
+    def registers(self, itemsize: int) -> int | None:
+        window = self.window
+        loaded = window.height * window.loaded_width * ceil_div(self.vector * itemsize, 4)
+        widened = window.loaded_width * self.vector // self.group
+        return stencil.register_cap(self.vector * (window.outputs + 2) + 0.7 * loaded + widened + 20)
+
+    def variant(self, registers: int) -> Variant:
+        defines = self.window.defines() | launch_bounds(_THREADS, registers)
+        defines |= {"VECTOR": self.vector, "GROUP": self.group}
+        return Variant("depthwise", f"g{self.group}_{self.window.tag}_v{self.vector}", tuple(defines.items()))
+
+
+# For 3 x 3 filters with a padding of 1.
+_SHIPPED = (_Kernel(Window(4, 2, 3, 3, pad_w=1), 4), _Kernel(Window(2, 2, 3, 3, 2, 2, pad_w=1), 4))
+
+
+class Depthwise(DirectFamily):
+    name = "direct_depthwise"
+    tiling_struct = "DepthwiseTiling"
+
+    def shape_refusal(self, problem: ConvProblem, shape: Shape) -> str | None:
+        if problem.layout != "nhwc":
+            return "it needs channels last"
+        if shape.c != shape.k or shape.c not in _VECTORS or shape.c > _widest_vector(problem):
+            return f"it is for groups of 1, 2, 4 or 8 channels, as many in as out, in at most {CHUNK} bytes"
+        return stencil.depth_refusal(problem)
+
+    def layouts(self, problem: ConvProblem, shape: Shape, info: DeviceInfo) -> Iterator[Layout]:
+        vectors = [v for v in _VECTORS if v % shape.c == 0 and problem.c % v == 0 and v <= _widest_vector(problem)]
+        for window, vector in itertools.product(stencil.windows(shape, (1, 2, 4), (1, 2, 4, 7, 8)), vectors[-3:]):
+            kernel = _Kernel(window, vector, shape.c)
+            registers = kernel.registers(problem.itemsize)
+            if registers is None or vector * shape.c * window.products > stencil.MOST_UNROLLED:
+                continue
+            modes = specializations(problem, kernel in _SHIPPED)
+            for lanes, rounds, specialize in itertools.product(_lanes(problem.c // vector), _ROUNDS, modes):
+                yield _layout(problem, shape, info, kernel, registers, lanes, rounds, specialize)
+
+    def prebuilt(self) -> Sequence[Source]:
+        return [
+            kernel.variant(registers).source(dtype, dtype)
+            for kernel, dtype in itertools.product(_SHIPPED, SHIPPED_TYPES)
+            if (registers := kernel.registers(ELEMENT_SIZES[dtype]))
+        ]
+
+
+def _widest_vector(problem: ConvProblem) -> int:
+    return CHUNK // max(problem.itemsize, problem.out_itemsize)
+
+
+def _lanes(vectors: int) -> list[int]:
+    """Slabs must divide the channels evenly. These are the widest that fit half a warp, a warp and two."""
+    widest = (max(n for n in range(1, most + 1) if vectors % n == 0) for most in (WARP // 2, WARP, 2 * WARP))
+    return sorted(set(widest))
+
+
+def _layout(
+    problem: ConvProblem,
+    shape: Shape,
+    info: DeviceInfo,
+    kernel: _Kernel,
+    registers: int,
+    lanes: int,
+    rounds: int,
+    specialize: int,
+) -> Layout:
+    window = kernel.window
+    tiles_w, tiles_h = ceil_div(shape.out_w, window.tile_w), ceil_div(shape.out_h, window.tile_h)
+    tiles = problem.n * shape.out_d * tiles_h * tiles_w
+    slabs, block_tiles = problem.c // (lanes * kernel.vector), rounds * (_THREADS // lanes)
+    blocks = slabs * ceil_div(tiles, block_tiles)
+    shared = shape.taps * kernel.group * (lanes + 1) * kernel.vector * 4
+    tiling = {
+        "lanes": By(lanes),
+        "slabs": By(slabs),
+        "tiles_w": By(tiles_w),
+        "tiles_h": By(tiles_h),
+        "out_d": By(shape.out_d),
+        "filter_weights": By(shape.taps * kernel.group),
+        "block_tiles": block_tiles,
+    }
+    config = {
+        "tile_h": window.tile_h,
+        "tile_w": window.tile_w,
+        "band_h": window.band_h,
+        "vector": kernel.vector,
+        "lanes": lanes,
+        "rounds": rounds,
+        "specialize": specialize,
+    }
+    resident = min(resident_blocks(info, _THREADS, registers, shared), ceil_div(blocks, info.multiprocessors))
+    work = _work(problem, shape, kernel, lanes, rounds, blocks, max(resident, 1), specialize)
+    return Layout(config, kernel.variant(registers), shape, tiling, tiles, (blocks, 1), _THREADS, shared, work)
+
+
+def _work(
+    problem: ConvProblem,
+    shape: Shape,
+    kernel: _Kernel,
+    lanes: int,
+    rounds: int,
+    blocks: int,
+    resident: int,
+    specialize: int,
+) -> Work:
+    """Instruction counts are read off the disassembly."""
+    window, vector = kernel.window, kernel.vector
+    warp_tiles = blocks * rounds * ceil_div(_THREADS // lanes * lanes, WARP)
+    bands = shape.filter_d * shape.filter_h // window.band_h
+    loads = window.height * window.loaded_width
+    weight_loads = window.band_h * window.filter_w * kernel.group
+    per_band: float = vector * kernel.group * window.products + weight_loads * window.tile_h + 15
+    per_band += loads * (vector + ceil_div(vector * problem.itemsize, 4) + (1.5 if specialize else 4))
+    per_tile = bands * per_band + window.outputs * (vector / 2 + (2 if specialize else 4)) + (50 if specialize else 90)
+    kept = blocks * ceil_div(lanes * vector * shape.taps * kernel.group, WARP)
+
+    slab_bytes = lanes * vector * problem.itemsize
+    passes = WARP / lanes * ceil_div(slab_bytes, LINE)
+    weight_passes = window.tile_h * max(1, min(lanes, WARP) * vector * 4 / LINE)
+    sector_waste = 1 if slab_bytes % SECTOR == 0 or lanes * vector == problem.c else 1 + SECTOR / slab_bytes
+    input_bytes = math.prod(problem.x_shape) * problem.itemsize
+    rereads = (shape.filter_d * shape.rows_under(window.tile_h, shape.filter_h) / window.tile_h / shape.stride_h) ** 0.5
+    return Work(
+        memory_bytes=problem.min_bytes,
+        cache_bytes=sector_waste * (problem.tensor_bytes + input_bytes * max(rereads - 1, 0)),
+        instructions=warp_tiles * per_tile + 12 * kept + 200 * blocks,
+        wavefronts=warp_tiles * (bands * (loads * passes + weight_loads * weight_passes) + 2 * window.outputs * passes)
+        + 4 * kept,
+        pieces=blocks,
+        warps=resident * _THREADS // WARP,
+        serial_cycles=800 + rounds * (200 * bands + 0.4 * per_tile),
+    )

@@ -1,0 +1,8 @@
+"""Every kernel family."""
+
+from typing import Any
+
+from rawconv.kernels import direct, hopper, portable
+from rawconv.kernels.family import Family
+
+FAMILIES: tuple[Family[Any], ...] = (*hopper.FAMILIES, *direct.FAMILIES, *portable.FAMILIES)

@@ -1,0 +1,11 @@
+"""Kernels for Hopper (sm_90a): wgmma, fed by the tensor memory accelerator."""
+
+from typing import Any
+
+from rawconv.kernels.family import Family
+from rawconv.kernels.hopper.halo import HaloFamily
+from rawconv.kernels.hopper.im2col import Im2colFamily
+from rawconv.kernels.hopper.patch import PatchFamily
+from rawconv.kernels.hopper.shift import HopperShift
+
+FAMILIES: tuple[Family[Any], ...] = (Im2colFamily(), PatchFamily(), HaloFamily(), HopperShift())

@@ -1,0 +1,153 @@
+"""What the Hopper families share: their limits, their element formats and the structs that both kernels take."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from rawconv.drivers.backend import DeviceInfo
+from rawconv.kernels import sources
+from rawconv.kernels.arguments import ACTIVATIONS, C_TYPES, INDEX_LIMIT, ceil_div, divisor, epilogue, pointer, round_up
+from rawconv.kernels.family import Buffers, Source
+from rawconv.problems.conv import ConvProblem
+
+TARGET = "sm_90a"
+CHUNK = 16  # bytes: the copy engine's alignment, and the widest store
+SLICE = 32  # bytes of channels that one wgmma sums over
+ROWS = (128, 64, 32)  # the bytes of channels that a step may take
+MOST_BOX = 256  # the copy engine's limit for each side of a box
+BLOCK_PIXELS = 64
+WARPGROUP = 128
+SWIZZLE_PERIOD = 1024
+TILE_WIDTHS = (8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256)
+
+PIXEL_LIMIT = 2**30  # flat pixel indices, with a tile's overhang, stay in an int
+
+
+def staging_bytes(tile_k: int) -> int:
+    """The shared memory that each warpgroup's stores pass through, with the tile's scales and biases."""
+    return 9216 + round_up(8 * tile_k, SWIZZLE_PERIOD)
+
+
+def output_pixels(problem: ConvProblem) -> int:
+    return problem.n * math.prod(problem.out_size)
+
+
+def is_pointwise(problem: ConvProblem) -> bool:
+    return math.prod(problem.filter) == math.prod(problem.stride) == 1 and problem.size == problem.out_size
+
+
+def refusal(problem: ConvProblem, info: DeviceInfo) -> str | None:
+    """Why no Hopper kernel can run the problem."""
+    if info.kind != "cuda" or sources.sm_number(info) != 90:
+        return "it needs a Hopper GPU (sm_90)"
+    if problem.has_ops or problem.vector != 1:
+        return "it takes neither C expressions nor vectorised channels"
+    if problem.out_dtype == "int32" and (problem.scaled or problem.activation not in (None, "relu")):
+        return "it writes int32 only as exact sums"
+    padded = [sum(axis) for axis in zip(problem.size, problem.pad_left, problem.pad_right, strict=True)]
+    if max(problem.n * math.prod(padded), problem.k * math.prod(problem.filter)) >= PIXEL_LIMIT:
+        return "it counts pixels only up to 2^30"
+    input_chunks = problem.n * math.prod(problem.size) * ceil_div(problem.c * problem.itemsize, CHUNK)
+    tap_chunks = ceil_div(problem.c // problem.groups * problem.itemsize, CHUNK)
+    if max(input_chunks, problem.k * math.prod(problem.filter) * tap_chunks) >= INDEX_LIMIT:
+        return "it counts a tensor's chunks of 16 bytes only up to 2^31"
+    return None
+
+
+def tile_widths(channels: int, problem: ConvProblem) -> list[int]:
+    """The widths that cover this many output channels with little waste."""
+    narrowest = CHUNK // min(problem.out_itemsize, 2)
+    covered = {width: round_up(channels, width) for width in TILE_WIDTHS if width >= narrowest}
+    least = min(total for width, total in covered.items() if width >= min(channels, 64))
+    return [width for width, total in covered.items() if total <= 1.15 * least and width >= min(channels, 32)]
+
+
+@dataclass(frozen=True)
+class Format:
+    """What is compiled in about the numbers and the way that they are stored."""
+
+    math: str
+    output: str
+    planar: bool
+    store_bytes: int
+    activation: str | None = None  # ReLU is a run-time choice
+    ties_away: bool = False
+
+    @classmethod
+    def of(cls, problem: ConvProblem, store_bytes: int) -> "Format":
+        return cls(
+            problem.math,
+            str(problem.out_dtype),
+            problem.layout == "nchw",
+            store_bytes,
+            activation=None if problem.activation == "relu" else problem.activation,
+            ties_away=problem.rounding == "away" and problem.out_dtype == "int8",
+        )
+
+    @property
+    def weight_parts(self) -> int:
+        """fp32 weights come as a high and a low tf32 tensor."""
+        return 2 if self.math == "fp32" else 1
+
+    def source(self, kernel: str, variant: str, **defines: int) -> Source:
+        words = [
+            f"hopper_{kernel}_{self.math}",
+            f"to_{self.output}" if self.output != self.math.replace("tf32", "fp32") else "",
+            f"{'planes' if self.planar else 'rows'}{self.store_bytes}",
+            self.activation or "",
+            "away" if self.ties_away else "",
+            variant,
+        ]
+        own: dict[str, int | str] = {
+            "MATH": self.math,
+            "OUTPUT": C_TYPES[self.output],
+            "PLANAR": int(self.planar),
+            "STORE_BYTES": self.store_bytes,
+            "ACTIVATION": ACTIVATIONS[self.activation],
+            "TIES_AWAY": int(self.ties_away),
+        }
+        return Source("_".join(filter(None, words)), f"hopper/{kernel}.cu", TARGET, tuple((own | defines).items()))
+
+
+def store_widths(problem: ConvProblem, *run_lengths: int) -> list[int]:
+    """The bytes that a store may hold, widest first. Channels-first stores stay within runs of these many pixels."""
+    size = problem.out_itemsize
+    if problem.layout == "nchw":
+        widest = math.gcd(CHUNK // size, math.prod(problem.out_size), *run_lengths) * size
+    elif problem.k * size % CHUNK == 0:
+        return [CHUNK]
+    else:
+        widest = size * math.gcd(2, problem.k)
+    return sorted({widest, size}, reverse=True)
+
+
+def prototype(parameters: str) -> str:
+    return sources.declarations("common/arguments.h", "hopper/arguments.h") + parameters
+
+
+def axes(problem: ConvProblem) -> list[dict[str, Any]]:
+    """The three `Axis` structs, W first."""
+    deep = problem.as_3d()
+    columns = zip(deep.out_size, deep.filter, deep.dilation, deep.size, deep.stride, deep.pad_left, strict=True)
+    return [
+        {
+            "outputs": divisor(outputs),
+            "taps": divisor(taps),
+            "dilation": divisor(dilation),
+            "inputs": inputs,
+            "stride": stride,
+            "pad": pad,
+        }
+        for outputs, taps, dilation, inputs, stride, pad in columns
+    ][::-1]
+
+
+def output(problem: ConvProblem, buffers: Buffers) -> dict[str, Any]:
+    """The `Output` struct."""
+    return {
+        "y": pointer(buffers.y),
+        "epilogue": epilogue(problem, buffers),
+        "plane": divisor(math.prod(problem.out_size)),
+        "pixels": output_pixels(problem),
+        "channels": problem.k,
+    }

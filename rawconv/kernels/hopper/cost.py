@@ -1,0 +1,251 @@
+"""The cost model of the Hopper kernels: what each unit of a multiprocessor does for a tile, and which one binds.
+
+Times are in cycles until the end. The rates were fitted to timings of many layers and configurations on an H100;
+tools/fit_cost_model.py fits them again.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
+
+from rawconv.kernels.family import Candidate, Source
+from rawconv.kernels.hopper.common import BLOCK_PIXELS, CHUNK, SLICE, Format
+from rawconv.kernels.hopper.operands import Operands
+from rawconv.problems.conv import ConvProblem
+
+_CYCLES_A_MICROSECOND = 1755
+_SHARED_BYTES_A_CYCLE = 128
+_L1_AND_SHARED_BYTES = 256 * 1024
+_TRANSPOSING_WARPS = 8
+_LINE = 128
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Cycles for one of the thing named, unless it says otherwise."""
+
+    launch_us: float = 2.54
+    cluster_launch_us: float = 0.248
+    repack_launch_us: float = 3.06
+    repack_bytes_a_us: float = 3570000
+    memory_bytes_a_us: float = 2850000
+    l2_bytes_a_cycle: float = 9880
+    sharpness: float = 2.44  # of the blend of units that work at the same time: the p of a p-norm
+    memory_sharpness: float = 2.66
+    tensor_stretch: float = 0.779
+    shared_stretch: float = 0.796
+    stride_conflict: float = 11.8
+    copied_row: float = 1.03
+    copy_step: float = 144
+    pair_step: float = 172
+    gathered_product: float = 14.6
+    gathered_step: float = 0.7
+    gathered_block: float = 189
+    step_latency: float = 217
+    split_product: float = 74.7
+    split_stall: float = 1.81
+    halo_step: float = 21
+    stage: float = 126
+    batch_latency: float = 696
+    loaded_word: float = 19.1
+    loaded_byte: float = 0.033
+    l1_pressure_bytes: float = 34300
+    partial_line_share: float = 0.0359
+    reread_share: float = 0.0219
+    short_load_bytes: float = 21.4
+    transposed_byte: float = 0.016
+    stored_row_byte: float = 0.0443
+    stored_plane_byte: float = 0.0549
+    stored_plane_piece: float = 0.125
+    stored_block: float = 89.9
+    converted_element: float = 0.139
+    short_store_bytes: float = 9.11
+    store_contention: float = 0.569
+    store_exposed: float = 0.931
+    tile: float = 30.8
+    split_tile: float = 2330
+    split_byte: float = 0.0321
+    idle_relief: float = 0.141  # the share of a last round's idle blocks that the others gain in clock and bandwidth
+    shallow_ring: float = 0.0113
+    first_bytes_a_cycle: float = 39.7
+
+
+RATES = Rates()
+
+
+class Work(NamedTuple):
+    """What a kernel does. Counts are for one tile."""
+
+    kernel: Literal["im2col", "patch", "halo"]
+    tiles: int
+    blocks: int  # in the grid
+    tile_pixels: int
+    tile_k: int
+    row: int
+    steps: float
+    input_rows: float  # of `row` bytes, brought into shared memory
+    stages: int
+    stages_a_tile: float
+    groups: int = 2
+    independent: int = 1  # tiles in progress at once
+    staggered: bool = False
+    resident: bool = False
+    splits: int = 1
+    paired: bool = False
+    pixel_major: bool = False
+    rereads_far_apart: bool = False  # so that some come from memory again
+    loads: int = 0
+    batches: int = 0
+    shared_bytes: int = 0
+    load_run: int = 256  # consecutive pixels
+    store_run: int = 256
+
+    @property
+    def rounds(self) -> int:
+        """The tiles of the busiest block."""
+        return -(-self.tiles // self.blocks)
+
+    @property
+    def products(self) -> float:
+        return self.steps * self.tile_pixels / BLOCK_PIXELS * self.row / SLICE
+
+    @property
+    def input_bytes(self) -> float:
+        return self.input_rows * self.row
+
+
+class Tiling(Protocol):
+    @property
+    def store_bytes(self) -> int: ...
+
+    def source(self, numbers: Format) -> Source: ...
+
+    def _asdict(self) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimated(Candidate):
+    """A candidate with what its estimate came from, so that tools/fit_cost_model.py can try other rates."""
+
+    basis: tuple[Operands, Format, Work] = field(repr=False)
+
+
+def candidate(tiling: Tiling, operands: Operands, work: Work) -> Candidate:
+    numbers = Format.of(operands.problem, tiling.store_bytes)
+    needed = (*operands.sources, tiling.source(numbers))
+    basis = (operands, numbers, work)
+    return Estimated(tiling._asdict(), estimate_us(*basis), needed, CHUNK, basis=basis)
+
+
+def best_first(candidates: Iterable[Candidate]) -> list[Candidate]:
+    """Of those that differ only in their shape of tile or share of L1, one stands for all, so a search sees variety."""
+    kept: dict[object, Candidate] = {}
+    for each in sorted(candidates, key=lambda each: each.estimate_us):
+        kept.setdefault((each.sources, each.config.get("splits"), bool(each.config.get("columns"))), each)
+    return list(kept.values())
+
+
+def _blend(sharpness: float, *times: float) -> float:
+    return math.pow(sum(time**sharpness for time in times), 1 / sharpness)
+
+
+def _storing(problem: ConvProblem, numbers: Format, work: Work, rates: Rates) -> float:
+    size, elements = problem.out_itemsize, work.tile_pixels * work.tile_k
+    cycles = work.tile_pixels / BLOCK_PIXELS * rates.stored_block + (size == 1) * elements * rates.converted_element
+    pieces = elements * size / numbers.store_bytes
+    if not numbers.planar:
+        return (
+            cycles
+            + elements * size * rates.stored_row_byte
+            + (numbers.store_bytes < CHUNK) * pieces * rates.stored_plane_piece
+        )
+    short = 1 + rates.short_store_bytes / (size * min(work.store_run, math.prod(problem.out_size)))
+    return cycles + short * (elements * size * rates.stored_plane_byte + pieces * rates.stored_plane_piece)
+
+
+def _transposing(problem: ConvProblem, work: Work, rates: Rates) -> float:
+    if not work.loads:
+        return 0
+    plane = math.prod(problem.size)
+    latency = work.batches * (rates.batch_latency + work.loads * rates.loaded_word) / _TRANSPOSING_WARPS
+    stretch = 1 + rates.short_load_bytes / (problem.itemsize * min(work.load_run, plane))
+    stretch *= 1 + rates.l1_pressure_bytes / (_L1_AND_SHARED_BYTES - work.shared_bytes)
+    return _blend(rates.sharpness, latency, work.input_bytes * rates.loaded_byte * stretch)
+
+
+def _copying(work: Work, weight_bytes: float, rates: Rates) -> float:
+    rows = (0 if work.loads else work.input_bytes) / (2 * BLOCK_PIXELS if work.pixel_major else work.row)
+    engine = (rows + weight_bytes / work.row) * rates.copied_row
+    starting = work.steps * rates.copy_step * (not work.resident)
+    l2 = (work.input_bytes + weight_bytes) * work.blocks / rates.l2_bytes_a_cycle
+    return _blend(rates.sharpness, engine, starting, l2)
+
+
+def _multiplying(problem: ConvProblem, work: Work, rates: Rates) -> tuple[float, float, float]:
+    """The cycles of the tensor cores, of shared memory, and of instructions."""
+    split, gathered = problem.math == "fp32", work.kernel == "patch"
+    terms = 3 if split else 1
+    tensor = work.products * (terms * work.tile_k / 2 * rates.tensor_stretch + split * rates.split_stall)
+    conflict = rates.stride_conflict * (gathered and not work.loads and problem.stride[-1] % 2 == 0)
+    operand_bytes = SLICE * (BLOCK_PIXELS + terms * work.tile_k)
+    shared = work.products * (operand_bytes / _SHARED_BYTES_A_CYCLE * rates.shared_stretch + conflict)
+    instructions = work.products * split * rates.split_product + work.stages_a_tile * rates.stage
+    if gathered:
+        instructions += work.products * rates.gathered_product + work.tile_pixels / BLOCK_PIXELS * rates.gathered_block
+        instructions += work.steps * (work.groups * rates.gathered_step + rates.step_latency)
+    elif work.kernel == "halo":
+        instructions += work.steps * rates.halo_step
+    return tensor + work.steps * work.paired * rates.pair_step, shared, instructions
+
+
+def _busy_cycles(problem: ConvProblem, numbers: Format, work: Work, rates: Rates) -> float:
+    step_weights = work.tile_k * work.row * numbers.weight_parts
+    streamed = 0 if work.resident else work.steps * step_weights
+    store = _storing(problem, numbers, work, rates)
+    tensor, shared, instructions = _multiplying(problem, work, rates)
+    shared += work.input_bytes * rates.transposed_byte * bool(work.loads)
+    loading = _transposing(problem, work, rates), _copying(work, streamed / (1 + work.paired), rates)
+    exposed = store * rates.store_exposed + rates.tile
+    if work.splits > 1:
+        exposed += rates.split_tile + work.splits * work.tile_pixels * work.tile_k * 4 * rates.split_byte
+    if work.independent > 1 or work.staggered:
+        in_turn = (_blend(rates.sharpness, tensor, shared, instructions) + store + rates.tile) / min(
+            work.groups, work.rounds
+        )
+        tile = _blend(
+            rates.sharpness,
+            tensor,
+            shared + store * rates.store_contention,
+            instructions,
+            *loading,
+            in_turn * (work.rounds > 1),
+        )
+        last = exposed
+    else:
+        tile, last = _blend(rates.sharpness, tensor, shared, instructions, *loading) + exposed, 0
+    tile *= 1 + rates.shallow_ring / (work.stages * work.independent) ** 2
+    first_bytes = work.input_bytes / work.stages_a_tile + step_weights * (work.steps if work.kernel == "halo" else 1)
+    rounds = work.rounds - rates.idle_relief * (work.rounds - work.tiles / work.blocks)
+    return first_bytes / rates.first_bytes_a_cycle + rounds * tile + last
+
+
+def estimate_us(operands: Operands, numbers: Format, work: Work, rates: Rates = RATES) -> float:
+    problem = operands.problem
+    busy = _busy_cycles(problem, numbers, work, rates) / _CYCLES_A_MICROSECOND
+    # A patch holds the pixels that a stride skips, too.
+    whole_input = min(math.prod(problem.x_shape) * problem.itemsize, work.input_bytes * work.tiles)
+    moved: float = max(
+        problem.min_bytes, (work.kernel == "patch") * whole_input + math.prod(problem.y_shape) * problem.out_itemsize
+    )
+    moved *= 1 + work.rereads_far_apart * rates.reread_share * work.tile_pixels / BLOCK_PIXELS
+    reads_partial_lines = (
+        not work.loads and not work.pixel_major and work.row < min(_LINE, problem.c * problem.itemsize)
+    )
+    moved *= 1 + reads_partial_lines * rates.partial_line_share
+    total = rates.launch_us + work.paired * rates.cluster_launch_us
+    if operands.repacks:
+        total += (
+            rates.repack_launch_us + sum(repack.moved_bytes for repack in operands.repacks) / rates.repack_bytes_a_us
+        )
+    return total + _blend(rates.memory_sharpness, busy, moved / rates.memory_bytes_a_us)

@@ -1,0 +1,294 @@
+"""The family of ptx/src/hopper/halo.cu: stride 1, resident weights, and taps as start addresses."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rawconv.drivers.backend import DeviceInfo
+from rawconv.errors import ProblemError
+from rawconv.kernels import sources
+from rawconv.kernels.arguments import ceil_div, divisor, round_up
+from rawconv.kernels.family import Buffers, Candidate, Config, Family, Program, Source, Step
+from rawconv.kernels.hopper import common, cost, shipped
+from rawconv.kernels.hopper.common import BLOCK_PIXELS, CHUNK, MOST_BOX, SWIZZLE_PERIOD, Format
+from rawconv.kernels.hopper.team import Team, planar_input, teams
+from rawconv.problems.conv import ConvProblem
+from rawconv.runtime.device import Device
+from rawconv.runtime.tensor_maps import tensor_map
+
+_HEADER_BYTES = 1024
+_MOST_STAGES = 8
+_LOADING_WARPS = 4  # for each warpgroup
+_SQUARE = 8  # the side of a block of pixels
+_STRIPS_OFFERED = 2
+_MOST_SUMS = 144  # a thread
+_PARAMETERS = "CUtensorMap x, CUtensorMap w, HaloShape shape, Output output"
+
+
+class Tiling(NamedTuple):
+    """One configuration."""
+
+    tile_k: int
+    blocks: int
+    row: int
+    groups: int
+    loads: int
+    store_bytes: int = CHUNK
+    columns: int = 0  # of a strip, whose blocks run on from row to row through the halo; 0 for squares side by side
+    shared_kib: int = 0
+
+    @property
+    def team(self) -> Team:
+        return Team(self.groups, self.loads)
+
+    def source(self, numbers: Format) -> Source:
+        return self.team.source("halo", numbers, self.tile_k, self.blocks, self.row)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A warpgroup's output pixels, and the patch under them."""
+
+    rows: int
+    columns: int
+    runs: int
+    run_length: int
+    pitch: int
+    block_step: int
+    group_step: int
+    across: int
+    down: int
+    reached: int  # pixels of shared memory that wgmma reads, some of them for outputs that are dropped
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a tiling divides a problem and the shared memory."""
+
+    tile: Tile
+    tiles: int
+    channel_tiles: int
+    channel_blocks: int
+    workers: int
+    stages: int
+    stage_bytes: int
+    shared_bytes: int
+    run_words: int
+    batches: int
+
+
+def _as_rows(problem: ConvProblem) -> ConvProblem:
+    """In three dimensions. A pointwise problem's image is one long row, and so is a channels-last batch."""
+    if common.is_pointwise(problem):
+        images = 1 if problem.layout == "nhwc" else problem.n
+        single = dict.fromkeys(("filter", "stride", "dilation"), (1,)) | dict.fromkeys(("pad_left", "pad_right"), (0,))
+        problem = dataclasses.replace(problem, n=images, size=(common.output_pixels(problem) // images,), **single)  # type: ignore[arg-type]
+    return problem.as_3d()
+
+
+def _tile(deep: ConvProblem, blocks: int, columns: int, store_pixels: int) -> Tile | None:
+    _, height, width = deep.out_size
+    tall, wide = ((deep.filter[axis] - 1) * deep.dilation[axis] for axis in (1, 2))
+    pixels = blocks * BLOCK_PIXELS
+    if columns:
+        pitch, steps = round_up(columns + wide, store_pixels), (BLOCK_PIXELS, _SQUARE)
+        rows = ceil_div(height, ceil_div(height, (pixels - columns) // pitch + 1))
+        reached = pixels + tall * pitch + wide
+    else:
+        rows, columns = _SQUARE, _SQUARE * blocks
+        pitch = round_up(columns + wide, store_pixels)
+        steps, reached = (_SQUARE, pitch), (rows + tall) * pitch
+    if columns % store_pixels or width % store_pixels:
+        return None
+    return Tile(
+        rows,
+        columns,
+        rows + tall,
+        columns + wide,
+        pitch,
+        *steps,
+        ceil_div(width, columns),
+        ceil_div(height, rows),
+        reached,
+    )
+
+
+def _store_pixels(deep: ConvProblem, store_bytes: int) -> int:
+    return store_bytes // deep.out_itemsize if deep.layout == "nchw" else 1
+
+
+def _strip_widths(deep: ConvProblem, blocks: int, store_pixels: int) -> list[int]:
+    """The widths for which the tiles, each counted with its patch, add up to the least."""
+    _, height, width = deep.out_size
+    tall, wide = ((deep.filter[axis] - 1) * deep.dilation[axis] for axis in (1, 2))
+    pixels, totals = blocks * BLOCK_PIXELS, {}
+    row_overhead = 16 if deep.layout == "nchw" else 0  # a short row fills its sectors badly
+    for rows in range(1, min(height, pixels // _SQUARE) + 1):
+        widest = (pixels - (rows - 1) * round_up(wide, store_pixels)) // rows // store_pixels * store_pixels
+        if widest > 0:
+            across = ceil_div(width, widest)
+            columns = round_up(ceil_div(width, across), store_pixels)
+            totals[columns] = (
+                across * ceil_div(height, rows) * (2 * pixels + (rows + tall) * (columns + wide + row_overhead))
+            )
+    return sorted(totals, key=totals.__getitem__)[:_STRIPS_OFFERED]
+
+
+def _run_words(deep: ConvProblem, tile: Tile) -> int:
+    if deep.itemsize == 4:
+        return tile.run_length
+    if math.prod(deep.size) % 2:
+        return ceil_div(tile.run_length, 2) + 1
+    starts_even = deep.size[2] % 2 == tile.columns % 2 == deep.pad_left[2] % 2 == 0
+    return ceil_div(tile.run_length, 2) if starts_even else tile.run_length // 2 + 1
+
+
+def _schedule(deep: ConvProblem, tiling: Tiling, info: DeviceInfo) -> Schedule | None:
+    """None if the tile is impossible, or the weights and each warpgroup's patches do not fit."""
+    tile = _tile(deep, tiling.blocks, tiling.columns, _store_pixels(deep, tiling.store_bytes))
+    channel_tiles, channel_blocks = ceil_div(deep.k, tiling.tile_k), ceil_div(deep.c * deep.itemsize, tiling.row)
+    if (
+        tile is None
+        or channel_tiles > info.multiprocessors
+        or (not tiling.loads and max(tile.pitch, tile.runs) > MOST_BOX)
+    ):
+        return None
+    stage_bytes = round_up(tile.runs * tile.pitch * tiling.row, SWIZZLE_PERIOD)
+    weight_bytes = channel_blocks * math.prod(deep.filter) * tiling.tile_k * tiling.row
+    # The weights follow the last patch, and reads past its end must stay inside the block's memory.
+    fixed = (
+        _HEADER_BYTES
+        + tiling.groups * common.staging_bytes(tiling.tile_k)
+        + max(weight_bytes, tile.reached * tiling.row - stage_bytes)
+    )
+    stages = min(_MOST_STAGES, (1024 * tiling.shared_kib - fixed) // (tiling.groups * stage_bytes))
+    run_words = _run_words(deep, tile)
+    batches = tiling.team.batches(deep, tiling.row, tile.runs * run_words)
+    if stages < 1 or (tiling.loads and stages * batches < _LOADING_WARPS):
+        return None
+    tiles = deep.n * deep.out_size[0] * tile.down * tile.across
+    workers = min(tiles, info.multiprocessors // channel_tiles)
+    shared_bytes = fixed + tiling.groups * stages * stage_bytes
+    return Schedule(
+        tile, tiles, channel_tiles, channel_blocks, workers, stages, stage_bytes, shared_bytes, run_words, batches
+    )
+
+
+def _tilings(deep: ConvProblem, team: Team, info: DeviceInfo) -> Iterator[tuple[Tiling, Schedule]]:
+    for blocks, store_bytes in itertools.product((1, 2, 3, 4, 8), common.store_widths(deep, deep.out_size[2])):
+        widths = _strip_widths(deep, blocks, _store_pixels(deep, store_bytes))
+        if deep.layout == "nhwc" and deep.out_size[1] > 1:
+            widths.append(0)
+        for tile_k, row, columns in itertools.product(common.tile_widths(deep.k, deep), team.rows(deep), widths):
+            if blocks * tile_k > 2 * _MOST_SUMS or not team.has_registers(tile_k, blocks * tile_k // 2):
+                continue
+            for shared_kib in team.shared_kibs(info):
+                tiling = Tiling(tile_k, blocks, row, *team, store_bytes, columns, shared_kib)
+                if schedule := _schedule(deep, tiling, info):
+                    yield tiling, schedule
+                    if schedule.stages > 1:
+                        break
+
+
+def _work(deep: ConvProblem, tiling: Tiling, schedule: Schedule) -> cost.Work:
+    tile, stages = schedule.tile, schedule.channel_blocks * deep.filter[0]
+    return cost.Work(
+        kernel="halo",
+        tiles=schedule.tiles * schedule.channel_tiles,
+        blocks=schedule.workers * schedule.channel_tiles,
+        tile_pixels=tiling.blocks * BLOCK_PIXELS,
+        tile_k=tiling.tile_k,
+        row=tiling.row,
+        steps=schedule.channel_blocks * math.prod(deep.filter),
+        input_rows=stages * tile.runs * tile.run_length,
+        resident=True,
+        independent=tiling.groups,
+        groups=tiling.groups,
+        stages=schedule.stages,
+        stages_a_tile=stages,
+        loads=tiling.loads,
+        batches=stages * schedule.batches,
+        shared_bytes=schedule.shared_bytes,
+        load_run=tile.run_length,
+        store_run=tile.columns,
+    )
+
+
+def _shape(deep: ConvProblem, schedule: Schedule) -> dict[str, Any]:
+    """The `HaloShape` struct, but for its input."""
+    tile = schedule.tile
+    return {
+        "axis": common.axes(deep),
+        "tiles": schedule.tiles,
+        "channel_tiles": divisor(schedule.channel_tiles),
+        "workers": schedule.workers,
+        "rows": tile.rows,
+        "columns": tile.columns,
+        "tiles_across": divisor(tile.across),
+        "tiles_down": divisor(tile.down),
+        "channel_blocks": schedule.channel_blocks,
+        "pitch": divisor(tile.pitch),
+        "block_step": tile.block_step,
+        "group_step": tile.group_step,
+        "runs": tile.runs,
+        "run_length": tile.run_length,
+        "stages": schedule.stages,
+        "stage_bytes": schedule.stage_bytes,
+    }
+
+
+class HaloFamily(Family[ConvProblem]):
+    name = "hopper_halo"
+    algorithm = "implicit_gemm"
+    problem_type = ConvProblem
+
+    def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
+        if reason := common.refusal(problem, info):
+            return reason
+        if problem.groups > 1 or problem.math == "fp32" or any(stride > 1 for stride in problem.stride[-2:]):
+            return "it takes no groups, no fp32 and no stride in H or W"
+        if not any(
+            next(_tilings(_as_rows(team.operands(problem).problem), team, info), None) for team in teams(problem)
+        ):
+            return "the weights and a tile's input do not fit in shared memory"
+        return None
+
+    def candidates(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Candidate]:
+        found = []
+        for team in teams(problem):
+            operands = team.operands(problem)
+            deep = _as_rows(operands.problem)
+            for tiling, schedule in _tilings(deep, team, info):
+                found.append(cost.candidate(tiling, operands, _work(deep, tiling, schedule)))
+        return cost.best_first(found)
+
+    def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
+        tiling = Tiling(**{name: int(value) for name, value in config.items()})
+        operands = tiling.team.operands(problem)
+        deep = _as_rows(operands.problem)
+        schedule = _schedule(deep, tiling, device.info)
+        if schedule is None:
+            raise ProblemError(f"{self.name} cannot run {problem.label} with {dict(config)}: the patch does not fit")
+        source = tiling.source(Format.of(problem, tiling.store_bytes))
+        kernel = sources.load(device, source, common.prototype(_PARAMETERS))
+        grid = schedule.workers * schedule.channel_tiles
+        launcher = kernel.launcher(grid, tiling.team.threads, schedule.shared_bytes, overlap=True)
+        repacker, shape = operands.launcher(device), _shape(deep, schedule)
+        box = (1, 1, schedule.tile.runs, schedule.tile.pitch, tiling.row // problem.itemsize)
+
+        def bind(buffers: Buffers) -> Sequence[Step]:
+            x = w = operands.weight_map(device, buffers, tiling.tile_k, tiling.row)
+            if not tiling.loads:  # else the kernel leaves its first map unused
+                images = operands.input_array(device, buffers, deep.n, *deep.size)
+                x = tensor_map(images, box, swizzle=tiling.row, tf32=problem.math == "tf32")
+            planar = planar_input(deep, buffers.x, schedule.run_words, schedule.batches)
+            main = Step(launcher, (x, w, shape | {"planar": planar}, common.output(deep, buffers)))
+            return [*operands.steps(repacker, buffers), main]
+
+        return Program(source.name, bind, operands.workspace_size)
+
+    def prebuilt(self) -> Sequence[Source]:
+        return [Tiling(*tile).source(numbers) for numbers, tile in shipped.rows(shipped.HALO)]

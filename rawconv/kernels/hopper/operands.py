@@ -1,0 +1,219 @@
+"""Getting the input and the weights into the form that the copy engine reads, repacking them where they are not."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from rawconv.kernels import sources
+from rawconv.kernels.arguments import INDEX_LIMIT, ceil_div, divisor, pointer, round_up
+from rawconv.kernels.family import Buffers, Source, Step
+from rawconv.kernels.hopper.common import CHUNK, TARGET, prototype
+from rawconv.problems.conv import ConvProblem
+from rawconv.problems.fields import NUMPY_NAMES
+from rawconv.runtime.array import DeviceArray
+from rawconv.runtime.device import Device
+from rawconv.runtime.launcher import Launcher
+from rawconv.runtime.tensor_maps import TensorMap, tensor_map
+
+_THREADS = 256
+_AXES = 4
+_TILE_PIXELS = 128
+_TILE_BYTES = 128
+_WORKSPACE_ALIGNMENT = 256
+
+
+def repack_source(itemsize: int) -> Source:
+    return Source(f"hopper_repack_{8 * itemsize}bit", "hopper/repack.cu", TARGET, (("ELEMENT_BYTES", itemsize),))
+
+
+@dataclass(frozen=True)
+class Repack:
+    """A strided tensor of images, pixels and channels, to be written channels-last. Strides count elements."""
+
+    images: int
+    size: tuple[int, ...]
+    channels: int
+    image_stride: int
+    strides: tuple[int, ...]
+    channel_stride: int
+    itemsize: int
+    even_first: bool = False
+    split: bool = False
+
+    @property
+    def pixels(self) -> int:
+        return self.images * math.prod(self.size)
+
+    @property
+    def row(self) -> int:
+        return round_up(self.channels, CHUNK // self.itemsize)
+
+    @property
+    def nbytes(self) -> int:
+        return round_up((1 + self.split) * self.pixels * self.row * self.itemsize, _WORKSPACE_ALIGNMENT)
+
+    @property
+    def moved_bytes(self) -> int:
+        """Read and written. Pixels that a stride skips share their sectors with those that it keeps."""
+        source = self.images * self.image_stride * self.itemsize
+        return self.nbytes + max(self.nbytes, source if self.channel_stride > 1 else 0)
+
+    @property
+    def channel_tiles(self) -> int:
+        return ceil_div(self.row * self.itemsize, _TILE_BYTES)
+
+    @property
+    def blocks(self) -> int:
+        if self.channel_stride == 1:
+            return ceil_div(self.pixels * self.row * self.itemsize, _TILE_PIXELS * _TILE_BYTES)
+        return ceil_div(self.pixels, _TILE_PIXELS) * self.channel_tiles
+
+    def job(self, source: int, target: int) -> dict[str, Any]:
+        """The `RepackJob` struct."""
+        missing = _AXES - len(self.size)
+        return {
+            "source": pointer(source),
+            "target": pointer(target),
+            "image_stride": self.image_stride,
+            "channel_stride": self.channel_stride,
+            "stride": [*self.strides[::-1], *[0] * missing],
+            "size": [divisor(extent) for extent in (*self.size[::-1], *[1] * missing)],
+            "channel_tiles": divisor(self.channel_tiles),
+            "pixels": self.pixels,
+            "channels": self.channels,
+            "row_chunks": divisor(self.row * self.itemsize // CHUNK),
+            "even_first": int(self.even_first),
+            "split": int(self.split),
+            "blocks": self.blocks,
+        }
+
+
+def _repack_input(problem: ConvProblem) -> tuple[Repack, ConvProblem]:
+    """Also the problem that remains: an axis on which a one-tap filter skips pixels keeps only those that it reads."""
+    skips = [
+        stride if (taps, left, right) == (1, 0, 0) else 1
+        for stride, taps, left, right in zip(
+            problem.stride, problem.filter, problem.pad_left, problem.pad_right, strict=True
+        )
+    ]
+    size = tuple(ceil_div(extent, skip) for extent, skip in zip(problem.size, skips, strict=True))
+    plane = math.prod(problem.size)
+    pixel_stride, channel_stride = (1, plane) if problem.layout == "nchw" else (problem.c, 1)
+    strides = tuple(skip * pixel_stride * math.prod(problem.size[axis + 1 :]) for axis, skip in enumerate(skips))
+    stride = tuple(stride // skip for stride, skip in zip(problem.stride, skips, strict=True))
+    repack = Repack(problem.n, size, problem.c, plane * problem.c, strides, channel_stride, problem.itemsize)
+    return repack, dataclasses.replace(problem, size=size, stride=stride)
+
+
+def _repack_weights(problem: ConvProblem, even_first: bool) -> Repack | None:
+    channels, taps, split = problem.c // problem.groups, math.prod(problem.filter), problem.math == "fp32"
+    if problem.filter_layout == "crsk":
+        filter_stride, tap_stride, channel_stride = 1, problem.k, taps * problem.k
+    elif problem.layout == "nchw" and taps > 1:
+        filter_stride, tap_stride, channel_stride = taps * channels, 1, taps
+    elif channels * problem.itemsize % CHUNK or even_first or split:
+        filter_stride, tap_stride, channel_stride = taps * channels, channels, 1
+    else:
+        return None
+    return Repack(
+        problem.k, (taps,), channels, filter_stride, (tap_stride,), channel_stride, problem.itemsize, even_first, split
+    )
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Which of a problem's operands are repacked into the workspace, weights first."""
+
+    problem: ConvProblem  # as the main kernel sees it
+    input: Repack | None
+    weights: Repack | None
+
+    @classmethod
+    def channels_last(cls, problem: ConvProblem) -> "Operands":
+        """For a kernel that reads its input through the copy engine."""
+        weights = _repack_weights(problem, even_first=False)
+        if problem.layout == "nhwc" and problem.c * problem.itemsize % CHUNK == 0:
+            return cls(problem, None, weights)
+        repack, remaining = _repack_input(problem)
+        return cls(remaining, repack, weights)
+
+    @classmethod
+    def planar(cls, problem: ConvProblem) -> "Operands":
+        """For a kernel that transposes a channels-first input itself, in words that may hold two pixels."""
+        words_straddle_planes = math.prod(problem.size) * problem.itemsize % 4 != 0
+        return cls(problem, None, _repack_weights(problem, even_first=words_straddle_planes))
+
+    @classmethod
+    def folded(cls, problem: ConvProblem) -> "Operands | None":
+        """Where 2D windows tile the image, as in a patch embedding, their taps can count as channels."""
+        plain = (
+            problem.dims == 2 and problem.groups == 1 and problem.filter_layout is None and problem.dilation == (1, 1)
+        )
+        tiled = tuple(taps * outputs for taps, outputs in zip(problem.filter, problem.out_size, strict=True))
+        if (
+            not plain
+            or problem.stride != problem.filter
+            or problem.filter[1] == 1
+            or tiled != problem.size
+            or any(problem.pad_left)
+        ):
+            return None
+        (tall, wide), (down, across), size = problem.filter, problem.out_size, problem.itemsize
+        unstrided = dataclasses.replace(problem, stride=(1, 1), pad_right=(0, 0))
+        if problem.layout == "nhwc":
+            strips = dataclasses.replace(
+                unstrided, n=problem.n * down, c=wide * problem.c, size=(tall, across), filter=(tall, 1)
+            )
+            return cls.channels_last(strips)
+        plane, width, split = math.prod(problem.size), problem.size[1], problem.math == "fp32"
+        strides = (tall * width, wide, plane, width)
+        rows = Repack(problem.n, (down, across, problem.c, tall), wide, problem.c * plane, strides, 1, size)
+        if rows.pixels * rows.row >= INDEX_LIMIT:
+            return None
+        weights = Repack(problem.k * problem.c * tall, (), wide, wide, (), 1, size, split=split)
+        pointwise = dataclasses.replace(unstrided, c=problem.c * tall * rows.row, size=(down, across), filter=(1, 1))
+        return cls(pointwise, rows, weights if split or rows.row != wide else None)
+
+    @property
+    def repacks(self) -> list[Repack]:
+        return [repack for repack in (self.weights, self.input) if repack]
+
+    @property
+    def workspace_size(self) -> int:
+        return sum(repack.nbytes for repack in self.repacks)
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return (repack_source(self.problem.itemsize),) if self.repacks else ()
+
+    def launcher(self, device: Device) -> Launcher | None:
+        if not self.repacks:
+            return None
+        kernel = sources.load(device, self.sources[0], prototype("RepackJob first, RepackJob second"))
+        return kernel.launcher(sum(repack.blocks for repack in self.repacks), _THREADS, overlap=True)
+
+    def steps(self, launcher: Launcher | None, buffers: Buffers) -> list[Step]:
+        if launcher is None:
+            return []
+        jobs = [self.weights.job(buffers.w, buffers.workspace)] if self.weights else []
+        if self.input:
+            jobs.append(self.input.job(buffers.x, self._input_address(buffers)))
+        return [Step(launcher, (jobs[0], jobs[-1]))]
+
+    def _input_address(self, buffers: Buffers) -> int:
+        return buffers.workspace + (self.weights.nbytes if self.weights else 0) if self.input else buffers.x
+
+    def input_array(self, device: Device, buffers: Buffers, *shape: int) -> DeviceArray:
+        """The channels-last input, with its images and pixels seen as `shape`."""
+        channels = round_up(self.problem.c, CHUNK // self.problem.itemsize)
+        return DeviceArray.at(device, self._input_address(buffers), (*shape, channels), NUMPY_NAMES[self.problem.dtype])
+
+    def weight_map(self, device: Device, buffers: Buffers, filters: int, row: int) -> TensorMap:
+        """A map whose boxes hold `row` bytes of channels for one tap of `filters` filters."""
+        problem = self.problem
+        address = buffers.workspace if self.weights else buffers.w
+        channels = round_up(problem.c // problem.groups, CHUNK // problem.itemsize)
+        shape = (problem.k * (2 if problem.math == "fp32" else 1), math.prod(problem.filter), channels)
+        weights = DeviceArray.at(device, address, shape, NUMPY_NAMES[problem.dtype])
+        return tensor_map(weights, (filters, 1, row // problem.itemsize), swizzle=row, tf32=problem.math == "tf32")

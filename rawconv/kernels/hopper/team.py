@@ -1,0 +1,83 @@
+"""What the patch and halo kernels share: how warpgroups divide the registers, and the transposing loader."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from rawconv.drivers.backend import DeviceInfo
+from rawconv.kernels.arguments import ceil_div, divisor, pointer, round_up
+from rawconv.kernels.family import Source
+from rawconv.kernels.hopper import common
+from rawconv.kernels.hopper.common import BLOCK_PIXELS, SLICE, WARPGROUP, Format
+from rawconv.kernels.hopper.operands import Operands
+from rawconv.problems.conv import ConvProblem
+
+_WARP = 32
+_WORD = 4
+_REGISTERS = 65536
+_OTHER_REGISTERS = 32  # for addresses, counters and the stores
+# Ordinary loads wait in L1, which gets what shared memory leaves. These are the sizes at which its share changes.
+_SHARED_KIB_WHEN_TRANSPOSING = (131, 163, 195, 227)
+
+
+class Team(NamedTuple):
+    """`Roles` in word_column.cuh."""
+
+    groups: int  # warpgroups that multiply
+    loads: int  # words that a thread has in flight, where the kernel transposes its input; else 0
+
+    @property
+    def threads(self) -> int:
+        return (self.groups + (2 if self.loads else 1)) * WARPGROUP
+
+    def has_registers(self, tile_k: int, needed: int) -> bool:
+        at_launch = _REGISTERS // self.threads // 8 * 8
+        loading = {0: 40, 32: 2 * 72, 64: 2 * at_launch}[self.loads]
+        available = (at_launch * self.threads // WARPGROUP - loading) // self.groups // 8 * 8
+        # ptxas holds a single wgmma to the count at launch, whatever the warpgroup claims later.
+        return tile_k // 2 + _OTHER_REGISTERS <= at_launch and needed + _OTHER_REGISTERS <= available
+
+    def rows(self, problem: ConvProblem) -> list[int]:
+        """The best one or two choices for the bytes of channels in a step."""
+        size = problem.c * problem.itemsize
+        if self.loads:
+            return [row for row in common.ROWS if size % row == 0 and row <= self.loads * problem.itemsize][:2]
+        return [row for row in common.ROWS if round_up(size, row) == round_up(size, SLICE)][:2]
+
+    def shared_kibs(self, info: DeviceInfo) -> tuple[int, ...]:
+        """The sizes of shared memory to try, until one gives a ring that is deep enough."""
+        return _SHARED_KIB_WHEN_TRANSPOSING if self.loads else (info.max_shared // 1024,)
+
+    def batches(self, problem: ConvProblem, row: int, words: int) -> int:
+        """A warp's turns at loading that bring this many words of each of a step's channels."""
+        return ceil_div(words, _WARP * max(1, self.loads * problem.itemsize // row))
+
+    def source(self, kernel: str, numbers: Format, tile_k: int, blocks: int, row: int) -> Source:
+        marks = f"_transposing{self.loads}" if self.loads else ""
+        variant = f"{self.groups}x{blocks * BLOCK_PIXELS}x{tile_k}x{row}{marks}"
+        return numbers.source(
+            kernel, variant, TILE_K=tile_k, BLOCKS=blocks, ROW=row, GROUPS=self.groups, LOADS=self.loads
+        )
+
+    def operands(self, problem: ConvProblem) -> Operands:
+        return Operands.planar(problem) if self.loads else Operands.channels_last(problem)
+
+
+def teams(problem: ConvProblem) -> Iterator[Team]:
+    yield from (Team(groups, 0) for groups in (2, 3, 4))
+    if problem.layout == "nchw" and problem.itemsize > 1 and math.prod(problem.size) * problem.itemsize < 2**31:
+        yield from (Team(2, loads) for loads in (32, 64))
+
+
+def planar_input(problem: ConvProblem, address: int, run_words: int, batches: int) -> dict[str, Any]:
+    """The `PlanarInput` struct."""
+    plane = math.prod(problem.size)
+    return {
+        "values": pointer(address),
+        "images": problem.n,
+        "channels": problem.c,
+        "plane": divisor(plane),
+        "plane_words": divisor(ceil_div(plane * problem.itemsize, _WORD)),
+        "run_words": divisor(run_words),
+        "batches": batches,
+    }

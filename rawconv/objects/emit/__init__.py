@@ -1,0 +1,1 @@
+"""Generated callers for a kernel's layout."""

@@ -1,0 +1,254 @@
+"""Turn a call into a Case without running it: watch its launches, and find what their bytes point to."""
+
+import threading
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rawconv.abi.types import Array, Integer, Opaque, Pointer, Scalar, Struct, TensorMapType, Type
+from rawconv.objects.image import CodeObject
+from rawconv.runtime import observers, tensor_maps
+from rawconv.runtime.array import DeviceArray
+from rawconv.runtime.device import Device
+from rawconv.runtime.kernel import Kernel
+from rawconv.runtime.observers import Launch
+from rawconv.verify import numbers
+from rawconv.verify.case import (
+    ALIGNMENT,
+    POINTER_SIZE,
+    TENSOR_MAP_SIZE,
+    Address,
+    Buffer,
+    Bytes,
+    Case,
+    Code,
+    MapSlot,
+    Region,
+    Step,
+    View,
+    arguments,
+)
+from rawconv.verify.case.arguments import Call, Launchable
+from rawconv.verify.case.roles import Role
+
+Span = tuple[int, int]
+Snapshots = dict[Span, Bytes]  # of arguments' memory, for a caller who records often and knows that it is unchanged
+
+PLAUSIBLE_ADDRESSES = range(1 << 40, 1 << 48)  # where drivers map device memory
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A case, and its ties to this process."""
+
+    case: Case
+    kernels: tuple[Kernel, ...]  # one a step
+    sources: tuple[Any, ...]  # one a buffer: the caller's array, or None
+    homes: tuple[DeviceArray, ...]  # one a region: the memory that it was read from
+
+    def download(self) -> tuple[Bytes, ...]:
+        return tuple(home.numpy() for home in self.homes)
+
+    def write_back(self, results: Sequence[Bytes], cast: Sequence[Role]) -> None:
+        """Put what a run wrote where it was allowed to into the real buffers."""
+        for number, (region, home) in enumerate(zip(self.case.regions, self.homes, strict=True)):
+            pairs = zip(self.case.buffers, cast, strict=True)
+            views = [buffer.view for buffer, role in pairs if buffer.view.region == number and role != "input"]
+            if views:
+                merged = region.data.copy()
+                for view in views:
+                    numbers.bits(view.over(merged))[...] = numbers.bits(view.over(results[number]))
+                home.copy_from(merged)
+
+
+def record(launch: Launchable, call: Call, snapshots: Snapshots | None = None) -> Recording:
+    launches: list[Launch] = []
+    thread = threading.get_ident()
+
+    def swallow(seen: Launch) -> bool:
+        if threading.get_ident() != thread:
+            return False
+        launches.append(seen)
+        return True
+
+    with observers.observing(swallow):
+        launch(*call.args, **call.kwargs)
+    return of_launches(arguments.name_of(launch), launches, call, snapshots)
+
+
+def of_launches(name: str, launches: Sequence[Launch], call: Call, snapshots: Snapshots | None = None) -> Recording:
+    return _Recorder(call, launches).finish(name, {} if snapshots is None else snapshots)
+
+
+def code_of(code: CodeObject, kernels: Collection[str]) -> Code:
+    return Code(code.origin, tuple(image.data for image in code.images if any(k in image.kernels for k in kernels)))
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """A word in a parameter that may be an address, or a tensor map."""
+
+    param: int
+    at: int
+    address: int
+    certain: bool  # that it is a pointer, by its type
+    label: str
+    position: int | None  # among the kernel's arguments
+    recipe: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class _Known:
+    """Memory of known extent."""
+
+    array: DeviceArray
+    name: str
+    position: int | None = None
+    const: bool = False
+    private: bool = False
+    source: Any = None
+    variable: tuple[int, str] | None = None
+
+
+class _Recorder:
+    def __init__(self, call: Call, launches: Sequence[Launch]) -> None:
+        self._device: Device = call.device
+        self._launches = launches
+        self._modules = list(dict.fromkeys(launch.kernel.module for launch in launches))
+        self._known = [_Known(f.array, f.name, f.position, f.const, source=f.source) for f in call.arrays]
+        self._raw = {address: (name, position) for name, position, address in call.addresses}
+        self._has_arguments = bool(call.args or call.kwargs)  # a raw launch has only bytes
+        self._single = call.single
+        self._hidden: list[str] = []
+        self._notes: list[str] = []
+        for number, module in enumerate(self._modules):
+            symbols = {module.code.aliases.get(name, name): array for name, array in module.variables.items()}
+            self._known += [_Known(array, symbol, variable=(number, symbol)) for symbol, array in symbols.items()]
+        self._slots = [[slot for slot in _slots(launch) if self._locate(slot)] for launch in launches]
+        self._spans = _merge([known.array.extent for known in self._known])
+
+    def _locate(self, slot: _Slot) -> bool:
+        """Whether the slot points into known memory, which grows by any allocation of ours that it points into."""
+        extents = [known.array.extent for known in self._known]
+        if any(low <= slot.address < high for low, high in extents):
+            return True
+        passed = slot.position if self._single and self._has_arguments else None
+        name, position = self._raw.get(slot.address, (slot.label, passed))
+        title = Buffer.title_of(name, position)
+        if allocation := self._device.allocation_at(slot.address):
+            start, size = allocation
+            if position is not None:
+                self._notes.append(f"{title} is a raw address, which hides its buffer; its whole allocation was taken")
+            elif self._has_arguments:
+                name = f"workspace {sum(known.private for known in self._known) + 1}"
+            whole = DeviceArray.at(self._device, start, size, "uint8")
+            self._known.append(_Known(whole, name, position, private=True))
+            return True
+        if any(slot.address == high for _, high in extents):  # an end pointer
+            return True
+        if slot.certain or slot.address in self._raw:
+            self._hidden.append(title)
+            self._notes.append(f"{title} is a raw address, which hides its buffer: that was not guarded or saved")
+        elif slot.address in PLAUSIBLE_ADDRESSES:
+            self._notes.append(f"{title} looks like a raw address; if it is one, its buffer was not guarded or saved")
+        return False
+
+    def _place(self, address: int) -> tuple[int, int]:
+        """The region of an address, and the offset in it."""
+        holding = [number for number, (low, high) in enumerate(self._spans) if low <= address < high]
+        (region, *_) = holding or [number for number, (_, high) in enumerate(self._spans) if address == high]
+        return region, address - self._spans[region][0]
+
+    def finish(self, name: str, snapshots: Snapshots) -> Recording:
+        buffers = tuple(
+            Buffer(
+                known.name,
+                View(*self._place(known.array.address), known.array.shape, known.array.strides, known.array.dtype),
+                known.position,
+                known.const,
+                known.private,
+            )
+            for known in self._known
+        )
+        homes = tuple(DeviceArray.at(self._device, low, high - low, "uint8", owner=self) for low, high in self._spans)
+        regions = []
+        for number, (span, home) in enumerate(zip(self._spans, homes, strict=True)):
+            here = [known for known, buffer in zip(self._known, buffers, strict=True) if buffer.view.region == number]
+            variable = next((known.variable for known in here if known.variable), None)
+            reusable = not any(known.private or known.variable for known in here)
+            if reusable and span not in snapshots:
+                snapshots[span] = home.numpy()
+            regions.append(Region(snapshots[span] if reusable else home.numpy(), span[0] % ALIGNMENT, variable))
+        codes = tuple(
+            code_of(module.code, {launch.kernel.name for launch in self._launches if launch.kernel.module is module})
+            for module in self._modules
+        )
+        steps = tuple(map(self._step, self._launches, self._slots))
+        hidden, notes = tuple(dict.fromkeys(self._hidden)), tuple(dict.fromkeys(self._notes))
+        case = Case(name, self._device.info.name, codes, steps, tuple(regions), buffers, hidden, notes)
+        kernels = tuple(launch.kernel for launch in self._launches)
+        return Recording(case, kernels, tuple(known.source for known in self._known), homes)
+
+    def _step(self, launch: Launch, slots: Sequence[_Slot]) -> Step:
+        """Addresses are zeroed in the values, so that the same call gives the same case."""
+        values = [bytearray(value) for value in _values(launch)]
+        addresses, maps = [], []
+        for slot in slots:
+            region, offset = self._place(slot.address)
+            size = POINTER_SIZE if slot.recipe is None else TENSOR_MAP_SIZE
+            values[slot.param][slot.at : slot.at + size] = bytes(size)
+            if slot.recipe is None:
+                addresses.append(Address(slot.param, slot.at, region, offset))
+            else:
+                maps.append(MapSlot(slot.param, slot.at, region, offset, slot.recipe))
+        code = self._modules.index(launch.kernel.module)
+        return Step(code, launch.kernel.name, launch.config, tuple(map(bytes, values)), tuple(addresses), tuple(maps))
+
+
+def _values(launch: Launch) -> list[bytes]:
+    return [launch.data[param.offset :][: param.size] for param in launch.kernel.signature.explicit]
+
+
+def _slots(launch: Launch) -> Iterator[_Slot]:
+    for number, (param, value) in enumerate(zip(launch.kernel.signature.explicit, _values(launch), strict=True)):
+        taken = 0
+        position = launch.kernel.params.index(param) if param in launch.kernel.params else None
+        for at, certain, path in _words(param.type, param.size, 0, ""):
+            label = (param.name or f"argument {(number if position is None else position) + 1}") + path
+            if at < taken:
+                continue
+            if found := tensor_maps.find(value[at : at + TENSOR_MAP_SIZE]):
+                taken = at + TENSOR_MAP_SIZE
+                yield _Slot(number, at, found.address, True, label, position, found.recipe)
+            elif address := int.from_bytes(value[at : at + POINTER_SIZE], "little"):
+                yield _Slot(number, at, address, certain, label, position)
+
+
+def _words(kind: Type, size: int, start: int, path: str) -> Iterator[tuple[int, bool, str]]:
+    """Each place in a value where an address could be: its offset, whether it surely is one, and its field."""
+    if isinstance(kind, Pointer | TensorMapType) and size >= POINTER_SIZE:
+        yield start, True, path
+    elif isinstance(kind, Struct):
+        for member in kind.fields:
+            yield from _words(member.type, member.type.size, start + member.offset, f"{path}.{member.name}")
+    elif isinstance(kind, Array):
+        for index in range(kind.count):
+            yield from _words(kind.element, kind.element.size, start + index * kind.element.size, f"{path}[{index}]")
+    elif isinstance(kind, Integer | Opaque) or (isinstance(kind, Scalar) and kind.dtype in ("int64", "uint64")):
+        for at in range(0, size - POINTER_SIZE + 1, POINTER_SIZE):
+            yield start + at, False, path if size == POINTER_SIZE else f"{path} (byte {at})"
+
+
+def _merge(extents: Sequence[Span]) -> list[Span]:
+    """Join the spans that overlap. Those that only touch stay apart, so that each gets canaries of its own."""
+    merged: list[Span] = []
+    for low, high in sorted(set(extents), key=lambda span: (span[0], -span[1])):
+        if merged and low < merged[-1][1]:
+            merged[-1] = merged[-1][0], max(high, merged[-1][1])
+        else:
+            merged.append((low, high))
+
+    def first_use(span: Span) -> int:
+        return next(number for number, (low, high) in enumerate(extents) if span[0] <= low and high <= span[1])
+
+    return sorted(merged, key=first_use)  # so that a case does not depend on where its memory happens to lie

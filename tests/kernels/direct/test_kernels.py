@@ -1,0 +1,135 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+import rawconv as rc
+from rawconv.cpu.ptx.instructions import cp_async
+from rawconv.kernels import direct, sources
+from rawconv.kernels.family import Buffers
+from tests.kernels.checking import KINDS, Case, family_named
+from tests.kernels.direct.drawing import TYPES, configs, draw, takes
+
+pytestmark = pytest.mark.filterwarnings("ignore:passed, but inconclusive")
+
+DRAWS = [
+    (family.name, dtype, layout)
+    for family in direct.FAMILIES
+    for dtype in TYPES
+    for layout in ("nhwc", "nchw")
+    if takes(family.name, dtype, layout)
+]
+
+# Between them these reach every object that ships.
+COMMON_LAYERS = [
+    {"c": 3, "k": 64, "size": (22, 38), "filter": 7, "stride": 2, "pad_left": 3, "pad_right": (3, 5)},
+    {"c": 3, "k": 58, "size": (9, 22), "filter": 3, "stride": 2},
+    {"c": 3, "k": 35, "size": (11, 20), "filter": 3, "stride": 2},
+    {"c": 1, "k": 4, "size": (9, 24), "filter": 3, "pad_left": 1},
+    {"c": 16, "k": 16, "groups": 16, "size": (9, 12), "filter": 3, "pad_left": 1},
+    {"c": 16, "k": 16, "groups": 16, "size": (9, 12), "filter": 3, "pad_left": 1, "stride": 2},
+    {"c": 16, "k": 16, "size": (9, 72), "filter": 3, "pad_left": 1},
+    {"c": 16, "k": 16, "size": (9, 24), "filter": 1},
+    {"c": 40, "k": 3, "size": (9, 24), "filter": 3, "pad_left": 1},
+]
+
+
+@pytest.fixture(autouse=True)
+def nvidia(device):
+    if device.info.kind == "hip":
+        pytest.skip("the direct kernels are for NVIDIA GPUs")
+
+
+@pytest.fixture
+def compiler(device):
+    if not sources.can_compile(device.info):
+        pytest.skip("needs NVRTC")
+
+
+@pytest.mark.parametrize(("name", "dtype", "layout"), DRAWS)
+def test_random_problems_in_random_configurations(device, compiler, name, dtype, layout):
+    problem, rng = draw(name, 0, device.info, dtype, layout)
+    config = rng.choice(configs(name, problem, device.info))
+    for kind in KINDS:
+        Case(problem, kind).check(device, name, config)
+
+
+@pytest.mark.parametrize("layout", ["nhwc", "nchw"])
+@pytest.mark.parametrize("seed", range(12))
+def test_shipped_gather_kernels_take_any_shape(device, layout, seed):
+    problem, rng = draw("direct_gather", seed, device.info, ("fp16", "bf16")[seed % 2], layout, fused=False)
+    problem = dataclasses.replace(problem, bias=seed % 3 > 0, activation="relu" if seed % 3 == 2 else None)
+    config = rng.choice(configs("direct_gather", problem, device.info, shipped=True))
+    for kind in ("integers", "non-finite"):
+        Case(problem, kind, seed).check(device, "direct_gather", config)
+
+
+@pytest.mark.parametrize("family", direct.FAMILIES, ids=lambda family: family.name)
+def test_every_shipped_object_runs(device, family):
+    overlaps = sources.sm_number(device.info) >= 90
+    twins = {source for source in family.shipped if source.target == "sm_90"}
+    left = twins if overlaps and twins else set(family.shipped - twins)
+    for layer in COMMON_LAYERS:
+        for dtype, layout in {(dtype, layout) for dtype in TYPES for layout in ("nhwc", "nchw")}:
+            problem = rc.ConvProblem(n=2, dtype=dtype, layout=layout, **layer)
+            if family.refusal(problem, device.info):
+                continue
+            for layout in family.fitting(problem, device.info):
+                source = family.source_of(problem, layout, device.info)
+                if source in left:
+                    left.remove(source)
+                    Case(problem, "integers").check(device, family, layout.config)
+    assert not left
+
+
+@pytest.mark.parametrize("layout", ["nhwc", "nchw"])
+def test_a_block_takes_several_tiles(device, layout):
+    """So both patch buffers are refilled. Odd rows make every copy misaligned."""
+    n = device.info.multiprocessors * 3
+    problem = rc.ConvProblem(n=n, c=3, k=24, size=(31, 37), filter=3, pad_left=1, layout=layout)
+    config = configs("direct_gather", problem, device.info, shipped=True)[0]
+    chosen = next(one for one in family_named("direct_gather").fitting(problem, device.info) if one.config == config)
+    assert chosen.count > 2 * chosen.grid[0]
+    Case(problem, "integers").check(device, "direct_gather", config)
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "fp32", "tf32"])
+def test_an_infinity_stays_one_and_stays_in_its_windows(device, compiler, dtype):
+    """Three taps in pairs leave a spare place, and splitting an infinity into two tf32 numbers gives a NaN."""
+    problem = rc.ConvProblem(n=1, c=1, k=8, size=(40,), filter=3, stride=2, dtype=dtype, layout="nhwc")
+    case = Case(problem)
+    case.arrays["x"][...] = 1
+    case.arrays["w"][...] = 2
+    case.arrays["x"][0, 7] = -np.inf
+    widest = max(configs("direct_gather", problem, device.info), key=lambda config: config["piece_bytes"])
+    result = case.run(device, family_named("direct_gather").build(problem, device, widest))
+    assert result[0, :, 0].tolist() == [6, 6, 6, -np.inf] + [6] * 15
+
+
+@pytest.mark.parametrize(
+    ("name", "layer", "wanted"),
+    [
+        ("direct_gather", {"c": 3, "k": 8, "size": (11, 15), "layout": "nhwc"}, {"specialize": 0}),
+        ("direct_gather", {"c": 1, "k": 8, "size": (1, 3), "layout": "nchw"}, {"specialize": 0}),
+        ("direct_planes", {"c": 3, "k": 3, "groups": 3, "size": (5, 7)}, {"staged_rounds": 1}),
+        ("direct_banded", {"c": 2, "k": 2, "groups": 2, "size": (5, 7)}, {}),
+    ],
+)
+def test_no_copy_spans_the_end_of_a_tensor(device, compiler, monkeypatch, name, layer, wanted):
+    """On an H100, compute-sanitizer counts a cp.async of part of a chunk as a read of all of it."""
+    if not device.info.emulated:
+        pytest.skip("on a GPU, compute-sanitizer checks this")
+    read_prefix = cp_async._read_prefix
+
+    def read_whole(memory, access, base, length, mask):
+        read_prefix(memory, access, base, (length != 0) * np.uint32(access.size), mask)
+        return read_prefix(memory, access, base, length, mask)
+
+    monkeypatch.setattr(cp_async, "_read_prefix", read_whole)
+    case = Case(rc.ConvProblem(n=3, filter=3, pad_left=1, **layer))
+    config = next(config for config in configs(name, case.problem, device.info) if wanted.items() <= config.items())
+    x, w = (device.array(case.arrays[operand]) for operand in "xw")
+    y = device.empty(case.problem.y_shape, "fp16")
+    for step in family_named(name).build(case.problem, device, config).bind(Buffers(x.address, w.address, y.address)):
+        step.launcher(*step.args)
+    rc.assert_close(y, case.expected)

@@ -1,0 +1,170 @@
+"""The Hopper families. Their planning is tested anywhere; their kernels need sm_90."""
+
+import dataclasses
+import math
+import random
+
+import numpy as np
+import pytest
+
+import rawconv as rc
+from rawconv.kernels import hopper
+from rawconv.kernels.hopper import patch_schedule, patch_shapes
+from tests.kernels.checking import H100, KINDS, Case, family_named
+
+CONVOLUTIONS = [family for family in hopper.FAMILIES if family.problem_type is rc.ConvProblem]
+
+
+def wide_problem(rng, **fixed):
+    """A problem with channels enough for the Hopper kernels, ragged in every other way."""
+    dims = rng.choice([1, 2, 2, 2, 3])
+
+    def each(*values):
+        return tuple(rng.choice(values) for _ in range(dims))
+
+    taps, dilation = each(1, 1, 2, 3, 3, 4), each(1, 1, 1, 2, 3)
+    longest = {1: 700, 2: rng.choice([12, 40, 90]), 3: 10}[dims]
+    fields = {
+        "n": rng.choice([1, 2, 3, 7]),
+        "c": rng.choice([16, 32, 48, 64, 96, 128, 45, 58]),
+        "k": rng.choice([3, 16, 24, 32, 58, 64, 96, 128, 200, 256]),
+        "size": tuple((f - 1) * d + rng.randint(1, longest) for f, d in zip(taps, dilation, strict=True)),
+        "filter": taps,
+        "stride": each(1, 1, 1, 2, 3),
+        "dilation": dilation,
+        "pad_left": each(0, 0, 1, 2, 5),
+        "pad_right": each(0, 0, 1, 2),
+        "dtype": rng.choice(["fp16", "fp16", "bf16", "tf32", "fp32", "int8"]),
+        "layout": rng.choice(["nchw", "nhwc"]),
+        "bias": rng.random() < 0.3,
+        "activation": rng.choice([None, None, None, "relu", "silu", "gelu"]),
+        "filter_layout": rng.choice([None] * 7 + ["crsk"]),
+    } | fixed
+    special = rng.random()
+    if special < 0.25:  # pointwise, or windows that tile the image
+        window = rng.choice([(1, 1), (1, 1), (4, 4), (2, 14), (16, 16)])
+        fields |= {"filter": window, "stride": window, "dilation": (1, 1), "pad_left": (0, 0), "pad_right": (0, 0)}
+        fields["size"] = (window[0] * rng.choice([3, 8, 20]), window[1] * rng.choice([5, 6, 14]))
+        fields["c"] = fields["c"] if window == (1, 1) else 3
+    elif special < 0.35:
+        fields |= {"groups": 2, "c": 128, "k": rng.choice([64, 256])}
+    if (fields["dtype"] == "int8" and (fields["activation"] or rng.random() < 0.5)) or rng.random() < 0.05:
+        fields |= {"out_dtype": "int8", "scaled": True, "rounding": rng.choice(["even", "away"])}
+    elif rng.random() < 0.1:
+        fields["out_dtype"] = "fp32"
+    return rc.ConvProblem(**fields)
+
+
+def window_origins(deep):
+    """The flat input index of each output pixel's window."""
+    images, *positions = np.indices((deep.n, *deep.out_size)).reshape(4, -1)
+    origins = images
+    for position, size, stride, pad in zip(positions, deep.size, deep.stride, deep.pad_left, strict=True):
+        origins = origins * size + position * stride - pad
+    return origins
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_flat_patch_holds_every_window_of_every_tile(seed):
+    rng, checked = random.Random(seed), 0
+    for _ in range(100):
+        deep, pixels = wide_problem(rng, dtype="fp16").as_3d(), rng.choice([128, 256, 384])
+        if (shape := patch_shapes.shape_with(deep, pixels, 0)) is None:
+            continue
+        origins, plane = window_origins(deep), math.prod(deep.size)
+        assert (np.diff(origins) >= 0).all(), deep
+        reach = (deep.filter[1] - 1) * deep.dilation[1] * deep.size[2] + (deep.filter[2] - 1) * deep.dilation[2]
+        first = origins[::pixels]
+        last = origins[np.minimum(np.arange(1, len(first) + 1) * pixels, len(origins)) - 1] + reach
+        assert (last - first < shape.run_length).all(), deep
+        first, last, words = np.maximum(first, 0), np.maximum(last, 0), (plane + 1) // 2
+        first_word = first // plane * words + first % plane // 2
+        last_word = last // plane * words + (last % plane + plane % 2) // 2
+        assert (last_word - first_word < patch_schedule.run_words(deep, shape)).all(), deep
+        checked += 1
+    assert checked > 20
+
+
+def test_only_hopper_is_offered_them():
+    problem = rc.ConvProblem(8, 64, 64, (28, 28), (3, 3))
+    for family in CONVOLUTIONS:
+        assert family.refusal(problem, H100) is None
+        assert "Hopper" in family.refusal(problem, dataclasses.replace(H100, target="sm_100"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("family", CONVOLUTIONS, ids=lambda family: family.name)
+def test_a_random_configuration_is_right(device, family, seed):
+    if device.info.target != "sm_90":
+        pytest.skip("needs a Hopper GPU")
+    rng = random.Random(f"{family.name} {seed}")
+    # With few multiprocessors, small problems give each block many tiles, and the rings many laps.
+    info = dataclasses.replace(device.info, multiprocessors=rng.choice([2, 6, device.info.multiprocessors]))
+    problem = wide_problem(rng)
+    while family.refusal(problem, info):
+        problem = wide_problem(rng)
+    config = rng.choice(family.candidates(problem, info)).config
+    whole, device.info = device.info, info
+    try:
+        for kind in KINDS:
+            Case(problem, kind, seed).check(device, family, config)
+    finally:
+        device.info = whole
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+@pytest.mark.parametrize("family", CONVOLUTIONS, ids=lambda family: family.name)
+def test_overlapping_launches_wait_for_each_other(device, family, layout):
+    """Each launch reads what the last one wrote and overwrites what it read, with no gap between them."""
+    if device.info.target != "sm_90":
+        pytest.skip("needs a Hopper GPU")
+    problem = rc.ConvProblem(3, 64, 64, (40, 56), (3, 3), pad_left=1, pad_right=1, layout=layout)
+    plan, stream, rng = (
+        rc.plan(problem, device, config={"family": family.name}),
+        device.stream(),
+        np.random.default_rng(0),
+    )
+    w = device.array((rng.standard_normal(problem.w_shape) / math.sqrt(problem.depth)).astype("float16"))
+    start = rng.standard_normal(problem.x_shape).astype("float16")
+
+    def chain(x, y, between):
+        for _ in range(12):
+            plan(x, w, y, stream=stream)
+            between()
+            x, y = y, x
+
+    apart, together = ([device.array(start), device.zeros(start.shape, "float16")] for _ in range(2))
+    chain(*apart, stream.synchronize)
+    with stream.capture() as graph:
+        chain(*together, lambda: None)
+    graph.launch()
+    assert np.isfinite(apart[0].numpy()).all()
+    rc.assert_close(together[0], apart[0].numpy())
+
+
+@pytest.mark.gpu
+def test_split_sums_give_the_same_bits_on_every_run(device):
+    if device.info.target != "sm_90":
+        pytest.skip("needs a Hopper GPU")
+    problem = rc.ConvProblem(4, 512, 128, (7, 7), (3, 3), pad_left=1, pad_right=1, layout="nhwc")
+    plan, case = rc.plan(problem, device, config={"family": "hopper_im2col", "splits": 8}), Case(problem, "reals")
+    x, w = (device.array(case.arrays[name]) for name in "xw")
+    outputs = [device.zeros(problem.y_shape, "float16") for _ in range(20)]
+    for y in outputs:
+        plan(x, w, y)
+    rc.assert_close(outputs[0], case.expected)
+    assert len({y.numpy().tobytes() for y in outputs}) == 1
+
+
+@pytest.mark.parametrize(("n", "offered"), [(2**23, True), (2**25 + 8, False)])
+def test_planes_are_read_in_place_only_while_their_padded_pixels_can_be_counted(n, offered):
+    """Each plane of 8 pixels takes a block of 64."""
+    candidates = family_named("hopper_im2col").candidates(rc.ConvProblem(n, 8, 8, (8,), (1,)), H100)
+    assert any(candidate.config["pixel_major"] for candidate in candidates) == offered
+
+
+@pytest.mark.parametrize("family", CONVOLUTIONS, ids=lambda family: family.name)
+def test_weights_past_what_the_repacking_kernel_counts_are_refused(family):
+    assert "chunks of 16 bytes" in family.refusal(rc.ConvProblem(1, 2**17 + 1, 2**17, (1,), (1,), layout="nhwc"), H100)
