@@ -19,8 +19,8 @@ template <class T, bool Tf32> struct MatrixInstruction {
 
   static RC_DEVICE void multiply(Sum<T> (&sums)[kSums], const Fragment& x, const Fragment& w) {
     Sums s = as_vector(sums);
-#define RC_MFMA(instruction, ...)                                                                       \
-  RC_UNROLL for (u32 i = 0; i < kChunkBytes / sizeof(__VA_ARGS__); ++i) {                               \
+#define RC_MFMA(instruction, ...)                                                                            \
+  RC_UNROLL for (u32 i = 0; i < kChunkBytes / sizeof(__VA_ARGS__); ++i) {                                    \
     s = __builtin_amdgcn_mfma_##instruction(piece<__VA_ARGS__>(x, i), piece<__VA_ARGS__>(w, i), s, 0, 0, 0); \
   }
     if constexpr (same<T, f32>) {

@@ -26,6 +26,10 @@ _NVRTC_MAJOR = 13
 _NEWEST_CUBIN = 121  # the last SM that the pinned NVRTC knows
 _CACHE_SECTION = "kernels-v1"
 _SCALAR_VARIABLE = re.compile(rb"(?m)^\.global \.align \d+ \.\w+ (\w+)(?: = \S+)?;\n")
+_STRING = r'"(?:\\.|[^"\\\n])*"'
+_COMMENT = re.compile(rf"({_STRING})|//.*|/\*[\s\S]*?\*/")
+# A macro's name keeps the bracket that touches it, and a doubled sign stays apart from two single ones.
+_TOKEN = re.compile(rf"{_STRING}|(?<=#define )\w+\(|\w+|\+\+|--|&&|\S")
 
 
 def is_amd(source: Source) -> bool:
@@ -94,18 +98,28 @@ def _compiler_works(target: str) -> bool:
 
 
 def digest(source: Source) -> str:
-    """A hash of the target and of all the code, included files too. Comments, which change no object, are left out."""
+    """A hash of the target and of all the code, included files too, whatever its comments and formatting."""
     return storage.cache_key(source.target, *_code_with_includes(text(source), include_dirs(source), set()))
 
 
 def _code_with_includes(code: str, folders: Sequence[Path], seen: set[Path]) -> Iterator[str]:
-    lines = (line.partition("//")[0].rstrip() for line in code.splitlines())
-    yield "\n".join(line for line in lines if line)
+    yield _tokens(code)
     for name in re.findall(r'(?m)^\s*#\s*include\s+"([^"]+)"', code):
         path = next((folder / name for folder in folders if (folder / name).is_file()), None)
         if path and path not in seen:
             seen.add(path)
             yield from _code_with_includes(path.read_text(encoding="utf-8"), folders, seen)
+
+
+@functools.lru_cache(maxsize=256)
+def _tokens(code: str) -> str:
+    """The code with one space between tokens. Only a directive keeps the end of its line."""
+    pieces = []
+    for line in _COMMENT.sub(lambda found: found[1] or " ", code.replace("\\\n", "")).splitlines():
+        pieces += _TOKEN.findall(line)
+        if line.lstrip().startswith("#"):
+            pieces.append("\n")
+    return " ".join(pieces)
 
 
 def _built(source: Source, target: str, output: Literal["ptx", "cubin", "hsaco"]) -> bytes:

@@ -5,7 +5,9 @@
 
 namespace rc {
 
-RC_DEVICE u32 quotient(u32 number, const Divisor& by) { return (multiply_high(number, by.multiplier) + number) >> by.shift; }
+RC_DEVICE u32 quotient(u32 number, const Divisor& by) {
+  return (multiply_high(number, by.multiplier) + number) >> by.shift;
+}
 
 // Returns the remainder and leaves the quotient in `number`: it peels the fastest coordinate off a flat index.
 RC_DEVICE u32 peel(u32& number, const Divisor& by) {

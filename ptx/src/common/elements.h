@@ -4,8 +4,12 @@
 
 namespace rc {
 
-struct f16 { u16 bits; };
-struct bf16 { u16 bits; };
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
 
 // A type chosen at run time. rawconv/kernels/arguments.py has the same numbers.
 enum ElementType : u32 { kF16, kBf16, kF32, kI8, kI32 };

@@ -19,8 +19,8 @@ RC_DEVICE f32 silu(f32 x) { return x * fast_reciprocal(1.0f + fast_exp2(-kLog2E 
 // where 1 + erf cancels, keeps its digits.
 RC_DEVICE f32 gelu(f32 x) {
   constexpr f32 kRootHalf = 0.707106781f;
-  constexpr f32 kFit[] = {0.17087277f, -0.82215223f, 1.48851587f, -1.13520398f, 0.27886807f,
-                          -0.18628806f, 0.09678418f, 0.37409196f, 1.00002368f,  -1.26551223f};
+  constexpr f32 kFit[] = {0.17087277f,  -0.82215223f, 1.48851587f, -1.13520398f, 0.27886807f,
+                          -0.18628806f, 0.09678418f,  0.37409196f, 1.00002368f,  -1.26551223f};
   const f32 t = fast_reciprocal(multiply_add(0.5f * kRootHalf, magnitude(x), 1.0f));
   f32 fit = kFit[0];
   RC_UNROLL for (int power = 1; power < 10; ++power) fit = multiply_add(fit, t, kFit[power]);
@@ -42,7 +42,9 @@ template <int N> RC_DEVICE void activate(u32 activation, f32 (&values)[N]) {
 #endif
 }
 
-RC_DEVICE f32 scale_of(const Epilogue& epilogue, u32 channel) { return epilogue.scale ? epilogue.scale[channel] : 1.0f; }
+RC_DEVICE f32 scale_of(const Epilogue& epilogue, u32 channel) {
+  return epilogue.scale ? epilogue.scale[channel] : 1.0f;
+}
 RC_DEVICE f32 bias_of(const Epilogue& epilogue, u32 channel) { return epilogue.bias ? epilogue.bias[channel] : 0.0f; }
 
 // Everything but the rounding, for one sum.
@@ -94,7 +96,8 @@ RC_DEVICE i32 finish_integer(const Epilogue& epilogue, i32 sum, u32 channel) {
 
 // The whole epilogue for N sums that lie side by side at y[index]. Sum i belongs to `channel + i * channel_step`.
 template <class S, int N>
-RC_DEVICE void store_outputs(const Epilogue& epilogue, void* y, i64 index, const S (&sums)[N], u32 channel, u32 channel_step) {
+RC_DEVICE void store_outputs(const Epilogue& epilogue, void* y, i64 index, const S (&sums)[N], u32 channel,
+                             u32 channel_step) {
   if constexpr (same<S, i32>) {
     if (stays_integer(epilogue)) {
       Pack<i32, N> pack;

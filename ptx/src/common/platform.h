@@ -34,8 +34,12 @@ using f32 = float;
 template <class A, class B> inline constexpr bool same = false;
 template <class A> inline constexpr bool same<A, A> = true;
 
-template <bool First, class A, class B> struct Choice { using Type = A; };
-template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+template <bool First, class A, class B> struct Choice {
+  using Type = A;
+};
+template <class A, class B> struct Choice<false, A, B> {
+  using Type = B;
+};
 template <bool First, class A, class B> using Choose = typename Choice<First, A, B>::Type;
 
 // N values that are loaded and stored as one, so their address must be a multiple of their size.

@@ -29,9 +29,9 @@ struct Shape {
 
 // How gather.cu cuts a problem. Pitches and places in shared memory are in bytes.
 struct GatherTiling {
-  int tile_pixels;      // a tile is this many consecutive output pixels of one sheet
-  int overlap;          // pixels that a staged pass shares with the next
-  int sheet_pixels;     // a sheet is an output plane, or one row where whole rows would not fit
+  int tile_pixels;   // a tile is this many consecutive output pixels of one sheet
+  int overlap;       // pixels that a staged pass shares with the next
+  int sheet_pixels;  // a sheet is an output plane, or one row where whole rows would not fit
   Divisor sheet_tiles;
   Divisor plane_sheets;
   Divisor out_d;
@@ -39,21 +39,21 @@ struct GatherTiling {
   int row_chunks;       // 16-byte chunks in a row of the patch
   Divisor row_threads;  // that share them out
   Divisor filter_d;
-  Divisor planes;       // of the patch: one a channel, or one in all when channels are last
+  Divisor planes;  // of the patch: one a channel, or one in all when channels are last
   int row_pitch;
   int slice_pitch;
   int plane_pitch;
   int patch_bytes;
-  int clear_margin;     // a chunk may hold both left padding and data
-  int run_length;       // a run is taps that lie side by side in the patch
-  int run_lead;         // elements before a run, in its first piece
+  int clear_margin;  // a chunk may hold both left padding and data
+  int run_length;    // a run is taps that lie side by side in the patch
+  int run_lead;      // elements before a run, in its first piece
   Divisor run_pieces;
   Divisor row_runs;
   Divisor filter_h;
   int runs;
-  int steps;            // matrix instructions along the reduction
-  int block_slabs;      // slabs of output channels that one block computes
-  Divisor group_blocks; // blocks that share a group's output channels
+  int steps;             // matrix instructions along the reduction
+  int block_slabs;       // slabs of output channels that one block computes
+  Divisor group_blocks;  // blocks that share a group's output channels
   int stage_pitch;
   int taps_at;
   int affine_at;
@@ -66,17 +66,17 @@ struct PlanesTiling {
   Divisor tiles_w;
   Divisor tiles_h;
   Divisor out_d;
-  Divisor filter_sets;    // of one group
+  Divisor filter_sets;  // of one group
   Divisor groups;
   Divisor group_weights;
-  int block_groups;       // the rest is for staged blocks, which take this many whole groups
+  int block_groups;  // the rest is for staged blocks, which take this many whole groups
   int input_at;
   int output_at;
 };
 
 // How depthwise.cu cuts a problem.
 struct DepthwiseTiling {
-  Divisor lanes;           // threads side by side along the channels, which cover one slab
+  Divisor lanes;  // threads side by side along the channels, which cover one slab
   Divisor slabs;
   Divisor tiles_w;
   Divisor tiles_h;

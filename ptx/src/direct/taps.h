@@ -7,8 +7,8 @@
 
 namespace rc {
 
-constexpr int kParts = 4 / PIECE_BYTES;   // pieces in a register
-constexpr int kLanePieces = 2 * kParts;   // what a lane gathers for one pixel in one step
+constexpr int kParts = 4 / PIECE_BYTES;  // pieces in a register
+constexpr int kLanePieces = 2 * kParts;  // what a lane gathers for one pixel in one step
 constexpr int kPieceLength = PIECE_BYTES / sizeof(In);
 
 // With direct channels-last stores, a lane gets this many channels in a row.

@@ -23,8 +23,8 @@ RC_DEVICE void load_global(u32* words, const void* source, int bytes, bool wante
   }
   if (bytes == 16) {
     asm volatile(RC_LOAD_IF("v4.u32 {%0, %1, %2, %3}, [%4]", "%5")
-        : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
-        : "l"(source), "r"(flag));
+                 : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+                 : "l"(source), "r"(flag));
   }
 #undef RC_LOAD_IF
 }

@@ -25,7 +25,7 @@ struct Im2colShape {
   int rank;
   int items;  // tiles times splits
   Divisor splits;
-  Divisor channel_tiles;    // of the output
+  Divisor channel_tiles;  // of the output
   Divisor tiles_per_group;
   int channel_blocks;  // of one group's input
   int taps;
@@ -33,8 +33,8 @@ struct Im2colShape {
   int group_channels;
   // The slowest axis, whose taps are skipped where a whole tile would read only padding. `slice_taps` is 0 if none are.
   Axis outer;
-  Divisor slice;    // output pixels for each position on it
-  int slice_taps;  // the filter's taps for each of its own
+  Divisor slice;         // output pixels for each position on it
+  int slice_taps;        // the filter's taps for each of its own
   Divisor padded_plane;  // for a channels-first input: an image's pixels, rounded up to whole blocks
   void* partials;
   unsigned* arrivals;

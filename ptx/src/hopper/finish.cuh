@@ -32,7 +32,8 @@ RC_DEVICE i32 adjust(i32 sum, f32, f32 bias, bool rectify) {
   return rectify ? greater(value, 0) : value;
 }
 
-// The values of a few channels, in the order of their sums. Finishing a whole tile at once would need it in registers twice.
+// The values of a few channels, in the order of their sums. Finishing a whole tile at once would need it in registers
+// twice.
 template <int Channels> struct Piece {
   Value values[Channels / 2];
 
@@ -54,7 +55,9 @@ template <int Channels> struct Piece {
       return {bit_cast<u32>(element(2 * i)), bit_cast<u32>(element(2 * i + 1))};
     } else {
       u32 bytes;
-      asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(bytes) : "r"(from_float<i32>(whole(2 * i + 1))), "r"(from_float<i32>(whole(2 * i))));
+      asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;"
+          : "=r"(bytes)
+          : "r"(from_float<i32>(whole(2 * i + 1))), "r"(from_float<i32>(whole(2 * i))));
       return bytes;
     }
   }
@@ -62,7 +65,8 @@ template <int Channels> struct Piece {
   // The four 8 x 8 matrices that 16 channels of a 16-bit type make.
   RC_DEVICE void as_matrices(u32 (&matrices)[4]) const {
     if constexpr (sizeof(Out) == 2 && Channels == 16) {
-      RC_UNROLL for (int i = 0; i < 4; ++i) matrices[i] = pack_pair<Choose<sizeof(Out) == 2, Out, f16>>(values[2 * i], values[2 * i + 1]);
+      RC_UNROLL for (int i = 0; i < 4; ++i) matrices[i] =
+          pack_pair<Choose<sizeof(Out) == 2, Out, f16>>(values[2 * i], values[2 * i + 1]);
     }
   }
 };
@@ -80,7 +84,8 @@ class Finisher {
     sync_warpgroup(group);
     RC_ROLLED for (int i = threadIdx.x % kWarpgroup; i < TILE_K; i += kWarpgroup) {
       const int channel = lesser(first_channel + i, output_.channels - 1);
-      shared_at<float2>(table_ + i * sizeof(float2)) = {scale_of(output_.epilogue, channel), bias_of(output_.epilogue, channel)};
+      shared_at<float2>(table_ + i * sizeof(float2)) = {scale_of(output_.epilogue, channel),
+                                                        bias_of(output_.epilogue, channel)};
     }
     sync_warpgroup(group);
   }
@@ -94,7 +99,8 @@ class Finisher {
     RC_UNROLL for (int eighth = 0; eighth < Channels / 8; ++eighth) {
       const float4 two = shared_at<float4>(table_ + (first + 8 * eighth + pair_channel()) * sizeof(float2));
       RC_UNROLL for (int i = 4 * eighth; i < 4 * eighth + 4; ++i) {
-        piece.values[i] = i % 2 ? adjust(piece.values[i], two.z, two.w, rectify) : adjust(piece.values[i], two.x, two.y, rectify);
+        piece.values[i] =
+            i % 2 ? adjust(piece.values[i], two.z, two.w, rectify) : adjust(piece.values[i], two.x, two.y, rectify);
       }
     }
     return piece;

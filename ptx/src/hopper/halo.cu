@@ -20,7 +20,8 @@ struct Shared {
   u32 staging = shared_base() + kHeaderBytes, patches, weights;
   Barrier weights_full{shared_base()}, full, empty;
 
-  RC_DEVICE Shared(const HaloShape& shape, int group) : full(weights_full[1 + 2 * kMostStages * group]), empty(full[kMostStages]) {
+  RC_DEVICE Shared(const HaloShape& shape, int group)
+      : full(weights_full[1 + 2 * kMostStages * group]), empty(full[kMostStages]) {
     const u32 first_ring = staging + GROUPS * kStagingBytes, ring_bytes = shape.stages * shape.stage_bytes;
     patches = first_ring + group * ring_bytes, weights = first_ring + GROUPS * ring_bytes;
   }
@@ -32,11 +33,13 @@ struct Tile {
 
   RC_DEVICE Tile(u32 index, const HaloShape& shape) {
     const int width = shape.axis[0].outputs.value, height = shape.axis[1].outputs.value;
-    const int column = peel(index, shape.tiles_across) * shape.columns, row = peel(index, shape.tiles_down) * shape.rows;
+    const int column = peel(index, shape.tiles_across) * shape.columns,
+              row = peel(index, shape.tiles_down) * shape.rows;
     first_pixel = (index * height + row) * width + column;
     rows = lesser(shape.rows, height - row), columns = lesser(shape.columns, width - column);
     const int layer = peel(index, shape.axis[2].outputs);
-    window = {{column - shape.axis[0].pad, row - shape.axis[1].pad, layer * shape.axis[2].stride - shape.axis[2].pad}, int(index)};
+    window = {{column - shape.axis[0].pad, row - shape.axis[1].pad, layer * shape.axis[2].stride - shape.axis[2].pad},
+              int(index)};
   }
 
   // The flat output index of one of the warpgroup's pixels, or -1 if it lies in the halo or outside the image.
@@ -66,7 +69,8 @@ RC_DEVICE void load_weights(const Shared& shared, const TensorMap& w, const Halo
   __syncwarp();
   RC_ROLLED for (int step = lane_index(); step < steps; step += kWarp) {
     const int stage = step / layer_taps, layer = stage / shape.channel_blocks, block = stage % shape.channel_blocks;
-    load_box(shared.weights + step * kWeightBytes, w, shared.weights_full, block * kStepChannels, layer * layer_taps + step % layer_taps, own_filter(shape));
+    load_box(shared.weights + step * kWeightBytes, w, shared.weights_full, block * kStepChannels,
+             layer * layer_taps + step % layer_taps, own_filter(shape));
   }
   __syncwarp();
 }
@@ -95,7 +99,9 @@ struct HaloColumn {
     position = pixel - start;
     real_row = u32(row) < u32(axis[1].inputs) && u32(corner[2]) < u32(axis[2].inputs);
     if (real_row && run < stage.shape.runs && u32(pixel) < x.plane.value) {
-      words.load(static_cast<const Input*>(x.values) + (i64(stage.window.image) * x.channels + stage.channel) * x.plane.value + pixel, x.plane.value);
+      words.load(static_cast<const Input*>(x.values) +
+                     (i64(stage.window.image) * x.channels + stage.channel) * x.plane.value + pixel,
+                 x.plane.value);
     }
   }
 
@@ -103,7 +109,8 @@ struct HaloColumn {
     const HaloShape& shape = stage.shape;
     words.store<true>(shape.planar.plane.value, lane_index() & 4, [&](int offset) {
       const int column = position + offset;
-      return Destination{swizzled<ROW>(stage.address + (run * shape.pitch.value + column) * ROW), run < shape.runs && u32(column) < u32(shape.run_length),
+      return Destination{swizzled<ROW>(stage.address + (run * shape.pitch.value + column) * ROW),
+                         run < shape.runs && u32(column) < u32(shape.run_length),
                          !real_row || u32(stage.window.corner[0] + column) >= u32(shape.axis[0].inputs)};
     });
   }
@@ -116,7 +123,8 @@ RC_DEVICE void load_patches(const TensorMap& x, const HaloShape& shape, int grou
   Cursor cursor;
   for_each_tile(shape, group, [&](const Tile& tile) {
     Window window = tile.window;
-    RC_ROLLED for (int layer = 0; layer < shape.axis[2].taps.value; ++layer, window.corner[2] += shape.axis[2].dilation.value) {
+    RC_ROLLED for (int layer = 0; layer < shape.axis[2].taps.value;
+                   ++layer, window.corner[2] += shape.axis[2].dilation.value) {
       RC_ROLLED for (int block = 0; block < shape.channel_blocks; ++block, cursor.advance(shape.stages)) {
         const HaloStage stage{shape, window, block * kStepChannels, shared.patches + cursor.slot * shape.stage_bytes};
         const Barrier full = shared.full[cursor.slot], empty = shared.empty[cursor.slot];
@@ -136,14 +144,17 @@ RC_DEVICE void load_patches(const TensorMap& x, const HaloShape& shape, int grou
 RC_DEVICE void sum_stage(Sums (&sums)[BLOCKS], u32 patch, u64& weights, bool add, const HaloShape& shape) {
   constexpr int kPixelChunks = ROW / kChunk;
   const Axis &across = shape.axis[0], &down = shape.axis[1];
-  const u32 row_chunks = down.dilation.value * shape.pitch.value * kPixelChunks, block_chunks = shape.block_step * kPixelChunks;
+  const u32 row_chunks = down.dilation.value * shape.pitch.value * kPixelChunks,
+            block_chunks = shape.block_step * kPixelChunks;
   u64 row_start = descriptor(patch, shape.group_step * ROW), pixels = row_start;
   u32 column = 0;
-  RC_ROLLED for (int left = across.taps.value * down.taps.value; left > 0; --left, add = true, weights += kWeightBytes / kChunk) {
+  RC_ROLLED for (int left = across.taps.value * down.taps.value; left > 0;
+                 --left, add = true, weights += kWeightBytes / kChunk) {
     begin_products();
     RC_UNROLL for (int slice = 0; slice < kSlices; ++slice) {
       RC_UNROLL for (int block = 0; block < BLOCKS; ++block) {
-        multiply(sums[block], pixels + (block * block_chunks + slice * kSliceChunks), weights + slice * kSliceChunks, add || slice);
+        multiply(sums[block], pixels + (block * block_chunks + slice * kSliceChunks), weights + slice * kSliceChunks,
+                 add || slice);
       }
     }
     commit_products();
@@ -174,12 +185,13 @@ RC_DEVICE void consume(const HaloShape& shape, const Output& output, int group) 
 }
 
 RC_KERNEL(Team::kThreads, 1)
-hopper_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, const __grid_constant__ HaloShape shape,
-            const __grid_constant__ Output output) {
+hopper_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
+            const __grid_constant__ HaloShape shape, const __grid_constant__ Output output) {
   const int warp = warp_index(), loader = warp - GROUPS * kGroupWarps;
   if (warp < GROUPS && lane_index() < shape.stages) {
     const Shared shared(shape, warp);
-    shared.full[lane_index()].init(kTransposes ? shape.planar.batches : 1), shared.empty[lane_index()].init(kGroupWarps);
+    shared.full[lane_index()].init(kTransposes ? shape.planar.batches : 1),
+        shared.empty[lane_index()].init(kGroupWarps);
   }
   if (loader == 0 && lane_index() == 0) Shared(shape, 0).weights_full.init(1), prefetch_map(x), prefetch_map(w);
   publish_barriers();

@@ -46,11 +46,13 @@ RC_DEVICE Item item_at(u32 index, const Im2colShape& shape, const Output& output
     const int first_corner = peel(first_image, axis.outputs) * axis.stride - axis.pad;
     const int last_corner = peel(last_image, axis.outputs) * axis.stride - axis.pad;
     const int begin = taps_before(0, last_corner, axis), end = taps_before(axis.inputs, first_corner, axis);
-    if (first_image == last_image && begin < end) item.first_tap = begin * shape.slice_taps, item.taps = (end - begin) * shape.slice_taps;
+    if (first_image == last_image && begin < end)
+      item.first_tap = begin * shape.slice_taps, item.taps = (end - begin) * shape.slice_taps;
   }
   item.first_step = 0, item.steps = item.taps * shape.channel_blocks;
   if constexpr (SPLIT_SUMS) {
-    const int begin = quotient(item.steps * item.split, shape.splits), end = quotient(item.steps * (item.split + 1), shape.splits);
+    const int begin = quotient(item.steps * item.split, shape.splits),
+              end = quotient(item.steps * (item.split + 1), shape.splits);
     item.first_step = begin, item.steps = end - begin;
   }
   return item;
@@ -63,7 +65,8 @@ RC_DEVICE void load_weights(u32 to, const TensorMap& w, Barrier done, int channe
   else load_box_to_pair(to + first * ROW, w, done, channel, tap, filter + first);
 }
 
-RC_DEVICE void load_planes(u32 to, const TensorMap& x, Barrier done, int channel, int first_pixel, const Im2colShape& shape) {
+RC_DEVICE void load_planes(u32 to, const TensorMap& x, Barrier done, int channel, int first_pixel,
+                           const Im2colShape& shape) {
   RC_UNROLL for (int block = 0; block < kTilePixels / kBlockPixels; ++block) {
     u32 image = first_pixel + block * kBlockPixels;
     const int pixel = peel(image, shape.padded_plane);
@@ -80,17 +83,20 @@ RC_DEVICE int locate(u32 pixel, const Im2colShape& shape, const Output& output) 
   return pixel < output.pixels ? int(pixel) : -1;
 }
 
-RC_DEVICE void produce(const Shared& shared, const TensorMap& x, const TensorMap& w, const Im2colShape& shape, const Output& output) {
+RC_DEVICE void produce(const Shared& shared, const TensorMap& x, const TensorMap& w, const Im2colShape& shape,
+                       const Output& output) {
   Cursor cursor;
   for (int index = blockIdx.x / CLUSTER; index < shape.items; index += gridDim.x / CLUSTER) {
     const Item item = item_at(index, shape, output);
     const Window window = window_of(item.pixel, shape.axis);
-    const int filter = item.channel_tile * TILE_K, group_start = quotient(item.channel_tile, shape.tiles_per_group) * shape.group_channels;
+    const int filter = item.channel_tile * TILE_K,
+              group_start = quotient(item.channel_tile, shape.tiles_per_group) * shape.group_channels;
     // Taps read the same pixels again. As the inner loop they find them still in L2; channels there read longer runs.
     const int inner_count = shape.taps_inside ? item.taps : shape.channel_blocks;
     int outer = SPLIT_SUMS ? item.first_step / inner_count : 0, inner = item.first_step - outer * inner_count;
     RC_ROLLED for (int left = item.steps; left > 0; --left, cursor.advance(STAGES)) {
-      const int tap = item.first_tap + (shape.taps_inside ? inner : outer), channel = (shape.taps_inside ? outer : inner) * kStepChannels;
+      const int tap = item.first_tap + (shape.taps_inside ? inner : outer),
+                channel = (shape.taps_inside ? outer : inner) * kStepChannels;
       if (++inner == inner_count) inner = 0, ++outer;
       u16 offset[3];
       u32 rest = tap;
@@ -103,7 +109,8 @@ RC_DEVICE void produce(const Shared& shared, const TensorMap& x, const TensorMap
       if constexpr (PIXEL_MAJOR) load_planes(stage, x, full, group_start + channel, item.pixel, shape);
       else load_im2col(stage, x, full, shape.rank, group_start + channel, window.corner, window.image, offset);
       load_weights(stage + kPixelBytes, w, full, channel, tap, filter);
-      if constexpr (kSplit) load_weights(stage + kPixelBytes + kWeightBytes, w, full, channel, tap, output.channels + filter);
+      if constexpr (kSplit)
+        load_weights(stage + kPixelBytes + kWeightBytes, w, full, channel, tap, output.channels + filter);
     }
   }
 }
@@ -114,14 +121,18 @@ RC_DEVICE void release(Barrier empty) {
 }
 
 // `issued` runs once the last products are under way.
-template <class Issued> RC_DEVICE void sum_steps(Sums (&sums)[BLOCKS], const Shared& shared, Cursor cursor, int steps, int first_pixel, Issued issued) {
+template <class Issued>
+RC_DEVICE void sum_steps(Sums (&sums)[BLOCKS], const Shared& shared, Cursor cursor, int steps, int first_pixel,
+                         Issued issued) {
   if constexpr (kSplit) {
-    const u32 row = swizzled<ROW>((first_pixel + threadIdx.x % kWarpgroup / kWarp * kWarpPixels + fragment_pixel()) * ROW + fragment_byte());
+    const u32 row = swizzled<ROW>(
+        (first_pixel + threadIdx.x % kWarpgroup / kWarp * kWarpPixels + fragment_pixel()) * ROW + fragment_byte());
     clear(sums);
     RC_ROLLED for (int step = 0; step < steps; ++step, cursor.advance(STAGES)) {
       const u32 stage = shared.stages + cursor.slot * kStageBytes;
       shared.full[cursor.slot].wait(cursor.lap);
-      RC_UNROLL for (int block = 0; block < BLOCKS; ++block) add_split_products(sums[block], stage + row + block * kBlockPixels * ROW, stage + kPixelBytes);
+      RC_UNROLL for (int block = 0; block < BLOCKS; ++block)
+          add_split_products(sums[block], stage + row + block * kBlockPixels * ROW, stage + kPixelBytes);
       release(shared.empty[cursor.slot]);
     }
     issued();
@@ -135,7 +146,8 @@ template <class Issued> RC_DEVICE void sum_steps(Sums (&sums)[BLOCKS], const Sha
       begin_products();
       RC_UNROLL for (int slice = 0; slice < kSlices; ++slice) {
         RC_UNROLL for (int block = 0; block < BLOCKS; ++block) {
-          multiply(sums[block], pixels + block * kBlockPixels * ROW / kChunk + slice * kPixelSliceChunks, weights + slice * kSliceChunks, step | slice);
+          multiply(sums[block], pixels + block * kBlockPixels * ROW / kChunk + slice * kPixelSliceChunks,
+                   weights + slice * kSliceChunks, step | slice);
         }
       }
       commit_products();
@@ -166,7 +178,9 @@ RC_DEVICE void consume(const Shared& shared, const Im2colShape& shape, const Out
       if constexpr (PINGPONG) shared.turn[group ^ 1].arrive_once_a_warp();
     });
     if constexpr (SPLIT_SUMS) {
-      if (!combine_splits(sums, shape.partials, shape.arrivals, item.tile * kGroupsOnATile + place, item.split, shape.splits.value, group)) continue;
+      if (!combine_splits(sums, shape.partials, shape.arrivals, item.tile * kGroupsOnATile + place, item.split,
+                          shape.splits.value, group))
+        continue;
     }
     const int first = item.pixel + place * kGroupPixels;
     writer.write(sums, item.channel_tile * TILE_K, [&](int pixel) { return locate(first + pixel, shape, output); });
@@ -177,8 +191,8 @@ RC_KERNEL((kGroups + 1) * kWarpgroup, 1)
 #if CLUSTER > 1
 __cluster_dims__(CLUSTER, 1, 1)
 #endif
-hopper_im2col(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, const __grid_constant__ Im2colShape shape,
-              const __grid_constant__ Output output) {
+    hopper_im2col(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
+                  const __grid_constant__ Im2colShape shape, const __grid_constant__ Output output) {
   const Shared shared;
   const int group = warp_index() / kGroupWarps;
   if (threadIdx.x < STAGES) {

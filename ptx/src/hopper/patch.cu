@@ -16,13 +16,15 @@ struct Reader {
   RC_DEVICE void aim(u32 pixel, const Tile& tile, const PatchShape& shape) {
     const int flat = tile.locate(pixel, shape), rows_down = quotient(pixel, shape.columns) * shape.axis[1].stride;
     const Window window = window_of(greater(flat, 0), shape.axis);
-    const int position = origin_of(window, shape.axis) - origin_of(tile.window, shape.axis) - rows_down * (shape.axis[0].inputs - shape.pitch);
+    const int position = origin_of(window, shape.axis) - origin_of(tile.window, shape.axis) -
+                         rows_down * (shape.axis[0].inputs - shape.pitch);
     corner = position * ROW + fragment_byte();
     inside = 0;
     u32 first_bit = 1;
     RC_UNROLL for (int i = 0; i < 3; ++i) {
       const Axis& axis = shape.axis[i];
-      inside |= (first_bit << taps_before(axis.inputs, window.corner[i], axis)) - (first_bit << taps_before(0, window.corner[i], axis));
+      inside |= (first_bit << taps_before(axis.inputs, window.corner[i], axis)) -
+                (first_bit << taps_before(0, window.corner[i], axis));
       first_bit <<= axis.taps.value;
     }
     if (flat < 0) inside = 0;
@@ -36,12 +38,16 @@ struct Reader {
 };
 
 // Half of a step's products. While they run, the other half's fragments are free to be loaded.
-template <int Half> RC_DEVICE void multiply_half(Sums (&sums)[BLOCKS], u32 (&fragments)[BLOCKS * kSlices][4], const u32 (&rows)[BLOCKS], u64 weights, u32 add) {
+template <int Half>
+RC_DEVICE void multiply_half(Sums (&sums)[BLOCKS], u32 (&fragments)[BLOCKS * kSlices][4], const u32 (&rows)[BLOCKS],
+                             u64 weights, u32 add) {
   constexpr int kProducts = BLOCKS * kSlices, kBegin = Half * (kProducts / 2), kEnd = Half ? kProducts : kProducts / 2;
   static_assert(kSplit || kProducts > 1, "a step needs two products to overlap its loads");
-  RC_UNROLL for (int i = kBegin; i < kEnd; ++i) load_matrices(fragments[i], rows[i % BLOCKS] ^ i / BLOCKS * kSliceBytes);
+  RC_UNROLL for (int i = kBegin; i < kEnd; ++i)
+      load_matrices(fragments[i], rows[i % BLOCKS] ^ i / BLOCKS * kSliceBytes);
   begin_products();
-  RC_UNROLL for (int i = kBegin; i < kEnd; ++i) multiply(sums[i % BLOCKS], fragments[i], weights + i / BLOCKS * kSliceChunks, add | i / BLOCKS);
+  RC_UNROLL for (int i = kBegin; i < kEnd; ++i)
+      multiply(sums[i % BLOCKS], fragments[i], weights + i / BLOCKS * kSliceChunks, add | i / BLOCKS);
   commit_products();
   await_products<1>();
 }
@@ -64,10 +70,12 @@ class Multiplier {
         shared_.patch_full[patch_.slot].wait(patch_.lap);
         RC_ROLLED for (int tap = 0; tap < layer_taps; ++tap) {
           u32 rows[BLOCKS];
-          RC_UNROLL for (int i = 0; i < BLOCKS; ++i) rows[i] = readers[i].address(address, column_bit | row_bit | first_layer_bit << layer, shared_.zeros, shape_);
+          RC_UNROLL for (int i = 0; i < BLOCKS; ++i) rows[i] =
+              readers[i].address(address, column_bit | row_bit | first_layer_bit << layer, shared_.zeros, shape_);
           step(sums, rows);
           column_bit *= 2, address += column_bytes;
-          if (column_bit == first_row_bit) column_bit = 1, row_bit *= 2, row_address += row_bytes, address = row_address;
+          if (column_bit == first_row_bit)
+            column_bit = 1, row_bit *= 2, row_address += row_bytes, address = row_address;
         }
         shared_.patch_empty[patch_.slot].arrive_once_a_warp();
       }
@@ -131,13 +139,16 @@ RC_DEVICE void consume(const Shared& shared, const PatchShape& shape, const Outp
 }
 
 RC_KERNEL(Team::kThreads, 1)
-hopper_patch(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, const __grid_constant__ PatchShape shape,
-             const __grid_constant__ Output output) {
+hopper_patch(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
+             const __grid_constant__ PatchShape shape, const __grid_constant__ Output output) {
   constexpr int kMultiplyingWarps = GROUPS * kGroupWarps;
   const Shared shared(shape);
   const int warp = warp_index(), thread = threadIdx.x;
-  if (thread < shape.stages) shared.patch_full[thread].init(kTransposes ? shape.planar.batches : 1), shared.patch_empty[thread].init(kMultiplyingWarps);
-  if (thread < shape.weight_slots) shared.weights_full[thread].init(1), shared.weights_empty[thread].init(kMultiplyingWarps);
+  if (thread < shape.stages)
+    shared.patch_full[thread].init(kTransposes ? shape.planar.batches : 1),
+        shared.patch_empty[thread].init(kMultiplyingWarps);
+  if (thread < shape.weight_slots)
+    shared.weights_full[thread].init(1), shared.weights_empty[thread].init(kMultiplyingWarps);
   if (thread < kZeroBytes / kChunk) shared_at<uint4>(shared.zeros + thread * kChunk) = {};
   if (thread == kMultiplyingWarps * kWarp) shared.head_start.init(1), prefetch_map(x), prefetch_map(w);
   publish_barriers();
@@ -150,7 +161,8 @@ hopper_patch(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
     if (loader < 0) {
       if (lane_index() == 0) load_weights(shared, w, shape, output);
     } else if constexpr (kTransposes) {
-      transpose_patches(shared, shape, output, BatchLoader(loader, Team::kLoadingGroups * kGroupWarps - 1, shape.planar.batches));
+      transpose_patches(shared, shape, output,
+                        BatchLoader(loader, Team::kLoadingGroups * kGroupWarps - 1, shape.planar.batches));
     } else if (loader == 0 && lane_index() == 0) {
       copy_patches(shared, x, shape, output);
     }

@@ -9,7 +9,8 @@ namespace rc {
 
 // Run by one thread.
 RC_DEVICE void load_weights(const Shared& shared, const TensorMap& w, const PatchShape& shape, const Output& output) {
-  const int layer_taps = shape.axis[0].taps.value * shape.axis[1].taps.value, taps = layer_taps * shape.axis[2].taps.value;
+  const int layer_taps = shape.axis[0].taps.value * shape.axis[1].taps.value,
+            taps = layer_taps * shape.axis[2].taps.value;
   Cursor cursor;
   for (int index = blockIdx.x; index < shape.tiles; index += gridDim.x) {
     u32 rest = index;
@@ -22,7 +23,8 @@ RC_DEVICE void load_weights(const Shared& shared, const TensorMap& w, const Patc
           shared.weights_empty[cursor.slot].wait(cursor.lap ^ 1);
           full.arrive_expecting(kWeightStepBytes);
           load_box(to, w, full, block * kStepChannels, tap, filter);
-          if constexpr (kSplit) load_box(to + kWeightBytes, w, full, block * kStepChannels, tap, output.channels + filter);
+          if constexpr (kSplit)
+            load_box(to + kWeightBytes, w, full, block * kStepChannels, tap, output.channels + filter);
         }
       }
     }
@@ -35,7 +37,8 @@ RC_DEVICE void copy_patches(const Shared& shared, const TensorMap& x, const Patc
   Cursor cursor;
   for (int index = blockIdx.x; index < shape.tiles; index += gridDim.x) {
     const Tile tile(index, shape, output);
-    const int pieces = (tile.run_length(shape) + shape.piece - 1) / shape.piece, piece_bytes = shape.runs * shape.piece * ROW;
+    const int pieces = (tile.run_length(shape) + shape.piece - 1) / shape.piece,
+              piece_bytes = shape.runs * shape.piece * ROW;
     RC_ROLLED for (int layer = 0; layer < shape.axis[2].taps.value; ++layer) {
       int row = row_of(tile.window, shape.axis) + layer * rows_between_layers(shape), column = tile.window.corner[0];
       if (shape.flat) column += row * shape.axis[0].inputs, row = 0;
@@ -77,28 +80,36 @@ struct PatchColumn {
     position = image * x.plane.value + pixel - run_start;
     run_place = run * shape.pitch;
     wanted = run < shape.runs && image < x.images && position - is_odd(x.plane.value) < stage.run_length;
-    if (wanted) words.load(static_cast<const Input*>(x.values) + (i64(image) * x.channels + stage.channel) * x.plane.value + pixel, x.plane.value);
+    if (wanted)
+      words.load(
+          static_cast<const Input*>(x.values) + (i64(image) * x.channels + stage.channel) * x.plane.value + pixel,
+          x.plane.value);
   }
 
   RC_DEVICE void store(const PatchStage& stage) const {
     const PatchShape& shape = stage.shape;
     words.store<false>(shape.planar.plane.value, lane_index() & shape.reversed_lanes, [&](int offset) {
-      const bool inside = u32(pixel + offset) < shape.planar.plane.value && u32(position + offset) < u32(stage.run_length);
-      return Destination{patch_address(stage.address + (run_place + position + offset) * ROW, shape), wanted && inside, false};
+      const bool inside =
+          u32(pixel + offset) < shape.planar.plane.value && u32(position + offset) < u32(stage.run_length);
+      return Destination{patch_address(stage.address + (run_place + position + offset) * ROW, shape), wanted && inside,
+                         false};
     });
   }
 };
 
 // From a channels-first input, by whole warps.
-RC_DEVICE void transpose_patches(const Shared& shared, const PatchShape& shape, const Output& output, BatchLoader loader) {
+RC_DEVICE void transpose_patches(const Shared& shared, const PatchShape& shape, const Output& output,
+                                 BatchLoader loader) {
   Cursor cursor;
   for (int index = blockIdx.x; index < shape.tiles; index += gridDim.x) {
     const Tile tile(index, shape, output);
     const int run_length = tile.run_length(shape);
     int origin = origin_of(tile.window, shape.axis);
-    RC_ROLLED for (int layer = 0; layer < shape.axis[2].taps.value; ++layer, origin += rows_between_layers(shape) * shape.axis[0].inputs) {
+    RC_ROLLED for (int layer = 0; layer < shape.axis[2].taps.value;
+                   ++layer, origin += rows_between_layers(shape) * shape.axis[0].inputs) {
       RC_ROLLED for (int block = 0; block < shape.channel_blocks; ++block, cursor.advance(shape.stages)) {
-        const PatchStage stage{shape, origin, run_length, block * kStepChannels, shared.patches + cursor.slot * shape.stage_bytes};
+        const PatchStage stage{shape, origin, run_length, block * kStepChannels,
+                               shared.patches + cursor.slot * shape.stage_bytes};
         loader.fill<PatchColumn>(stage, shared.patch_empty[cursor.slot], cursor.lap, shared.patch_full[cursor.slot]);
       }
     }

@@ -1,4 +1,5 @@
-// The tiles of the patch kernel, and how a block lays out its shared memory. The host defines GROUPS, the warpgroups that multiply.
+// The tiles of the patch kernel, and how a block lays out its shared memory. The host defines GROUPS, the warpgroups
+// that multiply.
 #pragma once
 #include "hopper/store.cuh"
 #include "hopper/window.cuh"
@@ -8,7 +9,8 @@ namespace rc {
 constexpr int kGroupPixels = BLOCKS * kBlockPixels;
 constexpr int kMostStages = 16, kMostWeightSlots = 128, kZeroBytes = 128, kHeaderBytes = 3072;
 
-static_assert(kZeroBytes + (2 * kMostStages + 2 * kMostWeightSlots + 1) * kBarrierBytes <= kHeaderBytes, "the barriers must fit");
+static_assert(kZeroBytes + (2 * kMostStages + 2 * kMostWeightSlots + 1) * kBarrierBytes <= kHeaderBytes,
+              "the barriers must fit");
 
 struct Shared {
   u32 zeros = shared_base(), staging = zeros + kHeaderBytes, patches = staging + GROUPS * kStagingBytes, weights;
@@ -29,7 +31,9 @@ RC_DEVICE int row_of(const Window& window, const Axis (&axes)[3]) {
   return (window.image * axes[2].inputs + window.corner[2]) * axes[1].inputs + window.corner[1];
 }
 
-RC_DEVICE int origin_of(const Window& window, const Axis (&axes)[3]) { return row_of(window, axes) * axes[0].inputs + window.corner[0]; }
+RC_DEVICE int origin_of(const Window& window, const Axis (&axes)[3]) {
+  return row_of(window, axes) * axes[0].inputs + window.corner[0];
+}
 
 struct Tile {
   int filter, first_pixel, rows, columns;
@@ -42,7 +46,8 @@ struct Tile {
       rows = 1, columns = lesser<int>(shape.columns.value, output.pixels - first_pixel);
     } else {
       const int width = shape.axis[0].outputs.value, height = shape.axis[1].outputs.value;
-      const int column = peel(index, shape.tiles_across) * shape.columns.value, row = peel(index, shape.tiles_down) * shape.rows;
+      const int column = peel(index, shape.tiles_across) * shape.columns.value,
+                row = peel(index, shape.tiles_down) * shape.rows;
       first_pixel = (index * height + row) * width + column;
       rows = lesser(shape.rows, height - row), columns = lesser<int>(shape.columns.value, width - column);
     }
@@ -59,12 +64,16 @@ struct Tile {
   RC_DEVICE int run_length(const PatchShape& shape) const {
     if (!shape.flat) return shape.run_length;
     const Axis &across = shape.axis[0], &down = shape.axis[1];
-    const int reach = (down.taps.value - 1) * down.dilation.value * across.inputs + (across.taps.value - 1) * across.dilation.value;
-    return origin_of(window_of(first_pixel + columns - 1, shape.axis), shape.axis) - origin_of(window, shape.axis) + reach + 1;
+    const int reach =
+        (down.taps.value - 1) * down.dilation.value * across.inputs + (across.taps.value - 1) * across.dilation.value;
+    return origin_of(window_of(first_pixel + columns - 1, shape.axis), shape.axis) - origin_of(window, shape.axis) +
+           reach + 1;
   }
 };
 
 // Input rows between the patches of neighbouring depth taps.
-RC_DEVICE int rows_between_layers(const PatchShape& shape) { return shape.axis[2].dilation.value * shape.axis[1].inputs; }
+RC_DEVICE int rows_between_layers(const PatchShape& shape) {
+  return shape.axis[2].dilation.value * shape.axis[1].inputs;
+}
 
 }  // namespace rc

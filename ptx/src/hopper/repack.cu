@@ -9,7 +9,8 @@
 using namespace rc;
 using Element = Bits<ELEMENT_BYTES>;
 
-constexpr int kThreads = 256, kPixels = 128, kRow = 128, kChunks = kRow / kChunk, kChunkChannels = kChunk / ELEMENT_BYTES;
+constexpr int kThreads = 256, kPixels = 128, kRow = 128, kChunks = kRow / kChunk,
+              kChunkChannels = kChunk / ELEMENT_BYTES;
 constexpr int kPasses = kPixels * kChunks / kThreads;
 
 RC_DEVICE const Element* source_pixel(const RepackJob& job, u32 pixel) {
@@ -20,7 +21,8 @@ RC_DEVICE const Element* source_pixel(const RepackJob& job, u32 pixel) {
 
 // With `Whole`, all of the chunk's channels exist.
 template <bool Whole> RC_DEVICE uint4 gather_chunk(const RepackJob& job, const Element* pixel, int chunk) {
-  const int step = 1 + job.even_first, channel = chunk * kChunkChannels - (job.even_first & chunk) * (kChunkChannels - 1);
+  const int step = 1 + job.even_first,
+            channel = chunk * kChunkChannels - (job.even_first & chunk) * (kChunkChannels - 1);
   const Element* from = pixel + channel * job.channel_stride;
   Pack<Element, kChunkChannels> gathered;
   RC_UNROLL for (int i = 0; i < kChunkChannels; ++i, from += step * job.channel_stride) {
@@ -35,7 +37,8 @@ template <bool Whole> RC_DEVICE void read_tile(u32 tile, const RepackJob& job, u
   if (first_pixel + row >= job.pixels) return;
   const Element* pixel = source_pixel(job, first_pixel + row);
   uint4 chunks[kPasses];
-  RC_UNROLL for (int pass = 0; pass < kPasses; ++pass) chunks[pass] = gather_chunk<Whole>(job, pixel, first_chunk + own_chunk + pass);
+  RC_UNROLL for (int pass = 0; pass < kPasses; ++pass) chunks[pass] =
+      gather_chunk<Whole>(job, pixel, first_chunk + own_chunk + pass);
   RC_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
     shared_at<uint4>(tile + swizzled<kRow>(row * kRow + (own_chunk + pass) * kChunk)) = chunks[pass];
   }
@@ -45,7 +48,8 @@ RC_DEVICE void write_chunk(const RepackJob& job, i64 index, uint4 bits) {
   uint4* to = static_cast<uint4*>(job.target) + index;
   if (ELEMENT_BYTES == 4 && job.split) {
     Pack<u32, 4> high = bit_cast<Pack<u32, 4>>(bits), low;
-    RC_UNROLL for (int i = 0; i < 4; ++i) split_tf32(high.at[i], high.at[i], low.at[i]), low.at[i] = round_to_tf32(low.at[i]);
+    RC_UNROLL for (int i = 0; i < 4; ++i) split_tf32(high.at[i], high.at[i], low.at[i]),
+        low.at[i] = round_to_tf32(low.at[i]);
     to[i64(job.pixels) * job.row_chunks.value] = bit_cast<uint4>(low);
     bits = bit_cast<uint4>(high);
   }
@@ -56,13 +60,15 @@ RC_DEVICE void transpose(const RepackJob& job, u32 block) {
   __shared__ uint4 buffer[kPixels * kChunks];
   const u32 tile = __cvta_generic_to_shared(buffer);
   const int first_chunk = peel(block, job.channel_tiles) * kChunks, chunk = first_chunk + threadIdx.x % kChunks;
-  if ((first_chunk + kChunks) * kChunkChannels <= job.channels) read_tile<true>(tile, job, block * kPixels, first_chunk);
+  if ((first_chunk + kChunks) * kChunkChannels <= job.channels)
+    read_tile<true>(tile, job, block * kPixels, first_chunk);
   else read_tile<false>(tile, job, block * kPixels, first_chunk);
   __syncthreads();
   RC_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
     const u32 place = pass * kThreads + threadIdx.x, pixel = block * kPixels + place / kChunks;
     const uint4 bits = shared_at<uint4>(tile + swizzled<kRow>(place * kChunk));
-    if (pixel < job.pixels && chunk < job.row_chunks.value) write_chunk(job, i64(pixel) * job.row_chunks.value + chunk, bits);
+    if (pixel < job.pixels && chunk < job.row_chunks.value)
+      write_chunk(job, i64(pixel) * job.row_chunks.value + chunk, bits);
   }
 }
 
@@ -80,7 +86,8 @@ RC_DEVICE void copy(const RepackJob& job, u32 block) {
   }
 }
 
-RC_KERNEL(kThreads, 4) hopper_repack(const __grid_constant__ RepackJob first, const __grid_constant__ RepackJob second) {
+RC_KERNEL(kThreads, 4)
+hopper_repack(const __grid_constant__ RepackJob first, const __grid_constant__ RepackJob second) {
   await_earlier_kernels();
   const bool later = blockIdx.x >= first.blocks;
   const RepackJob& job = later ? second : first;

@@ -11,11 +11,14 @@ template <int Row> RC_DEVICE u32 swizzled(u32 address) { return address ^ (addre
 
 template <class T> RC_DEVICE T& shared_at(u32 address) { return *static_cast<T*>(__cvta_shared_to_generic(address)); }
 
-template <int Bytes> using Bits = Choose<Bytes == 16, uint4, Choose<Bytes == 8, uint2, Choose<Bytes == 4, u32, Choose<Bytes == 2, u16, u8>>>>;
+template <int Bytes>
+using Bits =
+    Choose<Bytes == 16, uint4, Choose<Bytes == 8, uint2, Choose<Bytes == 4, u32, Choose<Bytes == 2, u16, u8>>>>;
 
 RC_DEVICE void store_chunk_if(bool wanted, u32 address, uint4 chunk) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.v4.b32 [%1], {%2, %3, %4, %5};}"
-               ::"r"(u32(wanted)), "r"(address), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w) : "memory");
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(u32(wanted)),
+               "r"(address), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w)
+               : "memory");
 }
 
 // Ordinary stores reach wgmma's own reads of shared memory only through this fence.
@@ -24,17 +27,21 @@ RC_DEVICE void publish_to_tensor_cores() { asm volatile("fence.proxy.async.share
 // Four 8 x 8 matrices of 16-bit values. Each lane gives the address of one row.
 RC_DEVICE void load_matrices(u32 (&to)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
 }
 
 RC_DEVICE void store_matrices(u32 row, const u32 (&from)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(row), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory");
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(from[0]),
+               "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
 }
 
 RC_DEVICE void store_matrices_transposed(u32 row, const u32 (&from)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(row), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory");
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(from[0]),
+               "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
 }
 
 }  // namespace rc

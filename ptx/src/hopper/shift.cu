@@ -50,8 +50,10 @@ RC_DEVICE void load_weights(u32 to, const TensorMap& w, Barrier full, u32 first_
 }
 
 RC_DEVICE void copy_or_zero(u32 to, const void* from, bool present) {
-  asm volatile("{.reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent;}"
-               ::"r"(to), "l"(from), "r"(u32(present)) : "memory");
+  asm volatile(
+      "{.reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent;}" ::"r"(to),
+      "l"(from), "r"(u32(present))
+      : "memory");
 }
 
 // A thread keeps one chunk of pixels for the whole tile, and copies it from eight channels in each step. Its warp is
@@ -99,13 +101,14 @@ RC_DEVICE u64 transposed(u32 address) {
   return (address & 0x3ffff) / kChunk | kNextSquare << 16 | kEightRows << 32 | kSwizzle128 << 62;
 }
 
-#define RC_DEFINE_PRODUCTS(width, type, r0, r1, r2, ...)                                                             \
-  RC_DEVICE void multiply(Sums& sums, u64 pixels, u64 weights, u32 add) {                                            \
-    asm volatile("{.reg .pred add; setp.ne.b32 add, " r2 ", 0; wgmma.mma_async.sync.aligned.m64n" #width "k16.f32."  \
-                 #type "." #type " {" RC_NAMES_##width "}, " r0 ", " r1 ", add, 1, 1, 1, 1;}"                        \
-                 : RC_SUMS_##width("+f", sums) : "l"(pixels), "l"(weights), "r"(add));                               \
-  }                                                                                                                  \
-  /* Keeps the compiler from reading sums before the wait that completes them. */                                    \
+#define RC_DEFINE_PRODUCTS(width, type, r0, r1, r2, ...)                                                 \
+  RC_DEVICE void multiply(Sums& sums, u64 pixels, u64 weights, u32 add) {                                \
+    asm volatile("{.reg .pred add; setp.ne.b32 add, " r2 ", 0; wgmma.mma_async.sync.aligned.m64n" #width \
+                 "k16.f32." #type "." #type " {" RC_NAMES_##width "}, " r0 ", " r1 ", add, 1, 1, 1, 1;}" \
+                 : RC_SUMS_##width("+f", sums)                                                           \
+                 : "l"(pixels), "l"(weights), "r"(add));                                                 \
+  }                                                                                                      \
+  /* Keeps the compiler from reading sums before the wait that completes them. */                        \
   RC_DEVICE void pin(Sums& sums) { asm volatile("" : RC_SUMS_##width("+f", sums)::"memory"); }
 #define RC_APPLY(macro, ...) macro(__VA_ARGS__)
 #define RC_WITH_OPERANDS(width, type) RC_APPLY(RC_DEFINE_PRODUCTS, width, type, RC_REST_##width)
@@ -196,8 +199,9 @@ RC_KERNEL((kGroups + 1) * kWarpgroup, 1)
 #if CLUSTER > 1
 __cluster_dims__(CLUSTER, 1, 1)
 #endif
-hopper_shift(const __grid_constant__ TensorMap w, const __grid_constant__ TensorMap y_map, const INPUT* x, void* y,
-             const Move* moves, const __grid_constant__ Product product, const __grid_constant__ Planes planes, u32 items) {
+    hopper_shift(const __grid_constant__ TensorMap w, const __grid_constant__ TensorMap y_map, const INPUT* x, void* y,
+                 const Move* moves, const __grid_constant__ Product product, const __grid_constant__ Planes planes,
+                 u32 items) {
   const Shared shared;
   const int group = warp_index() / kGroupWarps;
   if (threadIdx.x < STAGES) {

@@ -7,7 +7,8 @@ namespace rc {
 
 // Leaves this warpgroup's sums in global memory. The last of `splits` to arrive gets true, and the total in `sums`.
 // It adds the parts in their own order, whoever came first, so every run gives the same bits.
-RC_DEVICE bool combine_splits(Sums (&sums)[BLOCKS], void* partials, u32* arrivals, u32 tile, u32 split, u32 splits, int group) {
+RC_DEVICE bool combine_splits(Sums (&sums)[BLOCKS], void* partials, u32* arrivals, u32 tile, u32 split, u32 splits,
+                              int group) {
   using Quad = Pack<Sum<Input>, 4>;
   constexpr int kQuads = kSums / 4, kPart = BLOCKS * kQuads * kWarpgroup;
   const int thread = threadIdx.x % kWarpgroup;
@@ -19,7 +20,10 @@ RC_DEVICE bool combine_splits(Sums (&sums)[BLOCKS], void* partials, u32* arrival
   sync_warpgroup(group);
   u32 earlier = 0;
   if (thread == 0) {  // The counter wraps to zero, ready for the next launch.
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(arrivals + tile), "r"(splits - 1) : "memory");
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier)
+                 : "l"(arrivals + tile), "r"(splits - 1)
+                 : "memory");
   }
   // Without the vote, ptxas takes the branch for a divergent one and serialises every wgmma.
   if (!__any_sync(~0u, any_in_warpgroup(group, thread == 0 && earlier == splits - 1))) return false;

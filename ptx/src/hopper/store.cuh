@@ -1,7 +1,8 @@
 // From a warpgroup's sums to the output tensor, through shared memory so that global stores are wide.
 //
 // The host defines PLANAR (the output is channels-first) and STORE_BYTES (what its alignment lets one store hold).
-// `locate` maps one of the warpgroup's pixels to its flat index in the output, or to a negative number if there is none.
+// `locate` maps one of the warpgroup's pixels to its flat index in the output, or to a negative number if there is
+// none.
 #pragma once
 #include "common/divisor.h"
 #include "hopper/finish.cuh"
@@ -21,7 +22,10 @@ RC_DEVICE constexpr int largest_power_of_two_in(int number, int most) { return l
 class Writer {
  public:
   RC_DEVICE Writer(const Output& output, u32 staging, int group)
-      : output_(output), staging_(staging + group * kStagingBytes), group_(group), finisher_(output, staging_ + kBufferBytes) {}
+      : output_(output),
+        staging_(staging + group * kStagingBytes),
+        group_(group),
+        finisher_(output, staging_ + kBufferBytes) {}
 
   // Before a tile's products, which hide what it loads.
   RC_DEVICE void prepare(int first_channel) { finisher_.prepare(first_channel, group_); }
@@ -43,7 +47,8 @@ class Writer {
   // Channels-last. Each warp turns its own 16 pixels round, so no barrier is needed.
   template <class Locate> RC_DEVICE void write_rows(const Sums& sums, int first_channel, Locate locate) {
     constexpr int kRow = largest_power_of_two_in(TILE_K * sizeof(Out), 128), kChannels = kRow / sizeof(Out);
-    constexpr int kAcross = greater(kRow / kChunk, 1), kDown = kWarp / kAcross, kPasses = greater(kWarpPixels / kDown, 1);
+    constexpr int kAcross = greater(kRow / kChunk, 1), kDown = kWarp / kAcross,
+                  kPasses = greater(kWarpPixels / kDown, 1);
     const int lane = lane_index(), channel = first_channel + lane % kAcross * kStoreElements;
     const u32 buffer = staging_ + warp_pixel() * 128;
     Out* rows[kPasses];

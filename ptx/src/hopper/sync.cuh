@@ -27,14 +27,20 @@ RC_DEVICE void sync_warpgroup(int group) { asm volatile("bar.sync %0, 128;" ::"r
 RC_DEVICE bool any_in_warpgroup(int group, bool vote) {
   u32 any;
   asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; bar.red.or.pred p, %1, 128, p; selp.u32 %0, 1, 0, p;}"
-               : "=r"(any) : "r"(group + 1), "r"(u32(vote)) : "memory");
+               : "=r"(any)
+               : "r"(group + 1), "r"(u32(vote))
+               : "memory");
   return any;
 }
 
 RC_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-template <int Count> RC_DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count)); }
-template <int Count> RC_DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count)); }
+template <int Count> RC_DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+template <int Count> RC_DEVICE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
 
 // An mbarrier. Indexing gives the ones that follow it.
 struct Barrier {
@@ -42,7 +48,9 @@ struct Barrier {
 
   RC_DEVICE Barrier operator[](u32 index) const { return {address + index * kBarrierBytes}; }
 
-  RC_DEVICE void init(u32 arrivals) const { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)); }
+  RC_DEVICE void init(u32 arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
+  }
 
   RC_DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
 
@@ -51,8 +59,11 @@ struct Barrier {
   }
 
   RC_DEVICE void arrive_in_block(u32 rank) const {
-    asm volatile("{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [remote];}"
-                 ::"r"(address), "r"(rank) : "memory");
+    asm volatile(
+        "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::
+            "r"(address),
+        "r"(rank)
+        : "memory");
   }
 
   RC_DEVICE void arrive_expecting(u32 bytes) const {
@@ -60,8 +71,11 @@ struct Barrier {
   }
 
   RC_DEVICE void wait(u32 parity) const {
-    asm volatile("{.reg .pred done; RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra RETRY;}"
-                 ::"r"(address), "r"(parity) : "memory");
+    asm volatile(
+        "{.reg .pred done; RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra RETRY;}" ::"r"(
+            address),
+        "r"(parity)
+        : "memory");
   }
 };
 

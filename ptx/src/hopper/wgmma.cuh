@@ -19,7 +19,8 @@
 #define PIXEL_MAJOR 0
 #endif
 
-// The input type, the instruction's suffix, the sums' constraint, and the flags with A in shared memory and in registers.
+// The input type, the instruction's suffix, the sums' constraint, and the flags with A in shared memory and in
+// registers.
 #define RC_MATH_fp16 f16, "k16.f32.f16.f16", "+f", ", 1, 1, " RC_TEXT(PIXEL_MAJOR) ", 0", ", 1, 1, 0"
 #define RC_MATH_bf16 bf16, "k16.f32.bf16.bf16", "+f", ", 1, 1, " RC_TEXT(PIXEL_MAJOR) ", 0", ", 1, 1, 0"
 #define RC_MATH_tf32 f32, "k8.f32.tf32.tf32", "+f", ", 1, 1", ", 1, 1"
@@ -36,22 +37,23 @@ constexpr int kSlices = ROW / kSliceBytes, kSums = TILE_K / 2;
 constexpr int kWeightBytes = TILE_K * ROW, kWeightStepBytes = kWeightBytes * (kSplit ? 2 : 1);
 
 // `multiply` sets sums to a * b, or adds that to them. `a` is a descriptor or a warp's fragment; `b` a descriptor.
-#define RC_DEFINE_MULTIPLY(input, suffix, kind, shared_flags, register_flags, r0, r1, r2, r3, r4, r5)                \
-  using Input = input;                                                                                               \
-  using Sums = Sum<Input>[kSums];                                                                                    \
-  RC_DEVICE void multiply(Sums& sums, u64 a, u64 b, u32 add) {                                                       \
-    asm volatile("{.reg .pred add; setp.ne.b32 add, " r2 ", 0; wgmma.mma_async.sync.aligned.m64n" RC_TEXT(TILE_K)    \
-                 suffix " {" RC_JOIN(RC_NAMES_, TILE_K) "}, " r0 ", " r1 ", add" shared_flags ";}"                   \
-                 : RC_JOIN(RC_SUMS_, TILE_K)(kind, sums) : "l"(a), "l"(b), "r"(add));                                \
-  }                                                                                                                  \
-  RC_DEVICE void multiply(Sums& sums, const u32 (&a)[4], u64 b, u32 add) {                                           \
-    asm volatile("{.reg .pred add; setp.ne.b32 add, " r5 ", 0; wgmma.mma_async.sync.aligned.m64n" RC_TEXT(TILE_K)    \
-                 suffix " {" RC_JOIN(RC_NAMES_, TILE_K) "}, {" r0 ", " r1 ", " r2 ", " r3 "}, " r4 ", add"           \
-                 register_flags ";}"                                                                                 \
-                 : RC_JOIN(RC_SUMS_, TILE_K)(kind, sums)                                                             \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add));                                    \
-  }                                                                                                                  \
-  /* Keeps the compiler from reading sums before the wait that completes them. */                                    \
+#define RC_DEFINE_MULTIPLY(input, suffix, kind, shared_flags, register_flags, r0, r1, r2, r3, r4, r5)             \
+  using Input = input;                                                                                            \
+  using Sums = Sum<Input>[kSums];                                                                                 \
+  RC_DEVICE void multiply(Sums& sums, u64 a, u64 b, u32 add) {                                                    \
+    asm volatile("{.reg .pred add; setp.ne.b32 add, " r2 ", 0; wgmma.mma_async.sync.aligned.m64n" RC_TEXT(TILE_K) \
+                     suffix " {" RC_JOIN(RC_NAMES_, TILE_K) "}, " r0 ", " r1 ", add" shared_flags ";}"            \
+                 : RC_JOIN(RC_SUMS_, TILE_K)(kind, sums)                                                          \
+                 : "l"(a), "l"(b), "r"(add));                                                                     \
+  }                                                                                                               \
+  RC_DEVICE void multiply(Sums& sums, const u32(&a)[4], u64 b, u32 add) {                                         \
+    asm volatile("{.reg .pred add; setp.ne.b32 add, " r5 ", 0; wgmma.mma_async.sync.aligned.m64n" RC_TEXT(TILE_K) \
+                     suffix " {" RC_JOIN(RC_NAMES_, TILE_K) "}, {" r0 ", " r1 ", " r2 ", " r3 "}, " r4            \
+                                                            ", add" register_flags ";}"                           \
+                 : RC_JOIN(RC_SUMS_, TILE_K)(kind, sums)                                                          \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add));                                 \
+  }                                                                                                               \
+  /* Keeps the compiler from reading sums before the wait that completes them. */                                 \
   RC_DEVICE void pin(Sums& sums) { asm volatile("" : RC_JOIN(RC_SUMS_, TILE_K)(kind, sums)::"memory"); }
 
 RC_EXPAND(RC_DEFINE_MULTIPLY, RC_JOIN(RC_MATH_, MATH), RC_JOIN(RC_REST_, TILE_K))
@@ -60,7 +62,9 @@ constexpr int kStepChannels = ROW / sizeof(Input);
 
 RC_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 RC_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int Pending> RC_DEVICE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
+template <int Pending> RC_DEVICE void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
 
 // Describes swizzled rows of `Row` bytes from `address` on, in groups of eight. Adding n moves it on by n chunks.
 // The swizzle goes by the address itself, so the start may be any row.
@@ -91,7 +95,8 @@ RC_DEVICE void add_split_products(Sums& sums, u32 row, u32 weights) {
     multiply(step, low[slice], high_weights + slice * kSliceChunks, slice);
     multiply(step, high[slice], low_weights + slice * kSliceChunks, true);
   }
-  RC_UNROLL for (int slice = 0; slice < kSlices; ++slice) multiply(step, high[slice], high_weights + slice * kSliceChunks, true);
+  RC_UNROLL for (int slice = 0; slice < kSlices; ++slice)
+      multiply(step, high[slice], high_weights + slice * kSliceChunks, true);
   commit_products();
   await_products<0>();
   pin(step);

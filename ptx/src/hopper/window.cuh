@@ -12,7 +12,8 @@ struct Window {
 
 RC_DEVICE Window window_of(u32 pixel, const Axis (&axes)[3]) {
   Window window;
-  RC_UNROLL for (int i = 0; i < 3; ++i) window.corner[i] = int(peel(pixel, axes[i].outputs)) * axes[i].stride - axes[i].pad;
+  RC_UNROLL for (int i = 0; i < 3; ++i) window.corner[i] =
+      int(peel(pixel, axes[i].outputs)) * axes[i].stride - axes[i].pad;
   window.image = pixel;
   return window;
 }

@@ -15,7 +15,8 @@ template <int Groups> struct Roles {
   static constexpr int kLoadingGroups = kTransposes ? 2 : 1, kThreads = (Groups + kLoadingGroups) * kWarpgroup;
   static constexpr int kAtLaunch = 65536 / kThreads / 8 * 8;
   static constexpr int kLoading = !kTransposes ? 40 : LOADS > 32 ? kAtLaunch : 72;
-  static constexpr int kMultiplying = (kAtLaunch * (Groups + kLoadingGroups) - kLoading * kLoadingGroups) / Groups / 8 * 8;
+  static constexpr int kMultiplying =
+      (kAtLaunch * (Groups + kLoadingGroups) - kLoading * kLoadingGroups) / Groups / 8 * 8;
 
   RC_DEVICE static void become_loader() {
     if constexpr (kLoading < kAtLaunch) give_up_registers<kLoading>();
@@ -36,8 +37,8 @@ struct Destination {
 
 // One aligned word from each of a step's channels: one or two pixels deep.
 //
-// Where planes hold an odd number of 16-bit values, the words of odd channels start one pixel earlier than those of even
-// channels. A chunk then holds eight channels of one parity, and the weights are repacked to match.
+// Where planes hold an odd number of 16-bit values, the words of odd channels start one pixel earlier than those of
+// even channels. A chunk then holds eight channels of one parity, and the weights are repacked to match.
 class WordColumn {
  public:
   RC_DEVICE void load(const Input* first, u32 plane) {
@@ -47,7 +48,9 @@ class WordColumn {
       const Input* from = first + u64(plane) * channel - late;
       RC_UNROLL for (int i = 0; i < kChunkChannels; ++i) {
         // In assembly, or the compiler keeps every channel's offset in a register.
-        asm volatile("{.reg .u64 a; mad.wide.u32 a, %2, %3, %1; ld.global.b32 %0, [a];}" : "=r"(words_[chunk][i]) : "l"(from), "r"(step), "r"(i));
+        asm volatile("{.reg .u64 a; mad.wide.u32 a, %2, %3, %1; ld.global.b32 %0, [a];}"
+                     : "=r"(words_[chunk][i])
+                     : "l"(from), "r"(step), "r"(i));
       }
     }
   }
@@ -71,7 +74,8 @@ class WordColumn {
     constexpr u32 kLowHalves = 0x5410, kHighHalves = 0x7632;
     u32 packed[4];
     RC_UNROLL for (int i = 0; i < 4; ++i) {
-      if constexpr (Count == 8) packed[i] = __byte_perm(words[2 * i], words[2 * i + 1], half ? kHighHalves : kLowHalves);
+      if constexpr (Count == 8)
+        packed[i] = __byte_perm(words[2 * i], words[2 * i + 1], half ? kHighHalves : kLowHalves);
       else packed[i] = kSplit ? words[i] : round_to_tf32(words[i]);
     }
     return {packed[0], packed[1], packed[2], packed[3]};
@@ -80,17 +84,20 @@ class WordColumn {
   u32 words_[kChunks][kChunkChannels];
 };
 
-// Fills the stages of a ring. `warps` warps take batches of columns by turns, across stages, and each has its loads under
-// way before it waits for room. The host sees to it that the ring holds a batch for each warp, so none can be a lap ahead.
+// Fills the stages of a ring. `warps` warps take batches of columns by turns, across stages, and each has its loads
+// under way before it waits for room. The host sees to it that the ring holds a batch for each warp, so none can be a
+// lap ahead.
 class BatchLoader {
  public:
   RC_DEVICE BatchLoader(int warp, int warps, int batches) : batch_(warp), warps_(warps), batches_(batches) {}
 
   // A Column has load(index, context) and store(context).
-  template <class Column, class Context> RC_DEVICE void fill(const Context& context, Barrier empty, u32 lap, Barrier full) {
+  template <class Column, class Context>
+  RC_DEVICE void fill(const Context& context, Barrier empty, u32 lap, Barrier full) {
     RC_ROLLED for (; batch_ < batches_; batch_ += warps_) {
       Column columns[kBatchColumns];
-      RC_UNROLL for (int i = 0; i < kBatchColumns; ++i) columns[i].load((batch_ * kBatchColumns + i) * kWarp + lane_index(), context);
+      RC_UNROLL for (int i = 0; i < kBatchColumns; ++i) columns[i].load(
+          (batch_ * kBatchColumns + i) * kWarp + lane_index(), context);
       empty.wait(lap ^ 1);
       RC_UNROLL for (int i = 0; i < kBatchColumns; ++i) columns[i].store(context);
       if constexpr (Column::kFeedsTensorCores) publish_to_tensor_cores();

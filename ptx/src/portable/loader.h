@@ -44,7 +44,7 @@ template <class Operand, int Rows> class TileLoader {
  public:
   // What a thread has read and not yet written.
   struct Staged {
-    u32 words[greater(4 * kTurns, kBand * kBandTurns)];
+    u32 words[greater(4 * kTurns, kBand* kBandTurns)];
   };
 
   // The same, one element a register, since packing them or clearing the absent ones would mean waiting for them.
@@ -132,9 +132,7 @@ template <class Operand, int Rows> class TileLoader {
     return Rows < (Known == kAny || Known == kAcross ? kBandRowsAtOnce : kRowsAtOnce) && offset >= Rows * kRowBytes;
   }
 
-  RC_DEVICE u8* own_chunk(u8* tile, int turn) const {
-    return tile + offset + turn * kRowsAtOnce * kRowBytes;
-  }
+  RC_DEVICE u8* own_chunk(u8* tile, int turn) const { return tile + offset + turn * kRowsAtOnce * kRowBytes; }
 
   template <int Words> static RC_DEVICE void read_words(u32* to, const T* from, bool present) {
     Pack<u32, Words> words = {};

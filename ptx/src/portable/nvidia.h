@@ -19,8 +19,11 @@ RC_DEVICE u32 shared_address(const u8* pointer) { return u32(__cvta_generic_to_s
 
 // Zeros are written, and nothing is read, unless `present`.
 RC_DEVICE void copy_chunk_async(u8* to, const void* from, bool present) {
-  asm volatile("{.reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent;}"
-               ::"r"(shared_address(to)), "l"(from), "r"(u32(present)) : "memory");
+  asm volatile(
+      "{.reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent;}" ::"r"(
+          shared_address(to)),
+      "l"(from), "r"(u32(present))
+      : "memory");
 }
 
 RC_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -81,9 +84,9 @@ template <class T, bool Tf32> struct MatrixInstruction {
   static RC_DEVICE void multiply(Sum<T> (&sums)[kSums], const Fragment& x, const Fragment& w) {
     RC_UNROLL for (int half = 0; half < 2; ++half) {
       Sum<T>* s = sums + 4 * half;
-#define RC_MMA(shape, types, sum)                                                                                     \
+#define RC_MMA(shape, types, sum)                                                                                    \
   asm("mma.sync.aligned." shape ".row.col." types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : sum(s[0]), sum(s[1]), sum(s[2]), sum(s[3])                                                                    \
+      : sum(s[0]), sum(s[1]), sum(s[2]), sum(s[3])                                                                   \
       : "r"(x.at[0]), "r"(x.at[1]), "r"(x.at[2]), "r"(x.at[3]), "r"(w.at[2 * half]), "r"(w.at[2 * half + 1]))
       if constexpr (same<T, f16>) RC_MMA("m16n8k16", "f32.f16.f16.f32", "+f");
       else if constexpr (same<T, bf16>) RC_MMA("m16n8k16", "f32.bf16.bf16.f32", "+f");

@@ -55,7 +55,7 @@ template <class Input> class TileProduct {
   TileLoader<Input, kRows> x_loader;
   TileLoader<Weights<Element>, kColumns> w_loader;
   Core<Element, RC_TF32, kRows, kColumns> core;
-  u8* const shared = tile_memory<greater(kStages * kStageBytes, Writer::kBytes)>();
+  u8* const shared = tile_memory<greater(kStages* kStageBytes, Writer::kBytes)>();
 
  public:
   RC_DEVICE TileProduct(Input& input, const Access& access, const Element* w, const Filter& filter,

@@ -25,7 +25,7 @@ template <class T, int Rows, int Columns> class TileWriter {
   S* band;
 
  public:
-  static constexpr int kBytes = greater(kBand * (Columns + kSkew), Columns * (kBand + kSkew)) * sizeof(S);
+  static constexpr int kBytes = greater(kBand * (Columns + kSkew), Columns*(kBand + kSkew)) * sizeof(S);
 
   RC_DEVICE TileWriter(const Product& product, const Output& output, const Epilogue& epilogue, void* y, u8* shared)
       : product(product), output(output), epilogue(epilogue), y(y), band(reinterpret_cast<S*>(shared)) {}
@@ -41,7 +41,7 @@ template <class T, int Rows, int Columns> class TileWriter {
       } else if (epilogue.out_type != kUsualType || epilogue.activation > kRelu) {
         drain<kWide>(epilogue, output.along_rows, place.row + first, place);
       } else {  // the usual case has loops of its own, from which the compiler drops the other choices
-        const Epilogue usual = {epilogue.bias, epilogue.scale, epilogue.activation ? kRelu : kIdentity,
+        const Epilogue usual = {epilogue.bias, epilogue.scale,     epilogue.activation ? kRelu : kIdentity,
                                 kUsualType,    epilogue.ties_away, epilogue.plain};
         if (output.along_rows) drain<kWide>(usual, true, place.row + first, place);
         else drain<kWide>(usual, false, place.row + first, place);
