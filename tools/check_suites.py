@@ -28,14 +28,14 @@ import rawconv as rc
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels import sources
 from rawconv.kernels.family import Source
+from rawconv.numerics.types import FLOATS, TYPES
 from rawconv.ops import choices
 from rawconv.ops.choices import Choice
 from rawconv.ops.executable import Executable
 from rawconv.ops.plan import Plan
 from rawconv.problems import suites
 from rawconv.problems.conv import LAYOUTS, ConvProblem
-from rawconv.problems.fields import INPUT_TYPES, NUMPY_NAMES
-from rawconv.reference.rounding import FORMATS
+from rawconv.problems.fields import INPUT_TYPES
 from rawconv.runtime.device import Device
 
 Tensor = Any
@@ -57,7 +57,7 @@ DATA_SETS = (
 
 
 def torch_type(name: str) -> Any:
-    return getattr(torch, NUMPY_NAMES[name])
+    return getattr(torch, TYPES[name].numpy)
 
 
 def channels_first(tensor: Tensor, layout: str) -> Tensor:
@@ -113,14 +113,14 @@ def oracle(problem: ConvProblem, x: Tensor, w: Tensor, *, magnitudes: bool = Fal
 
 def judge_reals(problem: ConvProblem, y: Tensor, exact: Tensor, magnitude: Tensor) -> str | None:
     """The bound and the model are those of rawconv.reference, for data of both signs."""
-    tf32, depth, form = problem.math == "tf32", problem.depth, FORMATS[problem.out_dtype]
+    tf32, depth, form = problem.math == "tf32", problem.depth, FLOATS[problem.out_dtype]
     relative = 1.01 * ((depth + 4) * 2.0**-22 + tf32 * 2.0**-9)  # 1% for the magnitudes' own rounding
     totals = torch.zeros(4, dtype=torch.float64, device="cuda")
     for block in blocks(y.shape):
         wanted, bound = exact[block], magnitude[block] * relative
         error = (y[block] - wanted).abs_().float()
         step = (wanted.abs().float() + bound).clamp_(min=2.0**form.min_exponent).log2_().floor_().exp2_()
-        step *= 2.0 ** (1 - form.bits)
+        step *= 2.0 ** (1 - form.precision)
         wrong = error.numel() - (error <= bound + step / 2).sum()
         totals += torch.stack([wrong, *(torch.linalg.vector_norm(each).square() for each in (error, step, wanted))])
     wrong, error_squares, step_squares, value_squares = totals.tolist()

@@ -13,6 +13,7 @@ import click
 from rawconv.cli import common, conv_report
 from rawconv.cli.conv_options import ConvCommand, options
 from rawconv.errors import ArgumentError, CompileError, Error, OutOfMemoryError, ProblemError, VerificationError
+from rawconv.numerics.types import type_name
 from rawconv.problems import calls, fields
 from rawconv.problems.notations import reading, rows
 from rawconv.problems.notations.entries import Entry
@@ -86,7 +87,7 @@ def _fields_from_files(settings: dict[str, Any], overrides: dict[str, Any]) -> d
     from rawconv.ops.trial import open_array
 
     x, w = (open_array(settings[name]) for name in "xw")
-    stored = fields.type_name(x.dtype)
+    stored = type_name(x.dtype)
     types = {"dtype": stored if stored in fields.INPUT_TYPES else "fp32"}
     op = overrides.get("op", "conv")
     if op == "gemm":

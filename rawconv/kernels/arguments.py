@@ -8,8 +8,6 @@ from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.pointers import ptr
 
 ELEMENT_TYPES = {"fp16": 0, "bf16": 1, "fp32": 2, "int8": 3, "int32": 4}
-ELEMENT_SIZES = {"fp16": 2, "bf16": 2, "fp32": 4, "tf32": 4, "int8": 1, "int32": 4}
-C_TYPES = {"fp16": "f16", "bf16": "bf16", "fp32": "f32", "tf32": "f32", "int8": "i8", "int32": "i32"}
 ACTIVATIONS = {None: 0, "relu": 1, "silu": 2, "gelu": 3}
 INDEX_LIMIT = 2**31  # what a Divisor can divide is below this
 

@@ -12,7 +12,7 @@ from rawconv.problems.conv import layout_name
 
 Layouts = Mapping[str, Layout]
 
-_PER_CHANNEL_TYPES = ("fp32", "fp16", "bf16", "float64", "int8", "int32", "int64")
+_PER_CHANNEL_TYPES = ("fp32", "fp16", "bf16", "fp64", "int8", "int32", "int64")
 
 
 def _without_zero(shape: Sequence[int], axis: int) -> tuple[int, ...]:

@@ -39,7 +39,7 @@ class _Copy(NamedTuple):
 def _copier(device: Device, source: Layout, target: Layout) -> Bindings:
     from rawconv.kernels.portable.copy import copy_program
 
-    dtype = source.dtype.replace("float64", "fp64")
+    dtype = source.dtype
     program = copy_program(device, target.shape, source.strides, target.strides, dtype, target.dtype)
     return Bindings(lambda addresses: program.bind(Buffers(x=addresses[0], w=0, y=addresses[1])))
 

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rawconv.errors import ArgumentError
+from rawconv.numerics.types import type_name
 from rawconv.ops import limits, planner
 from rawconv.ops.calls import INPUTS, Arrangement, Call
 from rawconv.ops.frameworks import framework_of, layout_of
 from rawconv.ops.strides import Layout, memory_order
 from rawconv.problems.calls import refuse_flag
-from rawconv.problems.fields import INPUT_TYPES, listed, type_name
+from rawconv.problems.fields import INPUT_TYPES, listed
 from rawconv.runtime.array import as_device_array, to_host
 from rawconv.runtime.device import Device
 from rawconv.runtime.interop import foreign

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from rawconv.errors import ArgumentError
+from rawconv.numerics.dtypes import resolve
+from rawconv.numerics.types import TYPES
 from rawconv.ops.strides import Layout, memory_order, short_type_name
-from rawconv.problems.fields import ITEM_SIZES, NUMPY_NAMES
 from rawconv.runtime.array import DeviceArray, as_device_array
 from rawconv.runtime.device import Device
 from rawconv.runtime.interop import foreign
@@ -59,7 +60,7 @@ class Torch(Framework):
 
     def __init__(self) -> None:
         self.torch = torch = sys.modules["torch"]
-        self.dtypes = {name: getattr(torch, long) for name, long in NUMPY_NAMES.items()}
+        self.dtypes = {name: getattr(torch, row.numpy) for name, row in TYPES.items() if row.c and name != "tf32"}
         self._tensor, self._stream_of = torch.Tensor, foreign.stream_reader("torch")
         # The allocator that compiled graphs use skips the dispatcher, but serves only the current GPU.
         guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
@@ -101,13 +102,11 @@ class CuPy(Framework):
         self.cupy = sys.modules["cupy"]
 
     def empty(self, layout: Layout, device: Device) -> tuple[Any, Any, int]:
-        from rawconv.reference.rounding import numpy_dtype
-
-        size = ITEM_SIZES[layout.dtype]
+        size = TYPES[layout.dtype].size
         with self.cupy.cuda.Device(device.info.index):
             memory = self.cupy.cuda.alloc(math.prod(layout.shape) * size)
             strides = tuple(stride * size for stride in layout.strides)
-            return self.cupy.ndarray(layout.shape, numpy_dtype(layout.dtype), memory, strides), None, memory.ptr
+            return self.cupy.ndarray(layout.shape, resolve(layout.dtype), memory, strides), None, memory.ptr
 
     def allocating_on(self, stream: int, device: Device) -> Any:
         cuda = self.cupy.cuda

@@ -10,11 +10,11 @@ from rawconv.abi.signature import Param
 from rawconv.abi.types import Pointer, Scalar
 from rawconv.errors import ArgumentError
 from rawconv.kernels.family import Buffers, Step
+from rawconv.numerics.types import TYPES
 from rawconv.ops import strides
 from rawconv.ops.binding import Addresses, Bindings
 from rawconv.ops.executable import Executable
 from rawconv.ops.frameworks import OURS, framework_of
-from rawconv.problems.fields import ITEM_SIZES, NUMPY_NAMES
 from rawconv.runtime.array import DeviceArray, as_device_array
 from rawconv.runtime.pointers import ptr
 from rawconv.runtime.streams import stream_handle
@@ -29,7 +29,7 @@ class _Tensor(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+        return math.prod(self.shape) * TYPES[self.dtype].size
 
 
 def _tensors(problem: Any) -> list[_Tensor]:
@@ -64,7 +64,7 @@ class Workspaces:
         output_end = buffers.y + tensors[2].nbytes
         for tensor in tensors:
             start = getattr(buffers, tensor.name)
-            if not start or start % ITEM_SIZES[tensor.dtype]:
+            if not start or start % TYPES[tensor.dtype].size:
                 raise ArgumentError(f"{tensor.name} is at address {start:#x}, where no {tensor.dtype} element can lie")
             if tensor.name != "y" and start < output_end and buffers.y < start + tensor.nbytes:
                 raise ArgumentError(f"the output overlaps {tensor.name}; the operation cannot run in place")
@@ -93,7 +93,7 @@ class Plan:
     @property
     def params(self) -> tuple[Param, ...]:
         pointers = [
-            Pointer(Scalar(NUMPY_NAMES[tensor.dtype], ITEM_SIZES[tensor.dtype]), const=tensor.name != "y")
+            Pointer(Scalar(TYPES[tensor.dtype].numpy, TYPES[tensor.dtype].size), const=tensor.name != "y")
             for tensor in self._tensors
         ]
         return tuple(
@@ -196,5 +196,5 @@ class Plan:
         raise self._refusal(tensor, f"got a view with strides {array.strides}. Make it contiguous, or use rawconv.conv")
 
     def _refusal(self, tensor: _Tensor, cause: str) -> ArgumentError:
-        expected = f"a dense {NUMPY_NAMES[tensor.dtype]} array of shape {tensor.shape} on {self.device}"
+        expected = f"a dense {TYPES[tensor.dtype].numpy} array of shape {tensor.shape} on {self.device}"
         return ArgumentError(f"{self.name}, argument {tensor.name}: expected {expected}; {cause}")

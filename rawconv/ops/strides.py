@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rawconv.problems.fields import type_name
+from rawconv.numerics.types import type_name
 
 Ints = tuple[int, ...]
 

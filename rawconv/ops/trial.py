@@ -16,12 +16,14 @@ from numpy.typing import NDArray
 from rawconv import reference, storage
 from rawconv.errors import ArgumentError, Error, FormatError
 from rawconv.kernels.family import Config
+from rawconv.numerics.dtypes import resolve
+from rawconv.numerics.rounding import round_to
+from rawconv.numerics.types import FLOATS, type_name
 from rawconv.ops import limits, planner
 from rawconv.ops.plan import Plan
 from rawconv.problems.base import Problem
-from rawconv.problems.fields import quote, type_name
+from rawconv.problems.fields import quote
 from rawconv.reference import data
-from rawconv.reference.rounding import FORMATS, numpy_dtype, round_to
 from rawconv.runtime.device import Device
 from rawconv.tuning.timing import bench
 from rawconv.verify.compare import compare
@@ -79,7 +81,7 @@ def open_array(path: str) -> NDArray[Any]:
     except Exception as error:  # NumPy's header parser raises several kinds
         raise FormatError(f"{path} is not a .npy file of numbers: {error}") from None
     if array.dtype.kind == "V" and array.itemsize == 2 and not array.dtype.names:
-        return array.view(numpy_dtype("bf16"))  # NumPy saves bfloat16 as two untyped bytes
+        return array.view(resolve("bf16"))  # NumPy saves bfloat16 as two untyped bytes
     if array.dtype.kind not in "biuf":
         raise FormatError(f"{path} holds {array.dtype}, not real numbers")
     return array
@@ -89,7 +91,7 @@ def _load(name: str, path: str, shape: tuple[int, ...], dtype: str) -> NDArray[A
     array = open_array(path)
     if array.shape != shape:
         raise ArgumentError(f"{path} has shape {array.shape}, but this problem's {name} has shape {shape}")
-    if array.dtype == numpy_dtype(dtype):
+    if array.dtype == resolve(dtype):
         return np.array(array, order="C")
     converted = round_to(array, dtype)
     lost = (converted != array) if dtype == "int8" else np.isfinite(array) & ~np.isfinite(converted)
@@ -121,7 +123,7 @@ def _save(folder: Path, arrays: Arrays) -> None:
 
 def _unwritten(y: NDArray[Any]) -> int:
     """How many outputs are still all ones: a NaN that no kernel makes."""
-    if type_name(y.dtype) not in FORMATS:
+    if type_name(y.dtype) not in FLOATS:
         return 0
     return int(np.count_nonzero(y.view(f"i{y.itemsize}") == -1))
 

@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from rawconv.problems.fields import ITEM_SIZES
+from rawconv.numerics.types import TYPES
 
 
 class Problem(ABC):
@@ -45,11 +45,11 @@ class Problem(ABC):
 
     @property
     def itemsize(self) -> int:
-        return ITEM_SIZES[self.dtype]
+        return TYPES[self.dtype].size
 
     @property
     def out_itemsize(self) -> int:
-        return ITEM_SIZES[self.out_dtype]
+        return TYPES[self.out_dtype].size
 
     @property
     def flop(self) -> int:

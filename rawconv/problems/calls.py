@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rawconv.errors import ProblemError
+from rawconv.numerics.types import type_name
 from rawconv.problems import fields
 from rawconv.problems.conv import MAX_DIMENSIONS, ConvProblem, layout_name
 from rawconv.problems.gemm import GemmProblem
@@ -13,11 +14,11 @@ Shape = tuple[int, ...]
 
 
 def common_type(x_dtype: Any, w_dtype: Any, names: str = "x and w") -> str:
-    first, second = fields.type_name(x_dtype), fields.type_name(w_dtype)
+    first, second = type_name(x_dtype), type_name(w_dtype)
     if first != second:
         raise ProblemError(f"{names} must have one type, but they are {first} and {second}")
     if first not in fields.INPUT_TYPES:
-        raise ProblemError(f"{names} are {first}; convert them to float16, bfloat16, float32 or int8")
+        raise ProblemError(f"{names} are {x_dtype}; convert them to float16, bfloat16, float32 or int8")
     return first
 
 

@@ -5,16 +5,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from rawconv.errors import ProblemError
+from rawconv.numerics.types import type_name
 
-ITEM_SIZES = {"fp16": 2, "bf16": 2, "fp32": 4, "int8": 1, "int32": 4}
-NUMPY_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "int8": "int8", "int32": "int32"}
 INPUT_TYPES = ("fp16", "bf16", "fp32", "tf32", "int8")
 LARGEST_EXTENT = 2**31 - 1  # kernels take each extent as an int; products of them may be larger
 
-_SHORT_NAMES = {
-    **{long: short for short, long in NUMPY_NAMES.items()},
-    **{"half": "fp16", "f16": "fp16", "bfp16": "bf16", "f32": "fp32", "float": "fp32", "i8": "int8", "i32": "int32"},
-}
 _LONGEST_QUOTE = 60
 
 
@@ -30,17 +25,6 @@ def quote(value: object) -> str:
         return f"a {value.bit_length()}-bit number"
     text = repr(value)
     return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
-
-
-def type_name(dtype: Any) -> str:
-    """Our name for a type, given as a string, a NumPy type or a framework's. Others keep their own name."""
-    if isinstance(dtype, str):
-        name = dtype.strip().lower()
-    elif dtype is float:
-        name = "float64"
-    else:
-        name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
-    return _SHORT_NAMES.get(name, name)
 
 
 def integer(name: str, value: Any, least: int = 1) -> int:

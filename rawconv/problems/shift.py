@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
 from rawconv.errors import ProblemError
+from rawconv.numerics.types import type_name
 from rawconv.problems import fields
 from rawconv.problems.base import Problem
 
@@ -33,7 +34,7 @@ class ShiftProblem(Problem):
     out_dtype: str = _UNSET
 
     def __post_init__(self) -> None:
-        dtype = fields.choice("a shift convolution's dtype", fields.type_name(self.dtype), ("fp16", "bf16", "fp32"))
+        dtype = fields.choice("a shift convolution's dtype", type_name(self.dtype), ("fp16", "bf16", "fp32"))
         out_dtype = fields.resolve_types(dtype, None, self.out_dtype)["out_dtype"]
         fields.choice(f"out_dtype for {dtype} inputs", out_dtype, dict.fromkeys((dtype, "fp32")))
         self._set(

@@ -9,6 +9,9 @@ from typing import Any
 import numpy as np
 
 from rawconv.errors import ProblemError
+from rawconv.numerics.dtypes import resolve
+from rawconv.numerics.rounding import Floats, round_to
+from rawconv.numerics.types import FLOATS, type_name
 from rawconv.problems import calls, fields
 from rawconv.problems.base import Problem
 from rawconv.problems.conv import ConvProblem
@@ -20,7 +23,6 @@ from rawconv.reference.evaluation import Widen, evaluate
 from rawconv.reference.expected import Expected
 from rawconv.reference.expressions import Function, as_function
 from rawconv.reference.products import Array
-from rawconv.reference.rounding import FORMATS, Floats, numpy_dtype, round_to
 from rawconv.reference.sums import Arithmetic
 
 _OPS = ("input_op", "weight_op", "output_op")
@@ -31,8 +33,8 @@ def host_array(array: Any) -> Array:
     """A NumPy array with the contents of any array, wherever it lives."""
     if hasattr(array, "detach"):
         tensor = array.detach().cpu()
-        if fields.type_name(tensor.dtype) == "bf16":  # which torch does not hand to NumPy
-            return np.asarray(tensor.float().numpy().astype(numpy_dtype("bf16")))
+        if type_name(tensor.dtype) == "bf16":  # which torch does not hand to NumPy
+            return np.asarray(tensor.float().numpy().astype(resolve("bf16")))
         return np.asarray(tensor.numpy())
     if hasattr(array, "numpy"):
         return np.asarray(array.numpy())
@@ -59,7 +61,7 @@ def _widener(op: str | Function | None, stored: str) -> Widen:
     if op is None:
         return lambda values: values.astype(np.float64, order="C")
     function = as_function(op)
-    held = "float64" if stored == "float64" else "fp32"
+    held = "fp64" if stored == "fp64" else "fp32"
     return lambda values: round_to(round_to(function(values.astype(np.float64)), held), stored).astype(np.float64)
 
 
@@ -74,18 +76,18 @@ def _expect(
     ops: Mapping[str, str | Function | None] | None = None,
 ) -> Expected:
     wide = x.dtype == np.float64 and problem.dtype == "fp32"
-    stored = "float64" if wide else problem.dtype
-    out_dtype = "float64" if wide and isinstance(problem.out_dtype, fields.Implied) else str(problem.out_dtype)
-    sums = fields.type_name(accumulate or ("float64" if wide else "fp32")).replace("fp64", "float64")
+    stored = "fp64" if wide else problem.dtype
+    out_dtype = "fp64" if wide and isinstance(problem.out_dtype, fields.Implied) else str(problem.out_dtype)
+    sums = type_name(accumulate or ("fp64" if wide else "fp32"))
     if stored != "int8":
-        fields.choice("accumulate", sums, ("fp16", "bf16", "fp32", "float64"))
+        fields.choice("accumulate", sums, ("fp16", "bf16", "fp32", "fp64"))
     elif accumulate is not None:
         fields.choice("accumulate for int8", sums, ("int32",))
 
     input_op, weight_op, output_op = ((ops or {}).get(name) for name in _OPS)
     operand_error = 0.0
     if stored != "int8":
-        rounding_step = max(2.0 ** (1 - FORMATS[stored].bits), _LEAST_OPERAND_ERROR)
+        rounding_step = max(2.0 ** (1 - FLOATS[stored].precision), _LEAST_OPERAND_ERROR)
         operand_error = rounding_step * sum(op is not None for op in (input_op, weight_op))
 
     epilogue = Epilogue(out_dtype)
@@ -126,7 +128,7 @@ def expect(
     """What a plan for `problem` should write, given these arguments."""
     x, w = host_array(x), host_array(w)
     for name, array, shape in (("x", x, problem.x_shape), ("w", w, problem.w_shape)):
-        if array.shape != shape or fields.type_name(array.dtype) != problem.dtype:
+        if array.shape != shape or type_name(array.dtype) != problem.dtype:
             raise ProblemError(f"{name} must be {problem.dtype} of shape {shape}, got {array.dtype} of {array.shape}")
     return _expect(
         problem, x, w, accumulate, sample, bias, scale, {name: getattr(problem, name, None) for name in _OPS}

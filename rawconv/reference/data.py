@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rawconv.numerics.dtypes import resolve
 from rawconv.problems import fields
 from rawconv.problems.base import Problem
-from rawconv.reference.rounding import numpy_dtype
 
 KINDS = ("reals", "integers", "ones", "checkerboard")
 
@@ -30,7 +30,7 @@ def make(shape: tuple[int, ...], dtype: str, kind: str = "reals", seed: Any = 0,
 
     With `wide`, a few integers need 12 bits, so that tf32 cannot pass for fp32.
     """
-    kind, stored = fields.choice("the kind of data", kind, KINDS), numpy_dtype(dtype)
+    kind, stored = fields.choice("the kind of data", kind, KINDS), resolve(dtype)
     if kind == "ones":
         return np.ones(shape, stored)
     if kind == "checkerboard":

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rawconv.reference.rounding import FORMATS, Floats, round_to, spacing
+from rawconv.numerics.rounding import Floats, round_to, spacing
+from rawconv.numerics.types import FLOATS
 from rawconv.reference.sums import Estimate
 
 _FP32_ULP = 2.0**-23
@@ -42,7 +43,7 @@ class Epilogue:
         result = self._activate(self._scale_and_bias(sums, channels))
         if self.output_op is not None:
             result = _through(self.output_op, result)
-        return self._round_float(result) if self.out_dtype in FORMATS else self._round_integer(result)
+        return self._round_float(result) if self.out_dtype in FLOATS else self._round_integer(result)
 
     def _scale_and_bias(self, sums: Estimate, channels: slice) -> Estimate:
         stays_integer = self.out_dtype == "int32" and self.activation in (None, "relu") and self.output_op is None

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from rawconv.numerics.dtypes import resolve
+from rawconv.numerics.rounding import Floats
 from rawconv.reference.epilogue import Epilogue
 from rawconv.reference.expected import Expected
 from rawconv.reference.products import Array, Product
-from rawconv.reference.rounding import Floats, numpy_dtype
 from rawconv.reference.sampling import Indices, sample_positions
 from rawconv.reference.sums import Arithmetic, Estimate, Weights, sum_products
 
@@ -50,7 +51,7 @@ def evaluate(
     group_count, per_group, taps, inputs = product.weights.shape
     k, total = group_count * per_group, math.prod(product.grid)
     positions = np.arange(total) if sample is None else sample_positions(product.grid, -(-sample // k))
-    dtypes: list[Any] = [numpy_dtype(epilogue.out_dtype), float, float, float]
+    dtypes: list[Any] = [resolve(epilogue.out_dtype), float, float, float]
     results = [np.empty((len(positions), k), dtype) for dtype in dtypes]
 
     with np.errstate(all="ignore"):

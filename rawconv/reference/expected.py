@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rawconv.errors import ArgumentError
-from rawconv.problems.fields import type_name
-from rawconv.reference.rounding import FORMATS, Floats
+from rawconv.numerics.rounding import Floats
+from rawconv.numerics.types import FLOATS, type_name
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,7 +60,7 @@ class Expected:
             good |= (np.abs(got - self.exact) <= self.bound) & np.isfinite(got) & np.isfinite(self.exact)
             # An infinite input may come out as NaN from a kernel that splits its operands.
             good |= np.isnan(got) & (np.isnan(values) | np.isinf(self.bound))
-            if form := FORMATS.get(type_name(self.dtype)):
+            if form := FLOATS.get(type_name(self.dtype)):
                 reach = np.sign(got) * self.exact + self.bound
                 good |= np.isinf(got) & np.isfinite(self.exact) & (reach / 2 >= 2.0**form.max_exponent)
         return np.asarray(good)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rawconv.reference.rounding import FORMATS, Floats
+from rawconv.numerics.rounding import Floats
+from rawconv.numerics.types import FLOATS
 
 # Tensor cores align the products to the largest and truncate, which costs up to four unit roundoffs a product.
 _ROUNDOFFS_PER_PRODUCT = 4
@@ -71,12 +72,12 @@ def sum_products(rows: Floats, weights: Weights, arithmetic: Arithmetic) -> Esti
     magnitude = rows @ weights.magnitudes
     norm = np.sqrt(np.square(rows, out=rows) @ weights.squares)
 
-    form = FORMATS[arithmetic.accumulate]
-    roundoff = 2.0**-form.bits
+    form = FLOATS[arithmetic.accumulate]
+    roundoff = 2.0**-form.precision
     tf32 = arithmetic.math == "tf32"
     relative = (depth + _EXTRA_PRODUCTS) * _ROUNDOFFS_PER_PRODUCT * roundoff
     # fp32 sums may flush subnormals to zero; narrower ones underflow gradually.
-    underflow = depth * 2.0 ** (form.min_exponent - (form.bits if arithmetic.accumulate == "fp16" else 0))
+    underflow = depth * 2.0 ** (form.min_exponent - (form.precision if arithmetic.accumulate == "fp16" else 0))
     bound = magnitude * (relative + arithmetic.operand_error + tf32 * _TF32_BOUND) + underflow
 
     # Running sums wander about `norm`, and on one-signed data they drift beyond it. Rounding to nearest adds errors
@@ -93,8 +94,8 @@ def sum_products(rows: Floats, weights: Weights, arithmetic: Arithmetic) -> Esti
 
 def _exact_below(largest_x: float, largest_w: float, arithmetic: Arithmetic) -> float:
     """The sum of magnitudes up to which integer operands give the same bits in any order."""
-    limit = 2.0 ** FORMATS[arithmetic.accumulate].bits
-    if arithmetic.operand_error and arithmetic.math in ("fp32", "float64"):
+    limit = 2.0 ** FLOATS[arithmetic.accumulate].precision
+    if arithmetic.operand_error and arithmetic.math in ("fp32", "fp64"):
         return 0.0  # the device's functions may miss an integer by an ulp
     if arithmetic.math == "tf32" and max(largest_x, largest_w) > _TF32_INTEGERS:
         return min(limit, _TF32_INTEGERS)

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rawconv.abi import dtypes
 from rawconv.abi.c import type_names
 from rawconv.abi.packing.refusal import Refusal, with_article
 from rawconv.abi.spelling import spell
 from rawconv.abi.types import Array, Integer, Opaque, Pointer, Scalar, Type, Vector
 from rawconv.errors import ArgumentError
+from rawconv.numerics import dtypes
 from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.interop import foreign
 from rawconv.runtime.interop.foreign import ArrayInfo

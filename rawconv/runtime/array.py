@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import numpy.typing as npt
 
-from rawconv.abi import dtypes
 from rawconv.abi.packing.refusal import mention
 from rawconv.errors import ArgumentError
+from rawconv.numerics import dtypes
 from rawconv.runtime import shapes
 from rawconv.runtime.interop import dlpack, foreign
 from rawconv.runtime.shapes import Shape

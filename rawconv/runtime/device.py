@@ -14,9 +14,9 @@ from typing import Any, Self
 import numpy as np
 import numpy.typing as npt
 
-from rawconv.abi import dtypes
 from rawconv.drivers.backend import Backend, DeviceInfo
 from rawconv.errors import ArgumentError, DeviceError, OutOfMemoryError
+from rawconv.numerics import dtypes
 from rawconv.objects.image import CodeObject, Image
 from rawconv.runtime import discovery, memory
 from rawconv.runtime.array import DeviceArray, to_host

@@ -9,9 +9,9 @@ import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from rawconv.abi import dtypes
 from rawconv.abi.signature import Signature
 from rawconv.errors import ArgumentError, LoadError
+from rawconv.numerics import dtypes
 from rawconv.objects.image import CodeObject, Image
 from rawconv.objects.lookup import find_kernel
 from rawconv.objects.placement import place

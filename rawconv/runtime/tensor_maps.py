@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from rawconv.abi import dtypes
 from rawconv.abi.types import TensorMapType
 from rawconv.drivers.backend import TensorMapSpec
 from rawconv.errors import ArgumentError
+from rawconv.numerics import dtypes
 from rawconv.runtime import shapes
 from rawconv.runtime.array import DeviceArray, as_device_array
 

@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 
 from rawconv import host_memory
-from rawconv.abi import dtypes
 from rawconv.abi.signature import Dim3
 from rawconv.drivers.backend import LaunchConfig
 from rawconv.errors import FormatError
+from rawconv.numerics import dtypes
 from rawconv.storage import atomic_writer
 from rawconv.verify import numbers
 from rawconv.verify.case import (

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rawconv import host_memory
-from rawconv.abi import dtypes
 from rawconv.abi.signature import Param
 from rawconv.abi.types import Array, Pointer, Scalar, Struct, Type, Vector
 from rawconv.errors import ArgumentError, FormatError, OutOfMemoryError
+from rawconv.numerics import dtypes
 from rawconv.storage import atomic_writer
 
 Shape = tuple[int, ...]

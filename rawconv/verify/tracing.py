@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from rawconv.abi import dtypes
 from rawconv.abi.types import Array, Integer, Pointer, Scalar, Struct, Type, Vector
 from rawconv.errors import ArgumentError, Error
+from rawconv.numerics import dtypes
 from rawconv.runtime import observers, tensor_maps
 from rawconv.runtime.interop import foreign
 from rawconv.runtime.observers import Launch

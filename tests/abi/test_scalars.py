@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rawconv.abi import dtypes
 from rawconv.abi.packing import scalars
 from rawconv.abi.types import Scalar
+from rawconv.numerics import dtypes
 
 NARROW = ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
 

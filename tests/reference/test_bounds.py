@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import rawconv as rc
+from rawconv.numerics.rounding import round_to, spacing
 from rawconv.reference import data
-from rawconv.reference.rounding import round_to, spacing
 
 DEPTH = 2592
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import rawconv as rc
+from rawconv.numerics.dtypes import resolve
 from rawconv.problems import packing
 from rawconv.reference import data, evaluation
-from rawconv.reference.rounding import numpy_dtype
 
 
 def random_problem(seed):
@@ -101,7 +101,7 @@ def test_conv_agrees_with(oracle, count):
         np.testing.assert_allclose(channels_first(problem, expected.exact), wanted, 1e-12, 1e-10, err_msg=str(problem))
         step = {"fp16": 2**-11, "bf16": 2**-8, "fp32": 2**-24}.get(problem.out_dtype)
         np.testing.assert_allclose(values, wanted, step or 0, 2**-25 if step else 0.5 + 1e-9)
-        assert expected.dtype == numpy_dtype(problem.out_dtype)
+        assert expected.dtype == resolve(problem.out_dtype)
 
 
 def test_small_blocks_and_samples_give_the_same_numbers(monkeypatch):

@@ -7,7 +7,19 @@ import pytest
 
 PACKAGE = Path(__file__).parents[2] / "rawconv"
 LAYERS = [
-    *("errors", "storage", "host_memory", "text", "abi", "objects", "problems", "reference", "drivers", "cpu"),
+    *(
+        "errors",
+        "storage",
+        "host_memory",
+        "text",
+        "numerics",
+        "abi",
+        "objects",
+        "problems",
+        "reference",
+        "drivers",
+        "cpu",
+    ),
     *("runtime", "verify", "tuning", "kernels", "ops", "cli", "torch", "pytest_plugin", "__main__"),
 ]
 

@@ -11,9 +11,9 @@ import torch
 from torch.nn import functional
 
 import rawconv as rc
+from rawconv.numerics.types import TYPES
 from rawconv.ops import choices
 from rawconv.problems.conv import ConvProblem
-from rawconv.problems.fields import NUMPY_NAMES
 from tools.benchmarking.cases import Case, lineup
 
 _ROTATED_BYTES = 150e6  # three times L2
@@ -32,7 +32,7 @@ class Tensors:
     def __init__(self, problem: ConvProblem) -> None:
         self.problem = problem
         count = max(2, min(_MOST_SETS, math.ceil(_ROTATED_BYTES / problem.min_bytes)))
-        output = getattr(torch, NUMPY_NAMES[str(problem.out_dtype)])
+        output = getattr(torch, TYPES[str(problem.out_dtype)].numpy)
         self.sets = [
             (
                 self._random(problem.x_shape),
@@ -46,7 +46,7 @@ class Tensors:
     def _random(self, shape: tuple[int, ...]) -> Any:
         if self.problem.dtype == "int8":
             return torch.randint(-_INT8_SPREAD, _INT8_SPREAD + 1, shape, dtype=torch.int8, device="cuda")
-        return torch.randn(shape, dtype=getattr(torch, NUMPY_NAMES[self.problem.dtype]), device="cuda")
+        return torch.randn(shape, dtype=getattr(torch, TYPES[self.problem.dtype].numpy), device="cuda")
 
     def logical(self, tensor: Any) -> Any:
         """The same memory with its axes as PyTorch orders them."""

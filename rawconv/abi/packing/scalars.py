@@ -1,38 +1,21 @@
 """Python and NumPy numbers as the bytes of a C scalar."""
 
-import math
 import numbers
 import operator
 import struct
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from rawconv.abi import dtypes
 from rawconv.abi.packing.refusal import Refusal, mention
 from rawconv.abi.types import Integer, Scalar
+from rawconv.numerics import dtypes
+from rawconv.numerics.rounding import round_number
+from rawconv.numerics.types import BY_NUMPY
 
-
-class _FloatFormat(NamedTuple):
-    mantissa_bits: int
-    smallest_exponent: int  # of a normal number
-    largest: float
-    saturates: bool = False  # as CUDA's conversions to the 8-bit types do
-    has_infinity: bool = True
-
-
-_FLOAT_FORMATS = {
-    "float64": _FloatFormat(52, -1022, float(np.finfo(np.float64).max)),
-    "float32": _FloatFormat(23, -126, float(np.finfo(np.float32).max)),
-    "float16": _FloatFormat(10, -14, 65504.0),
-    "bfloat16": _FloatFormat(7, -126, math.ldexp(2 - 2**-7, 127)),
-    "float8_e5m2": _FloatFormat(2, -14, 57344.0, saturates=True),
-    "float8_e4m3fn": _FloatFormat(3, -6, 448.0, saturates=True, has_infinity=False),
-    "float8_e5m2fnuz": _FloatFormat(2, -15, 57344.0, saturates=True, has_infinity=False),
-    "float8_e4m3fnuz": _FloatFormat(3, -7, 240.0, saturates=True, has_infinity=False),
-}
+_FLOAT_FORMATS = {row.numpy: row for row in BY_NUMPY.values() if row.is_float and row.bits >= 8 and row.name != "e8m0"}
 _FLOAT_CODES = {"float64": "d", "float32": "f", "float16": "e"}
 _SIGNED_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
 
@@ -59,32 +42,6 @@ def encoder(kind: Scalar | Integer) -> Callable[[Any], bytes]:
         lowest = 0 if kind.dtype.startswith("u") else -count // 2
         return _integer_encoder(kind.size, lowest, lowest + count - 1)
     return _exact_encoder(kind.dtype)
-
-
-def round_float(value: float | int | Fraction, dtype: str) -> float:
-    """The nearest number of that type, ties to even, in one rounding."""
-    layout = _FLOAT_FORMATS[dtype]
-    if value == 0 or value != value:
-        return float(value)
-    sign = -1.0 if value < 0 else 1.0
-    magnitude: float | int | Fraction = -value if value < 0 else value
-    if magnitude == math.inf:
-        return sign * (math.inf if layout.has_infinity else layout.largest)
-    overflowed = sign * (layout.largest if layout.saturates else math.inf)
-    if magnitude >= 2 * int(layout.largest):
-        return overflowed
-    if isinstance(value, float):
-        step = max(math.frexp(value)[1] - 1, layout.smallest_exponent) - layout.mantissa_bits
-        steps = round(math.ldexp(magnitude, -step))
-    else:
-        exact = Fraction(magnitude)
-        exponent = exact.numerator.bit_length() - exact.denominator.bit_length()
-        exponent -= exact < Fraction(2) ** exponent
-        step = max(exponent, layout.smallest_exponent) - layout.mantissa_bits
-        steps = round(exact / Fraction(2) ** step)
-    if step > 0 and steps > math.ldexp(layout.largest, -step):
-        return overflowed
-    return sign * math.ldexp(steps, step)
 
 
 def _unwrap(value: Any) -> Any:
@@ -151,7 +108,7 @@ def _float_encoder(dtype: str) -> Callable[[Any], bytes]:
         number = _as_real(value)
         if number is None:
             raise Refusal(mention(value), "a real number")
-        rounded = round_float(number, dtype)
+        rounded = round_number(number, _FLOAT_FORMATS[dtype])
         if pack:
             return pack(rounded)
         if dtype == "bfloat16":

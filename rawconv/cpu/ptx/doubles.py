@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 
 from rawconv.cpu.machine.values import F64, Value, any_set
-from rawconv.cpu.ptx.floats import odd_sum, two_sum
+from rawconv.numerics.rounding import odd_sum, two_sum
 
 _SPLITTER = 2.0**27 + 1
 _SAFE_LOW, _SAFE_HIGH = 2.0**-450, 2.0**450  # factors between these neither overflow nor underflow when split

@@ -4,14 +4,11 @@ Results are formed in float64 and rounded once. Where float64 is itself inexact 
 makes the second rounding give what one rounding would.
 """
 
-import functools
-from dataclasses import dataclass
-
 import numpy as np
 
-from rawconv.cpu.machine.values import F16, F32, F64, S64, U16, U32, U64, Value, any_set
-
-TO_INTEGER = {"rn": np.rint, "rz": np.trunc, "rm": np.floor, "rp": np.ceil}
+from rawconv.cpu.machine.values import F16, F32, F64, U16, U32, U64, Value, any_set
+from rawconv.numerics.rounding import decode, odd_sum, rounded
+from rawconv.numerics.types import FLOATS, NumberType
 
 NAN32 = np.uint32(0x7FFFFFFF).view(F32)  # every float32 NaN that a GPU computes
 NAN16 = np.uint16(0x7FFF)
@@ -20,24 +17,7 @@ _DROPPED_BITS = np.uint64((1 << 29) - 1)  # from float64 to float32
 _HALFWAY = np.uint64(1 << 28)
 
 
-@dataclass(frozen=True)
-class Format:
-    name: str
-    precision: int  # bits, with the hidden one
-    min_exponent: int
-
-    @property
-    def smallest_normal(self) -> float:
-        return float(2.0**self.min_exponent)
-
-    @property
-    def largest(self) -> float:
-        return float((2 - 2.0 ** (1 - self.precision)) * 2.0 ** (1 - self.min_exponent))
-
-
-HALF = Format("f16", 11, -14)
-BFLOAT = Format("bf16", 8, -126)
-SINGLE = Format("f32", 24, -126)
+HALF, BFLOAT, SINGLE = FLOATS["fp16"], FLOATS["bf16"], FLOATS["fp32"]
 FORMATS = {"f16": HALF, "f16x2": HALF, "bf16": BFLOAT, "bf16x2": BFLOAT, "f32": SINGLE}
 
 
@@ -58,22 +38,16 @@ def arithmetic_state() -> np.errstate:
     return np.errstate(all="ignore", under="call", call=_underflows)
 
 
-@functools.cache
-def _half_values() -> Value:
-    """Looking a half up is quicker than NumPy's conversion."""
-    return np.arange(1 << 16, dtype=U16).view(F16).astype(F32)
-
-
-def to_single(value: Value, form: Format) -> Value:
+def to_single(value: Value, form: NumberType) -> Value:
     """What a register of this format holds, as float32."""
     if form is HALF:
-        return _half_values().take(value)
+        return decode(value, HALF)
     if form is BFLOAT:
         return (value.astype(U32) << 16).view(F32)
     return value.view(F32)
 
 
-def from_exact(value: Value, form: Format) -> Value:
+def from_exact(value: Value, form: NumberType) -> Value:
     """The register that holds this value, rounded to nearest if the format is half or single."""
     if form is SINGLE:
         return canonical(value.astype(F32))
@@ -82,23 +56,14 @@ def from_exact(value: Value, form: Format) -> Value:
     return np.where(is_nan, NAN16, bits) if any_set(is_nan) else bits
 
 
-def round_to(value: Value, form: Format, mode: str, *, flushes: bool = False) -> Value:
+def round_to(value: Value, form: NumberType, mode: str, *, flushes: bool = False) -> Value:
     """The register that holds a float32 or float64 value after one rounding.
 
     A result is flushed if it is subnormal when rounded to full precision, even where it would round up to a normal one.
     """
     if mode == "rn" and not flushes and (form is SINGLE or form is HALF):
         return from_exact(value, form)
-    value = value.astype(F64)
-    exponent = np.maximum(np.frexp(value)[1] - 1, form.min_exponent - flushes) - (form.precision - 1)
-    scaled = np.ldexp(value, -exponent)
-    rounded = np.ldexp(TO_INTEGER[mode](scaled), exponent)
-    overflowed = (np.abs(rounded) > form.largest) & np.isfinite(value)
-    if any_set(overflowed):
-        highest = form.largest if mode in ("rz", "rm") else np.inf
-        lowest = -form.largest if mode in ("rz", "rp") else -np.inf
-        rounded = np.where(overflowed, np.where(value > 0, highest, lowest), rounded)
-    return from_exact(flush(rounded, form) if flushes else rounded, form)
+    return from_exact(rounded(value, form, mode, flush=flushes), form)
 
 
 def canonical(value: Value) -> Value:
@@ -106,7 +71,7 @@ def canonical(value: Value) -> Value:
     return np.where(is_nan, NAN32, value) if any_set(is_nan) else value
 
 
-def flush(value: Value, form: Format = SINGLE) -> Value:
+def flush(value: Value, form: NumberType = SINGLE) -> Value:
     """Subnormal numbers to zeros of the same sign."""
     tiny = np.abs(value) < form.smallest_normal
     return np.where(tiny, value * 0, value) if any_set(tiny) else value
@@ -115,27 +80,6 @@ def flush(value: Value, form: Format = SINGLE) -> Value:
 def saturate(value: Value) -> Value:
     """Into [0, 1], with NaN to 0."""
     return np.where(value > 0, np.minimum(value, 1), 0)
-
-
-def two_sum(a: Value, b: Value) -> tuple[Value, Value]:
-    """The rounded sum and its error (Knuth)."""
-    total = a + b
-    from_b = total - a
-    return total, (a - (total - from_b)) + (b - from_b)
-
-
-def to_odd(nearest: Value, error: Value) -> Value:
-    """From a float64 rounded to nearest, and the sign of what was lost, to the neighbour whose last bit is set."""
-    bits = nearest.view(S64)
-    needs_step = (np.abs(error) > 0) & (bits & 1 == 0)
-    step = np.where((error > 0) == (nearest > 0), 1, -1)
-    return (bits + step * needs_step).view(F64)
-
-
-def odd_sum(a: Value, b: Value, mode: str) -> Value:
-    """The float64 sum rounded to odd, with the sign that `mode` gives an exact zero."""
-    total = to_odd(*two_sum(a, b))
-    return np.where(total == 0, -(-a - b), total) if mode == "rm" else total
 
 
 def fused_multiply_add(a: Value, b: Value, c: Value) -> Value:

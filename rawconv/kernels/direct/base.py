@@ -13,6 +13,7 @@ from rawconv.kernels import arguments, sources
 from rawconv.kernels.direct.cost import Work, estimate_us
 from rawconv.kernels.direct.shape import Shape, sample_bytes, shape_of
 from rawconv.kernels.family import Buffers, Candidate, Config, Family, Program, Source, Step
+from rawconv.numerics.types import TYPES
 from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.device import Device
 
@@ -45,11 +46,11 @@ class Variant:
         """`dtype` may be "tf32"."""
         compiled_activation = _COMPILED_ACTIVATIONS.get(activation or "")
         words = ["direct", self.file, dtype]
-        words += [f"to_{out_dtype}"] * (arguments.C_TYPES[dtype] != arguments.C_TYPES[out_dtype])
+        words += [f"to_{out_dtype}"] * (TYPES[dtype].c != TYPES[out_dtype].c)
         words += [str(activation)] * bool(compiled_activation) + ["away"] * ties_away + [self.tag]
         defines = (
-            ("IN_TYPE", arguments.C_TYPES[dtype]),
-            ("OUT_TYPE", arguments.C_TYPES[out_dtype]),
+            ("IN_TYPE", TYPES[dtype].c),
+            ("OUT_TYPE", TYPES[out_dtype].c),
             ("SPLIT_FP32", int(dtype == "fp32")),
             ("ACTIVATION", compiled_activation or "kIdentity"),
             ("TIES_AWAY", int(ties_away)),

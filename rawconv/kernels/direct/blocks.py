@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
-from rawconv.kernels.arguments import ELEMENT_SIZES, ceil_div
+from rawconv.kernels.arguments import ceil_div
 from rawconv.kernels.direct import stencil
 from rawconv.kernels.direct.base import (
     CHUNK,
@@ -33,6 +33,7 @@ from rawconv.kernels.direct.reduction import step_weight_bytes
 from rawconv.kernels.direct.shape import Shape
 from rawconv.kernels.direct.stencil import Window
 from rawconv.kernels.family import Source
+from rawconv.numerics.types import TYPES
 from rawconv.problems.conv import ConvProblem
 
 _WARPS = 4
@@ -64,7 +65,7 @@ class _Kernel(NamedTuple):
     def registers(self, math: str) -> int | None:
         window = self.window
         sums = 2 * window.outputs * self.channel_tiles * (2 if math == "fp32" else 1)
-        transposed = not self.channels_last and ELEMENT_SIZES[math] < 4
+        transposed = not self.channels_last and TYPES[math].size < 4
         held = window.height * (window.width + 2 * transposed * (window.filter_w > 1)) * self.lane_words
         operands = held * {"fp32": 1, "tf32": 0.5}.get(math, 2 * transposed / window.height)
         return stencil.register_cap(sums + held + operands + 2 * self.channel_tiles + 28, _REGISTER_CAPS)

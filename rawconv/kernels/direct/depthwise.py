@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
-from rawconv.kernels.arguments import ELEMENT_SIZES, ceil_div
+from rawconv.kernels.arguments import ceil_div
 from rawconv.kernels.direct import stencil
 from rawconv.kernels.direct.base import CHUNK, SHIPPED_TYPES, By, DirectFamily, Layout, Variant, specializations
 from rawconv.kernels.direct.cost import LINE, SECTOR, WARP, Work, launch_bounds, resident_blocks
 from rawconv.kernels.direct.shape import Shape
 from rawconv.kernels.direct.stencil import Window
 from rawconv.kernels.family import Source
+from rawconv.numerics.types import TYPES
 from rawconv.problems.conv import ConvProblem
 
 _VECTORS = (1, 2, 4, 8)
@@ -67,7 +68,7 @@ class Depthwise(DirectFamily):
         return [
             kernel.variant(registers).source(dtype, dtype)
             for kernel, dtype in itertools.product(_SHIPPED, SHIPPED_TYPES)
-            if (registers := kernel.registers(ELEMENT_SIZES[dtype]))
+            if (registers := kernel.registers(TYPES[dtype].size))
         ]
 
 

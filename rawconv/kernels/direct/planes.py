@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
-from rawconv.kernels.arguments import ELEMENT_SIZES, ceil_div, round_up
+from rawconv.kernels.arguments import ceil_div, round_up
 from rawconv.kernels.direct import stencil
 from rawconv.kernels.direct.base import (
     CHUNK,
@@ -22,6 +22,7 @@ from rawconv.kernels.direct.cost import LINE, SECTOR, WARP, Work, launch_bounds,
 from rawconv.kernels.direct.shape import Shape
 from rawconv.kernels.direct.stencil import Window
 from rawconv.kernels.family import Source
+from rawconv.numerics.types import TYPES
 from rawconv.problems.conv import ConvProblem
 
 _MOST_CHANNELS = 8  # of a group, in or out
@@ -95,7 +96,7 @@ class Planes(DirectFamily):
         shipped = [
             kernel.variant(registers).source(dtype, dtype)
             for kernel, dtype in itertools.product(_SHIPPED, SHIPPED_TYPES)
-            if (registers := kernel.registers(ELEMENT_SIZES[dtype]))
+            if (registers := kernel.registers(TYPES[dtype].size))
         ]
         return [*shipped, *map(overlapping, shipped)]
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels import sources
-from rawconv.kernels.arguments import ACTIVATIONS, C_TYPES, INDEX_LIMIT, ceil_div, divisor, epilogue, pointer, round_up
+from rawconv.kernels.arguments import ACTIVATIONS, INDEX_LIMIT, ceil_div, divisor, epilogue, pointer, round_up
 from rawconv.kernels.family import Buffers, Source
+from rawconv.numerics.types import TYPES
 from rawconv.problems.conv import ConvProblem
 
 TARGET = "sm_90a"
@@ -100,7 +101,7 @@ class Format:
         ]
         own: dict[str, int | str] = {
             "MATH": self.math,
-            "OUTPUT": C_TYPES[self.output],
+            "OUTPUT": TYPES[self.output].c,
             "PLANAR": int(self.planar),
             "STORE_BYTES": self.store_bytes,
             "ACTIVATION": ACTIVATIONS[self.activation],

@@ -9,8 +9,8 @@ from rawconv.kernels import sources
 from rawconv.kernels.arguments import INDEX_LIMIT, ceil_div, divisor, pointer, round_up
 from rawconv.kernels.family import Buffers, Source, Step
 from rawconv.kernels.hopper.common import CHUNK, TARGET, prototype
+from rawconv.numerics.types import TYPES
 from rawconv.problems.conv import ConvProblem
-from rawconv.problems.fields import NUMPY_NAMES
 from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.device import Device
 from rawconv.runtime.launcher import Launcher
@@ -207,7 +207,7 @@ class Operands:
     def input_array(self, device: Device, buffers: Buffers, *shape: int) -> DeviceArray:
         """The channels-last input, with its images and pixels seen as `shape`."""
         channels = round_up(self.problem.c, CHUNK // self.problem.itemsize)
-        return DeviceArray.at(device, self._input_address(buffers), (*shape, channels), NUMPY_NAMES[self.problem.dtype])
+        return DeviceArray.at(device, self._input_address(buffers), (*shape, channels), TYPES[self.problem.dtype].numpy)
 
     def weight_map(self, device: Device, buffers: Buffers, filters: int, row: int) -> TensorMap:
         """A map whose boxes hold `row` bytes of channels for one tap of `filters` filters."""
@@ -215,5 +215,5 @@ class Operands:
         address = buffers.workspace if self.weights else buffers.w
         channels = round_up(problem.c // problem.groups, CHUNK // problem.itemsize)
         shape = (problem.k * (2 if problem.math == "fp32" else 1), math.prod(problem.filter), channels)
-        weights = DeviceArray.at(device, address, shape, NUMPY_NAMES[problem.dtype])
+        weights = DeviceArray.at(device, address, shape, TYPES[problem.dtype].numpy)
         return tensor_map(weights, (filters, 1, row // problem.itemsize), swizzle=row, tf32=problem.math == "tf32")

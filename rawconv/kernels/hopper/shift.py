@@ -8,12 +8,13 @@ import numpy.typing as npt
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels import sources
-from rawconv.kernels.arguments import C_TYPES, ceil_div, pointer
+from rawconv.kernels.arguments import ceil_div, pointer
 from rawconv.kernels.family import Algorithm, Buffers, Candidate, Config, Family, Program, Source, Step
 from rawconv.kernels.portable import layouts, targets
 from rawconv.kernels.portable.layouts import CHUNK_BYTES
 from rawconv.kernels.portable.shift import clipped_shifts, planes, rows_of
 from rawconv.kernels.portable.tiles import LAUNCH_US
+from rawconv.numerics.types import TYPES
 from rawconv.problems.shift import ShiftProblem
 from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.device import Device
@@ -60,8 +61,8 @@ class _Tiling(NamedTuple):
     def source(self, dtype: str, out_dtype: str) -> Source:
         types = dtype if out_dtype == dtype else f"{dtype}_to_{out_dtype}"
         defines: dict[str, int | str] = {
-            "INPUT": C_TYPES[dtype],
-            "OUTPUT": C_TYPES[out_dtype],
+            "INPUT": TYPES[dtype].c,
+            "OUTPUT": TYPES[out_dtype].c,
             "TILE_K": self.tile_k,
             "STAGES": self.stages,
             "CLUSTER": self.cluster,

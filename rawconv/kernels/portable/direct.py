@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels import arguments, sources
-from rawconv.kernels.arguments import C_TYPES, ceil_div, divisor, pointer
+from rawconv.kernels.arguments import ceil_div, divisor, pointer
 from rawconv.kernels.family import Algorithm, Buffers, Candidate, Config, Family, Program, Source, Step
 from rawconv.kernels.pitches import input_pitches
 from rawconv.kernels.portable import targets
 from rawconv.kernels.portable.igemm import PARAMETERS, conv_refusal
 from rawconv.kernels.portable.layouts import ALIGNED, CHUNK_BYTES, ConvLayout, Fields, Slab
 from rawconv.kernels.portable.tiles import LAUNCH_US
+from rawconv.numerics.types import TYPES
 from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.device import Device
 
@@ -78,7 +79,7 @@ class _Division:
 
 
 def _source(dtype: str, target: str, prelude: str = "") -> Source:
-    return targets.make_source("direct", dtype, target, {"RC_TYPE": C_TYPES[dtype]}, prelude)
+    return targets.make_source("direct", dtype, target, {"RC_TYPE": TYPES[dtype].c}, prelude)
 
 
 class Direct(Family[ConvProblem]):

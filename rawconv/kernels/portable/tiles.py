@@ -6,10 +6,11 @@ from typing import NamedTuple
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.errors import ProblemError
 from rawconv.kernels import sources
-from rawconv.kernels.arguments import C_TYPES, ELEMENT_SIZES, ceil_div
+from rawconv.kernels.arguments import ceil_div
 from rawconv.kernels.family import Candidate, Config, Source
 from rawconv.kernels.portable import targets
 from rawconv.kernels.portable.layouts import CHUNK_BYTES, Fields, Pattern
+from rawconv.numerics.types import TYPES
 from rawconv.problems.base import Problem
 
 ROW_BYTES = 64
@@ -43,7 +44,7 @@ _WRITE_US = 2.0  # a SQUARE tile
 
 
 def tile_depth(math: str) -> int:
-    return ROW_BYTES // ELEMENT_SIZES[math]
+    return ROW_BYTES // TYPES[math].size
 
 
 def tile_of(config: Config) -> Tile:
@@ -57,7 +58,7 @@ def tile_source(kernel: str, math: str, tile: Tile, target: str, prelude: str = 
     if target != targets.NVIDIA and math == "tf32":
         math = "fp32"
     defines: dict[str, int | str] = {
-        "RC_TYPE": C_TYPES[math],
+        "RC_TYPE": TYPES[math].c,
         "RC_TF32": int(math == "tf32"),
         "RC_ROWS": tile.rows,
         "RC_COLUMNS": tile.columns,

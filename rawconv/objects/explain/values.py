@@ -2,14 +2,14 @@
 
 import math
 import struct
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from rawconv.abi.types import Array, Integer, Opaque, Pointer, Scalar, Struct, TensorMapType, Type, Vector
+from rawconv.numerics.types import BY_NUMPY
 
 _FLOAT_CODES = {"float16": "e", "float32": "f", "float64": "d"}
-_SMALLEST_NORMAL = {"float32": 2.0**-126, "float64": sys.float_info.min}
+_SMALLEST_NORMAL = {name: BY_NUMPY[name].smallest_normal for name in ("float32", "float64")}
 _SHOWN_BYTES = 16
 _SHOWN_ELEMENTS = 16
 _LOWEST_ADDRESS = 1 << 16
@@ -29,7 +29,7 @@ def decode(type_: Type, data: bytes) -> Any:
         case Scalar(dtype=dtype):
             import numpy as np
 
-            from rawconv.abi.dtypes import resolve
+            from rawconv.numerics.dtypes import resolve
 
             value = np.frombuffer(data, resolve(dtype))[0]
             return complex(value) if dtype.startswith("complex") else float(value)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from rawconv.abi.signature import Dim3, Param, Resources, Signature
 from rawconv.abi.types import Integer, Opaque, Pointer, Scalar, Type
 from rawconv.errors import FormatError
+from rawconv.numerics.types import BY_PTX
 from rawconv.objects.formats.binary import align_up
 from rawconv.objects.formats.layout import check_layout
 from rawconv.objects.image import Image, Kernels
@@ -26,7 +27,6 @@ _TYPE_SIZES = {
     **{"b128": 16, "f16": 2, "bf16": 2, "f16x2": 4, "bf16x2": 4, "f32": 4, "f64": 8},
     **{"texref": 8, "samplerref": 8, "surfref": 8},
 }
-_FLOATS = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 _SPACES = frozenset({"global", "const", "local", "shared"})
 
 _IDENTIFIER = r"[A-Za-z_$%][\w$]*+"
@@ -259,8 +259,8 @@ def _scalar(base: str, is_pointer: bool) -> Type:
     size = _TYPE_SIZES[base]
     if is_pointer:
         return Pointer(size=size)
-    if base in _FLOATS:
-        return Scalar(_FLOATS[base], size)
+    if base in BY_PTX and BY_PTX[base].is_float:
+        return Scalar(BY_PTX[base].numpy, size)
     # Compilers write .u32 for int and unsigned alike, so neither letter tells the sign. `.b32` may even be a float.
     if base[0] in "su" and base[1:].isdigit():
         return Integer(size, maybe_pointer=size == 8)

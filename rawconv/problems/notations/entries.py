@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rawconv.errors import ProblemError
+from rawconv.numerics.types import type_name
 from rawconv.problems import calls, fields
 from rawconv.problems.base import Problem
 from rawconv.problems.conv import ConvProblem
@@ -63,7 +64,7 @@ def build(draft: Draft, overrides: Mapping[str, Any]) -> Problem:
 def _build(values: dict[str, Any], overrides: Mapping[str, Any]) -> Problem:
     if "dtype" in overrides:
         values.pop("precision", None)
-        if fields.type_name(values.get("out_dtype")) in (fields.type_name(values.get("dtype")), "int32"):
+        if type_name(values.get("out_dtype")) in (type_name(values.get("dtype")), "int32"):
             values.pop("out_dtype", None)  # it only followed the type that is being replaced
     if "padding" in overrides:
         values = {name: value for name, value in values.items() if name not in ("pad_left", "pad_right")}

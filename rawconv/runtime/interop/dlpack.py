@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rawconv.abi import dtypes
+from rawconv.numerics import dtypes
 from rawconv.runtime import shapes
 
 DEVICE_TYPES = {"cpu": 1, "cuda": 2, "hip": 10}

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rawconv.abi import dtypes
 from rawconv.errors import ArgumentError
+from rawconv.numerics import dtypes
 from rawconv.runtime import shapes
 from rawconv.runtime.interop import dlpack
 from rawconv.runtime.resources import Resource

@@ -7,7 +7,8 @@ import rawconv as rc
 from rawconv.kernels.family import Buffers
 from rawconv.kernels.portable import targets
 from rawconv.kernels.portable.copy import copy_program
-from rawconv.reference.rounding import numpy_dtype, round_to
+from rawconv.numerics.dtypes import resolve
+from rawconv.numerics.rounding import round_to
 from tests.kernels.checking import Arena
 
 TYPES = ("fp16", "bf16", "fp32", "int8", "int32")
@@ -41,7 +42,7 @@ def test_random_views_keep_their_bits(device, seed):
     dims = 1 + seed % 8
     shape = tuple(map(int, rng.integers(1, [5000, 120, 30, 10, 6, 4, 4, 3][dims - 1], dims)))
     name = TYPES[seed % len(TYPES)]
-    dtype = numpy_dtype(name)
+    dtype = resolve(name)
     (source_shape, of_source), (target_shape, of_target) = random_view(rng, shape), random_view(rng, shape)
     source = rng.integers(0, 256**dtype.itemsize, source_shape).astype(f"u{dtype.itemsize}")
     target = np.zeros(target_shape, source.dtype)
@@ -59,9 +60,7 @@ def whole(array):
 def test_conversions_round_once_and_saturate(device, source_type, target_type):
     values = np.concatenate([np.random.default_rng(0).uniform(-300, 300, 200), [0.5, 1.5, -2.5, 2049, 7e4, 1e-7]])
     source = round_to(values, source_type)
-    result = copy(
-        device, source, whole, np.zeros(values.size, numpy_dtype(target_type)), whole, (source_type, target_type)
-    )
+    result = copy(device, source, whole, np.zeros(values.size, resolve(target_type)), whole, (source_type, target_type))
     assert np.array_equal(result, round_to(source.astype(np.float64), target_type))
 
 

@@ -7,11 +7,12 @@ import numpy as np
 from rawconv.cpu.machine.memory import Access
 from rawconv.cpu.machine.values import F32, F64, Value, any_set, spread
 from rawconv.cpu.ptx.batch import Registers, Step, Threads
-from rawconv.cpu.ptx.floats import FORMATS, canonical, flush, odd_sum, round_to, to_single
+from rawconv.cpu.ptx.floats import FORMATS, canonical, flush, round_to, to_single
 from rawconv.cpu.ptx.instructions.arithmetic.half import HALVES, high_half, low_half, pair_of
 from rawconv.cpu.ptx.instructions.moves import CACHE_HINTS, SCOPES, SPACES, bind_access, space_of
 from rawconv.cpu.ptx.instructions.table import Opcode, Operation, Semantics, instruction
 from rawconv.cpu.ptx.site import Site
+from rawconv.numerics.rounding import odd_sum
 
 _UPDATES: dict[str, Operation] = {
     "add": np.add,

@@ -3,22 +3,12 @@
 import numpy as np
 
 from rawconv.cpu.machine.values import F32, F64, S32, TYPES, U32, U64, UNSIGNED, DType, Value, any_set
-from rawconv.cpu.ptx.floats import (
-    FORMATS,
-    SINGLE,
-    TO_INTEGER,
-    Format,
-    canonical,
-    flush,
-    odd_sum,
-    round_to,
-    saturate,
-    to_single,
-    two_sum,
-)
+from rawconv.cpu.ptx.floats import FORMATS, SINGLE, canonical, flush, round_to, saturate, to_single
 from rawconv.cpu.ptx.instructions.arithmetic.half import pair_of, relu
 from rawconv.cpu.ptx.instructions.table import Opcode, Operation, Semantics, instruction, pure
 from rawconv.cpu.ptx.syntax import Unsupported
+from rawconv.numerics.rounding import TO_INTEGER, odd_sum, two_sum
+from rawconv.numerics.types import NumberType
 
 _INTEGERS = "u8 u16 u32 u64 s8 s16 s32 s64"
 _FLOATS = "f16 bf16 f32 f64"
@@ -109,7 +99,7 @@ def _encoder(opcode: Opcode) -> Operation:
     return lambda value: round_to(value, form, mode, flushes=flushes)
 
 
-def _keep_payload(double: Value, rounded: Value, form: Format) -> Value:
+def _keep_payload(double: Value, rounded: Value, form: NumberType) -> Value:
     """A float64 NaN keeps its sign and the top of its payload, and becomes quiet."""
     if not any_set(is_nan := double != double):
         return rounded

@@ -5,8 +5,9 @@ import operator
 import numpy as np
 
 from rawconv.cpu.machine.values import F32, F64, UNSIGNED, Value, any_set
-from rawconv.cpu.ptx.floats import SINGLE, canonical, flush, fused_multiply_add, odd_sum, round_to, saturate
+from rawconv.cpu.ptx.floats import SINGLE, canonical, flush, fused_multiply_add, round_to, saturate
 from rawconv.cpu.ptx.instructions.table import Opcode, Operation, Semantics, instruction, pure
+from rawconv.numerics.rounding import odd_sum
 
 ROUNDINGS = "rn rz rm rp"
 

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from rawconv.errors import ArgumentError
+from rawconv.numerics.types import TYPES
 
-_SHORT_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 _ML_DTYPES_PREFIXES = ("bfloat", "float8_", "float6_", "float4_")
 _ML_DTYPES_INTEGERS = ("int2", "int4", "uint2", "uint4")
 
 
 def resolve(dtype: Any) -> np.dtype[Any]:
-    """The dtype for anything that NumPy takes, an ml_dtypes name, "fp16", "bf16", "fp32", or a PyTorch dtype."""
+    """The dtype for anything that NumPy takes, an ml_dtypes name, a name in the table of types, or a PyTorch dtype."""
     if type(dtype).__module__ == "torch":
         dtype = str(dtype).removeprefix("torch.")
     try:
@@ -27,7 +27,7 @@ def resolve(dtype: Any) -> np.dtype[Any]:
 
 @functools.lru_cache(maxsize=256)
 def _named(name: str) -> np.dtype[Any]:
-    name = _SHORT_NAMES.get(name, name)
+    name = TYPES[name].numpy if name in TYPES else name
     if name.startswith(_ML_DTYPES_PREFIXES) or name in _ML_DTYPES_INTEGERS:
         import ml_dtypes
 

@@ -1,0 +1,1 @@
+"""Number types, rounding, and the arithmetic of matrix cores."""
