@@ -281,8 +281,8 @@ class _Walk:
         if packed and key in self._repeatable and bytes(self._repeatable[key][0]) == bytes(packed):
             self._add(self._repeatable[key][1], context)
             return
-        if part.expands_to > self._allowance - self._expanded:
-            raise FormatError(f"unpacks to {part.expands_to} bytes, past this file's limit of {self._allowance}")
+        if (size := max(part.expands_to, part.packed_with)) > self._allowance - self._expanded:
+            raise FormatError(f"unpacks to {size} bytes, past this file's limit of {self._allowance}")
         self._expanded += part.expands_to
         before = len(self.images), len(self.unreadable)
         self.visit(memoryview(part.unpack()), context)

@@ -2,11 +2,14 @@ import gc
 import hashlib
 import os
 import pickle
+import re
 import struct
+import subprocess
 import threading
 import tracemalloc
 import zlib
 
+import msgpack
 import numpy as np
 import pytest
 import zstandard
@@ -281,3 +284,61 @@ def test_a_device_loads_every_unit_of_a_library(device):
     module.kernel("fill<double, 4>")[1, 1](real, 2, 0.5)
     assert whole.numpy()[0] == 7
     np.testing.assert_array_equal(real.numpy(), [0, 0, 0, 0, 2.5])
+
+
+def concatenated(data, ident=b""):
+    """An uncompressed fatbin's entries as one, laid out as by `fatbinary --concat` of CUDA 13.5."""
+    table = unpacked = b""
+    entries = list(fatbin_entries(data))
+    for entry, payload in entries:
+        (size,) = struct.unpack_from("<Q", data, entry + 8)
+        table += data[entry : entry + 4] + struct.pack("<I", len(unpacked)) + data[entry + 8 : payload] + ident
+        unpacked += data[payload : payload + size]
+    packed = zstandard.compress(unpacked)
+    header = struct.pack(
+        "<HHIQII16xQ8xQ", 0x100, 0x101, 72 + len(table), len(packed), len(packed), 64, 0x8011, len(unpacked)
+    )
+    body = header + struct.pack("<II", len(entries), 8 + len(table)) + table + packed
+    return data[:8] + struct.pack("<Q", len(body)) + body
+
+
+@pytest.mark.parametrize("ident", [b"", b"saxpy.cu".ljust(16, b"\0")])
+def test_concatenated_fatbins(ident, tmp_path):
+    data = concatenated(building.fatbin(), ident)
+    check_sample(rc.read(data), FATBIN_IMAGES)
+    (tmp_path / "joined.fatbin").write_bytes(data)
+    command = [building.tool("cuobjdump"), "--list-elf", tmp_path / "joined.fatbin"]
+    assert ident or subprocess.run(command, capture_output=True, text=True).stdout.count(".cubin") == 2
+
+
+def test_a_concatenated_entry_whose_images_do_not_add_up_is_corrupt():
+    data = bytearray(concatenated(building.fatbin()))
+    data[16 + 64] += 1
+    with pytest.raises(rc.FormatError, match="does not list 4 images"):
+        rc.read(data)
+
+
+def test_an_offload_binary_of_version_2_has_several_entries_and_some_are_only_metadata():
+    images = [building.hsaco(target="gfx90a:xnack+"), b"", building.hsaco()]
+    table, offset = b"", 32 + 40 * len(images)
+    for image in images:
+        table += struct.pack("<HHIQQQQ", 1, 4, not image, 0, 0, offset, len(image))
+        offset += len(image)
+    header = b"\x10\xff\x10\xad" + struct.pack("<IQQQ", 2, offset, 32, len(images))
+    check_sample(rc.read(header + table + b"".join(images)), BUNDLE_IMAGES)
+
+
+@pytest.mark.parametrize("ending", [b"\0", b"\xff}\x90"])
+@pytest.mark.parametrize("line", ["// by Zoë", "/* 行\n列 */", '.file 1 "/home/zoë/k.cu"'])
+@pytest.mark.parametrize("encoding", ["utf-8", "gb18030"])
+def test_embedded_ptx_goes_on_past_text_that_is_not_ascii(line, encoding, ending):
+    text = building.ptx_text("first()") + line.encode(encoding) + b"\n.visible .entry second()\n{\n  ret;\n}\n"
+    (image,) = rc.read(building.host({".rodata": [text + ending]})).images
+    assert list(image.kernels) == ["first", "second"]
+
+
+def test_a_kpack_library_says_where_its_code_is():
+    paths = ["../.kpack/a.kpack", "../.kpack/blas_lib_with_a_long_name_@GFXARCH@.kpack"]
+    reference = msgpack.packb({"kernel_name": "lib/librocblas.so.5", "kpack_search_paths": paths})
+    with pytest.raises(rc.FormatError, match=re.escape(f"it is in {paths[0]}, {paths[1]}, relative to this file")):
+        rc.read(building.host({".rocm_kpack_ref": [reference]}, "-shared"))

@@ -22,8 +22,9 @@ _COMPRESSED_START = struct.Struct("<4xHH")
 # By version: the length with the header (v1 has none), the unpacked size, and a hash.
 _COMPRESSED_SIZES = {1: struct.Struct("<8xI8s"), 2: struct.Struct("<8xII8s"), 3: struct.Struct("<8xQQ8s")}
 _METHODS: dict[int, Method] = {0: "zlib", 1: "zstd"}
-_OFFLOAD_HEADER = struct.Struct("<4xIQQ8x")
-_OFFLOAD_ENTRY = struct.Struct("<24xQQ")
+_OFFLOAD_HEADER = struct.Struct("<4xIQQQ")
+_OFFLOAD_ENTRY = struct.Struct("<4xI16xQQ")
+_METADATA_ONLY = 1  # a flag of version 2
 
 
 def _entries(data: memoryview) -> Iterator[tuple[str, int, int]]:
@@ -51,13 +52,22 @@ def bundle_length(data: memoryview) -> int:
 
 
 def bundle_parts(data: memoryview) -> Iterator[Part]:
+    return _stored_parts(
+        data,
+        (
+            (f"offload bundle entry {shortened(name, 80)} at offset {offset:#x}", offset, size)
+            for name, offset, size in _entries(data)
+            if size and not name.startswith("host-")
+        ),
+    )
+
+
+def _stored_parts(data: memoryview, spans: Iterator[tuple[str, int, int]]) -> Iterator[Part]:
     unread = len(data)
-    for name, offset, size in _entries(data):
-        if size and not name.startswith("host-"):
-            place = f"offload bundle entry {shortened(name, 80)} at offset {offset:#x}"
-            # Entries that share bytes multiply the work as compression does, and are counted like it.
-            unread -= size if offset + size <= len(data) else 0
-            yield Part(place, functools.partial(take, data, offset, size, "its data"), size if unread < 0 else 0)
+    for place, offset, size in spans:
+        # Entries that share bytes multiply the work as compression does, and are counted like it.
+        unread -= size if offset + size <= len(data) else 0
+        yield Part(place, functools.partial(take, data, offset, size, "its data"), size if unread < 0 else 0)
 
 
 def _compressed_header(data: memoryview) -> tuple[Method, memoryview, int, bytes, int]:
@@ -98,13 +108,22 @@ def compressed_parts(data: memoryview) -> Iterator[Part]:
 
 
 def offload_binary_length(data: memoryview) -> int:
-    version, length, _ = unpack(_OFFLOAD_HEADER, data, 0, "offload binary: the header")
-    if version != 1 or length < _OFFLOAD_HEADER.size:
+    version, length, _, _ = unpack(_OFFLOAD_HEADER, data, 0, "offload binary: the header")
+    if version not in (1, 2) or length < _OFFLOAD_HEADER.size:
         raise FormatError(f"offload binary: the header at offset 0x4 has version {version} and length {length}")
     return int(length)
 
 
 def offload_binary_parts(data: memoryview) -> Iterator[Part]:
-    _, _, entry = unpack(_OFFLOAD_HEADER, data, 0, "offload binary: the header")
-    offset, size = unpack(_OFFLOAD_ENTRY, data, entry, "offload binary: the entry")
-    yield Part(f"offload binary's image at offset {offset:#x}", functools.partial(take, data, offset, size, "its data"))
+    version, _, table, count = unpack(_OFFLOAD_HEADER, data, 0, "offload binary: the header")
+    if version == 1:  # has the size of its one entry there
+        count = 1
+    entries = take(data, table, count * _OFFLOAD_ENTRY.size, f"offload binary: the table of {count} entries")
+    yield from _stored_parts(
+        data,
+        (
+            (f"offload binary's image at offset {offset:#x}", offset, size)
+            for flags, offset, size in _OFFLOAD_ENTRY.iter_unpack(entries)
+            if version == 1 or not flags & _METADATA_ONLY
+        ),
+    )

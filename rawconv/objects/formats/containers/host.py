@@ -8,7 +8,7 @@ from rawconv.errors import FormatError
 from rawconv.objects.formats import elf
 from rawconv.objects.formats.binary import Source, take
 from rawconv.objects.formats.containers import bundle, fatbin
-from rawconv.objects.formats.containers.part import Part
+from rawconv.objects.formats.containers.part import Part, refusal
 from rawconv.objects.formats.cubin import SIZE_ONLY_SECTIONS
 from rawconv.text import shortened
 
@@ -18,8 +18,14 @@ _COMPILER_SECTIONS = (_LINKED, _UNLINKED, ".hip_fatbin", ".llvm.offloading")
 _BUNDLE_SECTION = bundle.MAGIC.decode()
 _TABLES_FOR_THE_HOST = (".eh_frame", ".gcc_except_table", ".got", ".nvFatBinSegment", ".hipFatBinSegment")
 
+_KPACK_REFERENCE = ".rocm_kpack_ref"  # MessagePack, whose strings are stored as they are
+_KPACK_PATH = re.compile(rb"(?:\xd9.|\xda..)?([ -~]+\.(?:kpack|kpm))(?![ -~])", re.DOTALL)
+_KPACK_BYTES = 4096
+
 _WINDOW = 4 << 20
 _PTX_START = re.compile(rb"\.version[ \t]+\d+\.\d+\s+(?://[^\n]*+\s++)*+\.target\s")
+# Outside comments and strings, PTX is ASCII.
+_PTX_TEXT = re.compile(rb'(?:[\t-\r !#-.0-~]++|//[^\n\0]*+|/\*(?:[^*\0]++|\*(?!/))*+(?:\*/)?|"[^"\n\0]*+"?|/)*+')
 _COMPRESSED_START = re.compile(rb"CCOB[\x01-\x03]\x00[\x00\x01]\x00")
 _ELF_START = elf.MAGIC + b"\x02\x01\x01"
 _PEEK = 256
@@ -54,6 +60,14 @@ class Host:
             is_for_host = section.name.startswith(f"{_BUNDLE_SECTION}host-")
             if _is_compiled(section) and not is_for_host and not (superseded and section.name == _UNLINKED):
                 yield self._section_part(section)
+            elif section.name == _KPACK_REFERENCE:
+                yield refusal(_place(section), self._kpack_advice(section))
+
+    def _kpack_advice(self, section: elf.Section) -> str:
+        reference = bytes(self._source[section.offset : section.offset + min(section.size, _KPACK_BYTES)])
+        paths = ", ".join(shortened(path.decode("ascii")) for path in _KPACK_PATH.findall(reference))
+        where = f"{paths}, relative to this file" if paths else "a .kpack folder beside this file's own"
+        return f"ROCm moved this file's GPU code to kpack archives, which rawconv does not read: it is in {where}"
 
     def _section_part(self, section: elf.Section) -> Part:
         if section.offset + section.size > len(self._source):
@@ -135,7 +149,7 @@ def _embedded_length(data: memoryview) -> int:
     except FormatError:
         return 0
     # PTX ends at a NUL, or at the first byte that is not text if it was embedded with none.
-    text = re.match(rb"[\t-\r -~]*", data)
+    text = _PTX_TEXT.match(data)
     length = text.end() if text else 0
     if length < len(data) and data[length]:
         length = bytes(data[:length]).rfind(b"}") + 1 or length

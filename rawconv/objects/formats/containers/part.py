@@ -16,6 +16,7 @@ class Part(NamedTuple):
     optional: bool = False  # it may well hold no GPU code, as an archive's member may
     packed: memoryview | None = None  # a fatbin entry's compressed bytes, by which to know a repeat of it
     build: tuple[int, int, str] | None = None  # a fatbin entry's kind, SM number and suffix
+    packed_with: int = 0  # the size of all that must be unpacked to get at it, if it is compressed with others
 
 
 def refusal(place: str, reason: str) -> Part:
