@@ -1,5 +1,6 @@
-"""The generated parts of docs/performance.md, and its chart."""
+"""The generated parts of docs/performance.md, its rows and its chart."""
 
+import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
@@ -68,18 +69,17 @@ def summary(rows: Sequence[Row]) -> str:
     return "\n\n".join(parts)
 
 
-def _problem_line(row: Row) -> list[object]:
-    times = [f"{row[side]['us']:.1f}" if side in row else "" for side in SIDES]
-    gain = "" if "cudnn" not in row else f"{_gain(row):.2f}" if _gain(row) >= 1 else f"**{_gain(row):.3f}**"
-    return [row["name"], *times, f"{row['floor_us']:.1f}", gain, f"`{row['tuned']['kernel']}`"]
-
-
 def _every_problem(rows: Sequence[Row]) -> str:
-    header = ["Problem", "Tuned", "Untuned", "Prebuilt only", "cuDNN", "Floor", "cuDNN / tuned", "Tuned kernel"]
-    tables = {group.replace("/", " "): _table(header, map(_problem_line, _of(rows, group))) for group in GROUPS}
-    return "\n\n".join(
-        f"<details><summary>{title}</summary>\n\n{table}\n\n</details>" for title, table in tables.items()
+    table = io.StringIO()
+    writer = csv.writer(table, lineterminator="\n")
+    writer.writerow(
+        ["suite", "type", "layout", "problem", *(f"{side}_us" for side in SIDES), "floor_us", "tuned_kernel"]
     )
+    for group in GROUPS:
+        for row in _of(rows, group):
+            times = [f"{row[side]['us']:.1f}" if side in row else "" for side in SIDES]
+            writer.writerow([*group.split("/"), row["name"], *times, f"{row['floor_us']:.1f}", row["tuned"]["kernel"]])
+    return table.getvalue()
 
 
 def _chart(rows: Sequence[Row]) -> bytes:
@@ -111,11 +111,10 @@ def _chart(rows: Sequence[Row]) -> bytes:
 
 
 def write(rows: Sequence[Row], docs: Path) -> None:
-    """Replace what stands between each pair of `<!-- name -->` marks."""
-    page = (docs / "performance.md").read_text(encoding="utf-8")
+    """The page keeps all but what stands between its `<!-- summary -->` marks."""
+    before, _, after = re.split("<!-- /?summary -->", (docs / "performance.md").read_text(encoding="utf-8"))
     machines = "; ".join(sorted({row["machine"] for row in rows if "machine" in row}))
-    for name, text in (("summary", f"Measured on: {machines}.\n\n{summary(rows)}"), ("problems", _every_problem(rows))):
-        before, _, after = re.split(f"<!-- /?{name} -->", page)
-        page = f"{before}<!-- {name} -->\n{text}\n<!-- /{name} -->{after}"
+    page = f"{before}<!-- summary -->\nMeasured on: {machines}.\n\n{summary(rows)}\n<!-- /summary -->{after}"
     storage.write_atomically(docs / "performance.md", page.encode())
+    storage.write_atomically(docs / "performance.csv", _every_problem(rows).encode())
     storage.write_atomically(docs / "performance.png", _chart(rows))
