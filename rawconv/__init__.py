@@ -6,20 +6,27 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError",
+    "Change",
     "CodeObject",
+    "Comparison",
     "CompileError",
     "ConvProblem",
     "Device",
     "DeviceArray",
     "DeviceError",
+    "DeviceInfo",
+    "Diff",
     "Error",
     "Event",
+    "Explanation",
+    "Finding",
     "FormatError",
     "GemmProblem",
     "Graph",
     "Image",
     "Kernel",
     "KernelError",
+    "LaunchReport",
     "Launcher",
     "LoadError",
     "Module",
@@ -28,9 +35,15 @@ __all__ = [
     "Param",
     "Plan",
     "ProblemError",
+    "Resources",
     "ShiftProblem",
     "Signature",
     "Stream",
+    "Tables",
+    "TensorMap",
+    "Timing",
+    "Trial",
+    "Tuning",
     "VerificationError",
     "algorithms",
     "assert_close",
@@ -61,7 +74,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from rawconv import reference
-    from rawconv.abi.signature import Param, Signature
+    from rawconv.abi.signature import Param, Resources, Signature
+    from rawconv.drivers.backend import DeviceInfo
     from rawconv.errors import (
         ArgumentError,
         CompileError,
@@ -75,14 +89,15 @@ if TYPE_CHECKING:
         ProblemError,
         VerificationError,
     )
-    from rawconv.objects.diff import diff
+    from rawconv.objects.diff import Change, Diff, diff
     from rawconv.objects.explain import explain
+    from rawconv.objects.explain.explanation import Explanation
     from rawconv.objects.image import CodeObject, Image
     from rawconv.objects.reader import read
     from rawconv.ops.api import conv, gemm, shift_conv
     from rawconv.ops.plan import Plan
     from rawconv.ops.planner import algorithms, plan
-    from rawconv.ops.tables import build_tables
+    from rawconv.ops.tables import Tables, build_tables
     from rawconv.problems.conv import ConvProblem
     from rawconv.problems.gemm import GemmProblem
     from rawconv.problems.packing import pack_channels, pack_filter, unpack_channels, unpack_filter
@@ -95,12 +110,16 @@ if TYPE_CHECKING:
     from rawconv.runtime.module import Module
     from rawconv.runtime.pointers import ptr
     from rawconv.runtime.streams import Event, Graph, Stream
-    from rawconv.runtime.tensor_maps import im2col_map, tensor_map
-    from rawconv.tuning.search import tune
-    from rawconv.tuning.timing import bench
+    from rawconv.runtime.tensor_maps import TensorMap, im2col_map, tensor_map
+    from rawconv.tuning.search import Tuning, tune
+    from rawconv.tuning.timing import Timing, bench
+    from rawconv.tuning.trials import Trial
     from rawconv.verify.capture import capture
     from rawconv.verify.compare import assert_close, compare
+    from rawconv.verify.compare.comparison import Comparison
+    from rawconv.verify.findings import Finding
     from rawconv.verify.guard import guard
+    from rawconv.verify.guard.report import LaunchReport
     from rawconv.verify.replay import replay
 else:
     import importlib
@@ -109,15 +128,17 @@ else:
     _EXPORTS = {
         "errors": "Error ArgumentError FormatError ProblemError CompileError LoadError "
         "DeviceError NoDeviceError OutOfMemoryError KernelError VerificationError",
-        "abi.signature": "Param Signature",
+        "abi.signature": "Param Signature Resources",
         "objects.image": "CodeObject Image",
         "objects.reader": "read",
-        "objects.diff": "diff",
+        "objects.diff": "diff Diff Change",
         "objects.explain": "explain",
+        "objects.explain.explanation": "Explanation",
         "problems.conv": "ConvProblem",
         "problems.shift": "ShiftProblem",
         "problems.gemm": "GemmProblem",
         "problems.packing": "pack_channels unpack_channels pack_filter unpack_filter",
+        "drivers.backend": "DeviceInfo",
         "runtime.device": "Device",
         "runtime.array": "DeviceArray",
         "runtime.streams": "Stream Event Graph",
@@ -126,17 +147,21 @@ else:
         "runtime.launcher": "Launcher",
         "runtime.pointers": "ptr",
         "runtime.compiler": "compile",
-        "runtime.tensor_maps": "tensor_map im2col_map",
+        "runtime.tensor_maps": "tensor_map im2col_map TensorMap",
         "verify.compare": "compare assert_close",
         "verify.guard": "guard",
+        "verify.findings": "Finding",
+        "verify.compare.comparison": "Comparison",
+        "verify.guard.report": "LaunchReport",
         "verify.capture": "capture",
         "verify.replay": "replay",
-        "tuning.timing": "bench",
-        "tuning.search": "tune",
+        "tuning.timing": "bench Timing",
+        "tuning.search": "tune Tuning",
+        "tuning.trials": "Trial",
         "ops.plan": "Plan",
         "ops.planner": "plan algorithms",
         "ops.api": "conv shift_conv gemm",
-        "ops.tables": "build_tables",
+        "ops.tables": "build_tables Tables",
     }
     _HOMES = {name: home for home, names in _EXPORTS.items() for name in names.split()}
 

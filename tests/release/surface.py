@@ -1,8 +1,13 @@
-"""What users' programs and scripts rely on, as text. `python -m tests.release.surface` rewrites pinned/."""
+"""What users' programs and scripts rely on, as text.
 
-import dataclasses
+`python -m tests.release.surface` rewrites pinned/, unless that would break a line of released/. A release copies
+the one folder to the other.
+"""
+
+import ast
 import inspect
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -11,6 +16,7 @@ from click.testing import CliRunner
 
 import rawconv as rc
 from rawconv.cli.main import main
+from tests.release import promises
 
 PINNED = Path(__file__).with_name("pinned")
 
@@ -22,7 +28,7 @@ MEMBERS = {
     "Image": "format target version unit kernels data",
     "Signature": "name demangled params size segment_size max_threads required_block cluster resources",
     "Param": "offset size hidden name type type_source",
-    "Device": "array empty zeros pinned load stream event synchronize free_memory",
+    "Device": "array empty zeros pinned load stream event synchronize free_memory info",
     "DeviceArray": "at device address shape strides dtype ndim size nbytes numpy copy_to copy_from copy astype fill "
     "fill_bytes reshape view transpose T free __getitem__ __setitem__ __array__ __dlpack__ __cuda_array_interface__",
     "Module": "kernel variable unload",
@@ -31,10 +37,26 @@ MEMBERS = {
     "Stream": "capture record wait synchronize",
     "Event": "record synchronize done elapsed_ms",
     "Graph": "launch",
-    "Plan": "params on __call__",
+    "Plan": "params on __call__ problem device config algorithm kernel workspace_size",
     "ConvProblem": f"{_PROBLEM} out_size",
     "ShiftProblem": _PROBLEM,
     "GemmProblem": _PROBLEM,
+    "DeviceInfo": "kind index name target driver memory multiprocessors warp_size max_threads max_block max_grid "
+    "max_shared emulated",
+    "Resources": "registers scalar_registers accumulator_registers shared stack spills warp_size",
+    "TensorMap": "data array",
+    "Explanation": "kernel arguments problems notes as_dict __bool__",
+    "Diff": "changes compared breaking as_dict",
+    "Change": "kind kernel message breaking targets",
+    "Finding": "kind message",
+    "Comparison": "passed count total findings kinds worst max_error bound_ratio rms_ratio inconclusive mask "
+    "save_picture to_json __bool__",
+    "LaunchReport": "passed findings kinds comparisons notes output to_json __bool__",
+    "Timing": "samples median_us min_us max_us spread tflops gbps method clock_mhz throttled warnings to_json",
+    "Tuning": "config launcher timing trials",
+    "Trial": "config status reason timing cached",
+    "Tables": "steps masks rows",
+    "reference.Expected": "values exact bound rms shape indices",
 }
 
 
@@ -44,6 +66,18 @@ def spelled(name, function):
     return f"{name}{inspect.Signature(params)}"
 
 
+def attributes(cls):
+    """What an instance has and its class may lack: fields, annotations, and what its methods assign."""
+    names = set()
+    for base in cls.__mro__:
+        if base.__module__.startswith("rawconv"):
+            nodes = ast.walk(ast.parse(inspect.getsource(base)))
+            stored = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
+            names |= {node.attr for node in stored if ast.unparse(node.value) == "self"}
+            names |= set(inspect.get_annotations(base))
+    return {name for name in names if not inspect.isfunction(getattr(cls, name, None))}
+
+
 def describe(name, value):
     if not inspect.isclass(value):
         yield spelled(name, value)
@@ -51,7 +85,7 @@ def describe(name, value):
         yield f"class {name}({', '.join(base.__name__ for base in value.__bases__)}), exit code {value.exit_code}"
     else:
         yield spelled(name, value) if name in CONSTRUCTED else f"class {name}"
-        fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+        fields = attributes(value)
         for member in MEMBERS.get(name, "").split():
             found = None if member in fields else getattr(value, member)
             is_method = inspect.isfunction(found) or inspect.ismethod(found)
@@ -118,8 +152,13 @@ def json_keys(folder):
     return sorted(found)
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        current = {"signatures": signatures(), "flags": flags(), "json_keys": json_keys(Path(scratch))}
+def write(current):
+    if lost := [line for name, lines in current.items() for line in promises.broken(name, lines)]:
+        sys.exit("Not written: programs rely on these released lines.\n  " + "\n  ".join(lost))
     for name, lines in current.items():
         (PINNED / f"{name}.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        write({"signatures": signatures(), "flags": flags(), "json_keys": json_keys(Path(scratch))})

@@ -2,14 +2,15 @@
 
 import ast
 import inspect
+import re
 from pathlib import Path
 
 import pytest
 
 import rawconv as rc
-from tests.release import surface
+from tests.release import promises, surface
 
-ADVICE = "A line may be added, but not changed or removed. To add one: python -m tests.release.surface"
+ADVICE = "If the change is meant, run: python -m tests.release.surface"
 
 
 def pinned(name):
@@ -26,6 +27,28 @@ def test_flags():
 
 def test_json_keys(tmp_path):
     assert surface.json_keys(tmp_path) == pinned("json_keys"), ADVICE
+
+
+@pytest.mark.parametrize("name", ["signatures", "flags", "json_keys"])
+def test_the_pins_keep_every_released_line(name):
+    assert promises.broken(name, pinned(name)) == []
+
+
+def returned_classes(annotation):
+    """The names in a return annotation, whether it is evaluated or not."""
+    return set(re.findall(r"\w+", str(annotation)))
+
+
+def test_every_type_that_a_public_call_returns_has_a_public_name():
+    public = {name: getattr(module, name) for module in (rc, rc.reference) for name in module.__all__}
+    calls = [value for value in public.values() if inspect.isfunction(value)]
+    for name, members in surface.MEMBERS.items():
+        found = (getattr(public[name.rpartition(".")[2]], member, None) for member in members.split())
+        calls += [getattr(member, "fget", member) for member in found]
+    returned = set().union(*(returned_classes(getattr(call, "__annotations__", {}).get("return")) for call in calls))
+    sources = "".join(path.read_text(encoding="utf-8") for path in Path(rc.__file__).parent.rglob("*.py"))
+    assert "Comparison" in returned
+    assert returned & set(re.findall(r"(?m)^class (\w+)", sources)) <= set(public)
 
 
 def test_the_signatures_for_pytorch():

@@ -32,6 +32,8 @@ class Change:
 
 @dataclass(frozen=True)
 class Diff:
+    """What changed between two code objects, and which of their images were compared."""
+
     changes: tuple[Change, ...]
     compared: tuple[str, ...]
 
