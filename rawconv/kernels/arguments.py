@@ -4,7 +4,7 @@ from typing import Any
 
 from rawconv.errors import ProblemError
 from rawconv.kernels.family import Buffers
-from rawconv.problems.conv import ConvProblem
+from rawconv.problems.base import Problem
 from rawconv.runtime.pointers import ptr
 
 ELEMENT_TYPES = {"fp16": 0, "bf16": 1, "fp32": 2, "int8": 3, "int32": 4}
@@ -45,12 +45,13 @@ def plain_epilogue(out_dtype: str) -> dict[str, Any]:
     }
 
 
-def epilogue(problem: ConvProblem, buffers: Buffers) -> dict[str, Any]:
-    """The `Epilogue` of a convolution."""
-    return plain_epilogue(str(problem.out_dtype)) | {
-        "bias": pointer(buffers.bias),
+def epilogue(problem: Problem, buffers: Buffers) -> dict[str, Any]:
+    """A problem's `Epilogue`."""
+    wanted = problem.epilogue
+    return plain_epilogue(wanted.out_dtype) | {
+        "bias": pointer(buffers.bias if wanted.bias else 0),
         "scale": pointer(buffers.scale),
-        "activation": ACTIVATIONS[problem.activation],
-        "ties_away": int(problem.rounding == "away"),
-        "plain": int(not (problem.bias or problem.scaled or problem.activation)),
+        "activation": ACTIVATIONS[wanted.activation],
+        "ties_away": int(wanted.rounding == "away"),
+        "plain": int(wanted.plain),
     }

@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 from rawconv.drivers.backend import DeviceInfo
+from rawconv.problems.base import Problem
 from rawconv.runtime.device import Device
 from rawconv.runtime.launcher import Launcher
 
@@ -36,7 +37,7 @@ class Candidate:
 
 
 class Buffers(NamedTuple):
-    """The device addresses of one call's dense tensors; 0 for an absent one. Bias and scale are fp32, one a channel."""
+    """The device addresses of one call's operands, by their names; 0 for an absent one."""
 
     x: int
     w: int
@@ -44,6 +45,12 @@ class Buffers(NamedTuple):
     bias: int = 0
     scale: int = 0
     workspace: int = 0  # aligned to 256 bytes, and zeroed once, when the plan was made
+    residual: int = 0
+
+    @classmethod
+    def of(cls, problem: Problem, addresses: Sequence[int]) -> "Buffers":
+        """From addresses in the order of the problem's operands."""
+        return cls(**{operand.name: address for operand, address in zip(problem.operands, addresses, strict=True)})
 
 
 class Step(NamedTuple):
@@ -66,6 +73,8 @@ class Family(ABC, Generic[ProblemType]):
     name: str
     algorithm: Algorithm
     problem_type: type[ProblemType]
+    # The keys that its configurations have gained since a release, each with the value that does what that one did.
+    later_keys: ClassVar[Config] = {}
 
     @abstractmethod
     def refusal(self, problem: ProblemType, info: DeviceInfo) -> str | None:
@@ -74,6 +83,13 @@ class Family(ABC, Generic[ProblemType]):
     @abstractmethod
     def candidates(self, problem: ProblemType, info: DeviceInfo) -> Sequence[Candidate]:
         """Its configurations for a problem that it does not refuse, best guess first."""
+
+    def configured(self, problem: ProblemType, info: DeviceInfo, config: Config) -> Candidate | None:
+        """The candidate for a whole configuration that can run the problem, offered or not; None for any other.
+
+        Users store configurations, so a family whose `candidates` leaves out some that work must override this.
+        """
+        return next((candidate for candidate in self.candidates(problem, info) if candidate.config == config), None)
 
     @abstractmethod
     def build(self, problem: ProblemType, device: Device, config: Config) -> Program:

@@ -1,17 +1,14 @@
 """The operations, on NumPy, PyTorch, CuPy and JAX arrays and our own."""
 
+import operator
 from typing import Any
 
 from rawconv.ops import arrangements
 from rawconv.ops.dispatch import Operation, run
+from rawconv.problems.calls import CONV_OPTIONS
 
-_CONV = Operation(
-    arrangements.conv,
-    (
-        "stride", "padding", "dilation", "groups", "layout", "activation", "precision", "out_dtype", "rounding",
-        "vector", "filter_layout", "input_op", "weight_op", "output_op", "algorithm",
-    ),
-)  # fmt: skip
+_CONV = Operation(arrangements.conv, (*CONV_OPTIONS, "algorithm"))
+_conv_options = operator.itemgetter(*_CONV.options)
 _SHIFT_CONV = Operation(arrangements.shift_conv, ("shift_h", "shift_w", "border", "out_dtype"))
 _GEMM = Operation(arrangements.gemm, ("trans_a", "trans_b", "precision", "out_dtype"), ("a", "b"))
 
@@ -48,11 +45,7 @@ def conv(
     or "valid". Each output is round(activation(sum * scale + bias)), where scale and bias are one number or one a
     channel. No gradient is recorded.
     """
-    options = (
-        stride, padding, dilation, groups, layout, activation, precision, out_dtype, rounding,
-        vector, filter_layout, input_op, weight_op, output_op, algorithm,
-    )  # fmt: skip
-    return run(_CONV, options, (x, w, bias, scale, out), device, stream)
+    return run(_CONV, _conv_options(locals()), (x, w, bias, scale, out), device, stream)
 
 
 def _on_host(shifts: Any) -> Any:

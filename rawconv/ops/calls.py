@@ -1,5 +1,6 @@
 """A call of an operation with everything worked out but the addresses, so that repeating it costs little."""
 
+import operator
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ class Arrangement:
     inputs: Mapping[str, tuple[Layout, Layout]]  # as it is, and as needed
     y: Layout
     empty: bool = False  # there is no output, and `problem` stands in
+    names: Mapping[str, str] = field(default_factory=lambda: {"y": "out"})  # the call's for the operands, if others
 
 
 class _Copy(NamedTuple):
@@ -82,6 +84,9 @@ class Call:
         self.executable, self.device, self.y = executable, executable.device, arrangement.y
         self.constants: list[tuple[int, DeviceArray]] = []  # a bias or scale that came as one number, and its slot
         self._empty = arrangement.empty
+        slots = [*INPUTS, "out"]
+        names = [arrangement.names.get(operand.name, operand.name) for operand in arrangement.problem.operands]
+        self._in_operand_order = operator.itemgetter(*map(slots.index, names))
         self._copies = [
             _Copy(INPUTS.index(name), need, _copier(self.device, have, need))
             for name, (have, need) in arrangement.inputs.items()
@@ -115,7 +120,7 @@ class Call:
             copier.run((inputs[slot], temporary[2]), stream)
             inputs[slot] = temporary[2]
 
-        addresses = (inputs[0], inputs[1], y, inputs[2], inputs[3])
+        addresses = self._in_operand_order((*inputs, y))
         capturing = stream != 0 and framework.capturing()
         if capturing:
             _captured.add(self)

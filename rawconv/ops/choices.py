@@ -1,7 +1,7 @@
 """Gathering every family's candidates for a problem, and putting them in order."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
 
@@ -63,6 +63,8 @@ class Choice:
 
 def _forms(problem: Problem) -> Iterator[_Form]:
     """Two of a matrix product's transpositions are 1x1 convolutions over the same bytes."""
+    if not isinstance(problem, Problem):
+        raise ProblemError(f"expected a ConvProblem, ShiftProblem or GemmProblem, got {fields.quote(problem)}")
     yield _Form(problem)
     if isinstance(problem, GemmProblem) and not problem.trans_a:
         types: dict[str, Any] = {name: getattr(problem, name) for name in ("dtype", "precision", "out_dtype")}
@@ -87,8 +89,6 @@ def offered(
     problem: Problem, info: DeviceInfo, algorithm: str | None = None, family: str | None = None
 ) -> list[Choice]:
     """Every candidate, compiled or not, by estimate. Raises, with each family's reason, if there is none."""
-    if not isinstance(problem, Problem):
-        raise ProblemError(f"expected a ConvProblem, ShiftProblem or GemmProblem, got {fields.quote(problem)}")
     found: list[Choice] = []
     reasons = []
     forms = list(_forms(problem))
@@ -132,12 +132,32 @@ def preferred(found: Sequence[Choice], info: DeviceInfo) -> list[Choice]:
     return [found[0], *prebuilt] if worth_it and _obtainable(found[0], info) else prebuilt
 
 
-def matching(found: Sequence[Choice], config: Config) -> list[Choice]:
+def configured(problem: Problem, info: DeviceInfo, algorithm: str | None, config: Config) -> Choice | None:
+    """The choice that a whole configuration names, whatever the cost models would offer; None for a partial one."""
+    own = {key: value for key, value in config.items() if key != "family"}
+    for family in _families(algorithm, str(config["family"])):
+        for form in _forms(problem):
+            if isinstance(form.problem, family.problem_type) and family.refusal(form.problem, info) is None:
+                candidate = family.configured(form.problem, info, {**family.later_keys, **own})
+                if candidate is not None:
+                    return Choice(family, candidate, form)
+    return None
+
+
+def narrowed(problem: Problem, info: DeviceInfo, algorithm: str | None, config: Config | None) -> list[Choice]:
     """Those whose configuration holds every entry of `config`; only the one, if it is whole."""
+    if config is not None and not isinstance(config, Mapping):
+        raise ProblemError(f"config must be a dict such as a plan's .config, got {fields.quote(config)}")
+    if not config:
+        return offered(problem, info, algorithm)
+    family: Any = config.get("family")
+    if isinstance(family, str) and (whole := configured(problem, info, algorithm, config)):
+        return [whole]
+    found = offered(problem, info, algorithm, family)
     partial = [choice for choice in found if all(choice.config.get(key) == value for key, value in config.items())]
     if not partial:
         raise ProblemError(
-            f"{dict(config)} is not among the {len(found)} configurations for {found[0].form.problem.label}, the "
-            f"best of which is {found[0].config}"
+            f"{dict(config)} is not among the {len(found)} configurations for {problem.label}, the best of which is "
+            f"{found[0].config}"
         )
-    return [choice for choice in partial if len(choice.config) == len(config)][:1] or partial
+    return partial

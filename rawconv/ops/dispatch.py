@@ -1,6 +1,7 @@
 """Running an operation on whatever arrays it is given."""
 
 import contextlib
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Hashable, Sequence
@@ -127,9 +128,7 @@ def _prepare(operation: Operation, options: tuple[Any, ...], arrays: Sequence[An
     # A number is spread over the channels once, here.
     inputs = {name: pair for name, pair in arrangement.inputs.items() if _ARRAYS.index(name) not in numbers}
     executable = _load(arrangement.problem, device, _frozen(algorithm))
-    call = Call(
-        Arrangement(arrangement.problem, inputs, arrangement.y, arrangement.empty), executable, layouts.get("out")
-    )
+    call = Call(dataclasses.replace(arrangement, inputs=inputs), executable, layouts.get("out"))
     for slot, value in numbers.items():
         channels = arrangement.inputs[_ARRAYS[slot]][1].shape
         call.constants.append((slot, device.array(np.full(channels, value, np.float32))))

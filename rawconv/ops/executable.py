@@ -1,9 +1,11 @@
 """A problem's loaded kernels, apart from any workspace, so that several plans can share them."""
 
+import itertools
 import warnings
 from collections.abc import Sequence
 
 from rawconv.errors import ArgumentError, CompileError, LoadError
+from rawconv.kernels.family import Buffers, Config
 from rawconv.ops import choices
 from rawconv.ops.choices import Choice
 from rawconv.problems.base import Problem
@@ -29,9 +31,9 @@ class Executable:
             return
         raise failures[0]
 
-    def for_buffers(self, x: int, w: int, y: int) -> "Executable":
+    def for_buffers(self, buffers: Buffers) -> "Executable":
         """Itself, or the best one that takes these addresses if they are too poorly aligned."""
-        bits = x | w | y
+        bits = buffers.x | buffers.w | buffers.y | buffers.residual
         if bits % self.choice.candidate.alignment == 0:
             return self
         alignment = bits & -bits
@@ -41,9 +43,26 @@ class Executable:
             tolerant = [choice for choice in found if choice.candidate.alignment <= alignment]
             if not tolerant:
                 raise ArgumentError(
-                    f"{self.program.kernel} needs x, w and y aligned to {self.choice.candidate.alignment} bytes, and "
+                    f"{self.program.kernel} needs its tensors aligned to {self.choice.candidate.alignment} bytes, and "
                     f"one is aligned to {alignment}. Copy it, or let the plan choose the algorithm."
                 )
             ranked = [choice for choice in tolerant if choice.prebuilt] or choices.preferred(tolerant, info)
             self._substitutes[alignment] = Executable(self.problem, self.device, ranked, self._algorithm)
         return self._substitutes[alignment]
+
+
+def matching_executable(problem: Problem, device: Device, algorithm: str | None, config: Config | None) -> Executable:
+    """The cost model's choice among those that `algorithm` and `config` leave."""
+    found = choices.narrowed(problem, device.info, algorithm, config)
+    return Executable(problem, device, choices.preferred(found, device.info), algorithm)
+
+
+def check_addresses(problem: Problem, addresses: Sequence[int]) -> None:
+    """Each operand must be aligned for its type, and no output may overlap another operand."""
+    placed = list(zip(problem.operands, addresses, strict=True))
+    for operand, start in placed:
+        if not start or start % operand.itemsize:
+            raise ArgumentError(f"{operand.name} is at address {start:#x}, where no {operand.dtype} element can lie")
+    for (output, output_start), (other, start) in itertools.permutations(placed, 2):
+        if output.role == "output" and start < output_start + output.nbytes and output_start < start + other.nbytes:
+            raise ArgumentError(f"the output overlaps {other.name}; the operation cannot run in place")

@@ -2,44 +2,26 @@
 
 import contextlib
 import copy
-import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from rawconv.abi.signature import Param
 from rawconv.abi.types import Pointer, Scalar
 from rawconv.errors import ArgumentError
-from rawconv.kernels.family import Buffers, Step
+from rawconv.kernels.family import Buffers, Config, Step
 from rawconv.numerics.types import TYPES
 from rawconv.ops import strides
 from rawconv.ops.binding import Addresses, Bindings
-from rawconv.ops.executable import Executable
+from rawconv.ops.executable import Executable, check_addresses, matching_executable
 from rawconv.ops.frameworks import OURS, framework_of
+from rawconv.problems.base import Problem
+from rawconv.problems.operands import Operand
 from rawconv.runtime.array import DeviceArray, as_device_array
+from rawconv.runtime.device import Device
 from rawconv.runtime.pointers import ptr
 from rawconv.runtime.streams import stream_handle
 
 _POINTER_SIZE = 8
-
-
-class _Tensor(NamedTuple):
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * TYPES[self.dtype].size
-
-
-def _tensors(problem: Any) -> list[_Tensor]:
-    tensors = [
-        _Tensor("x", problem.x_shape, problem.dtype),
-        _Tensor("w", problem.w_shape, problem.dtype),
-        _Tensor("y", problem.y_shape, str(problem.out_dtype)),
-    ]
-    present = {"bias": getattr(problem, "bias", False), "scale": getattr(problem, "scaled", False)}
-    return tensors + [_Tensor(name, (problem.k,), "fp32") for name, wanted in present.items() if wanted]
 
 
 class Workspaces:
@@ -58,17 +40,10 @@ class Workspaces:
         return self.arrays[executable].address
 
     def bind(self, addresses: Addresses) -> Sequence[Step]:
-        """The launches for x, w, y, bias and scale at these addresses."""
-        buffers = Buffers(*addresses)
-        tensors = _tensors(self.executable.problem)
-        output_end = buffers.y + tensors[2].nbytes
-        for tensor in tensors:
-            start = getattr(buffers, tensor.name)
-            if not start or start % TYPES[tensor.dtype].size:
-                raise ArgumentError(f"{tensor.name} is at address {start:#x}, where no {tensor.dtype} element can lie")
-            if tensor.name != "y" and start < output_end and buffers.y < start + tensor.nbytes:
-                raise ArgumentError(f"the output overlaps {tensor.name}; the operation cannot run in place")
-        executable = self.executable.for_buffers(buffers.x, buffers.w, buffers.y)
+        """The launches for the problem's operands at these addresses."""
+        check_addresses(self.executable.problem, addresses)
+        buffers = Buffers.of(self.executable.problem, addresses)
+        executable = self.executable.for_buffers(buffers)
         return executable.program.bind(buffers._replace(workspace=self._address(executable)))
 
 
@@ -84,7 +59,7 @@ class Plan:
         self.kernel = self.name = executable.program.kernel
         self.workspace_size = executable.program.workspace_size
         self.stream: Any = None
-        self._tensors = _tensors(self.problem)
+        self._tensors = self.problem.operands
         self._accepted: dict[str, Hashable] = {}  # the shape, strides, type and device that each last passed with
         device = self.device
         self._workspaces = Workspaces(executable, lambda size: device.zeros(size, "uint8"))
@@ -93,7 +68,7 @@ class Plan:
     @property
     def params(self) -> tuple[Param, ...]:
         pointers = [
-            Pointer(Scalar(TYPES[tensor.dtype].numpy, TYPES[tensor.dtype].size), const=tensor.name != "y")
+            Pointer(Scalar(TYPES[tensor.dtype].numpy, TYPES[tensor.dtype].size), const=tensor.role != "output")
             for tensor in self._tensors
         ]
         return tuple(
@@ -117,8 +92,6 @@ class Plan:
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from rawconv.ops.planner import restore
-
         return restore, (self.problem, self.device, self.config)
 
     def __repr__(self) -> str:
@@ -130,7 +103,7 @@ class Plan:
         values = {"x": x, "w": w, "y": y, "bias": bias, "scale": scale, "stream": stream}
         if more:
             self._take_positional(more, values)
-        addresses = {tensor.name: self._address(tensor, values.pop(tensor.name)) for tensor in self._tensors}
+        addresses = tuple([self._address(tensor, values.pop(tensor.name)) for tensor in self._tensors])
         stream = values.pop("stream")
         for name, value in values.items():
             if value is not None:
@@ -142,9 +115,8 @@ class Plan:
         stream = self.stream if stream is None else stream
         if stream is None and owners:
             stream = owners[0][0].current_stream(owners[0][1])
-        buffers = (addresses["x"], addresses["w"], addresses["y"], addresses.get("bias", 0), addresses.get("scale", 0))
         handle = stream_handle(stream, self.device)
-        self._bindings.run(buffers, handle)
+        self._bindings.run(addresses, handle)
         if handle in self.device.captures:
             self.device.captures[handle].append((self, x, w, y, more, bias, scale))  # the graph keeps them alive
         elif any(framework.must_wait for framework, _ in owners):
@@ -159,7 +131,7 @@ class Plan:
             raise ArgumentError(f"{self.name} takes {wanted} and a stream, but got {3 + len(more)} arguments in a row")
         values.update(zip(names, more, strict=False))
 
-    def _address(self, tensor: _Tensor, value: Any) -> int:
+    def _address(self, tensor: Operand, value: Any) -> int:
         key = None
         if (framework := framework_of(value)) is not None:
             with contextlib.suppress(ArgumentError):  # refused below, with the argument's name
@@ -182,7 +154,7 @@ class Plan:
             self._accepted[tensor.name] = key
         return array.address
 
-    def _check(self, tensor: _Tensor, array: DeviceArray) -> None:
+    def _check(self, tensor: Operand, array: DeviceArray) -> None:
         if strides.short_type_name(array.dtype) != tensor.dtype:
             raise self._refusal(tensor, f"got {array.dtype}")
         if array.shape == tensor.shape and array.contiguous:
@@ -195,6 +167,11 @@ class Plan:
             raise self._refusal(tensor, f"got shape {array.shape}")
         raise self._refusal(tensor, f"got a view with strides {array.strides}. Make it contiguous, or use rawconv.conv")
 
-    def _refusal(self, tensor: _Tensor, cause: str) -> ArgumentError:
+    def _refusal(self, tensor: Operand, cause: str) -> ArgumentError:
         expected = f"a dense {TYPES[tensor.dtype].numpy} array of shape {tensor.shape} on {self.device}"
         return ArgumentError(f"{self.name}, argument {tensor.name}: expected {expected}; {cause}")
+
+
+def restore(problem: Problem, device: Device, config: Config) -> Plan:
+    """A pickled plan, in another process."""
+    return Plan(matching_executable(problem, device, None, config))

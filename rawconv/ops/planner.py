@@ -1,17 +1,14 @@
 """Choosing the kernel for a problem."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from rawconv.drivers.backend import DeviceInfo
-from rawconv.errors import ProblemError
 from rawconv.kernels.family import Config
-from rawconv.ops.choices import Choice, matching, offered, preferred, runnable
-from rawconv.ops.executable import Executable
-from rawconv.ops.plan import Plan
+from rawconv.ops.choices import Choice, narrowed, offered, runnable
+from rawconv.ops.executable import Executable, matching_executable
+from rawconv.ops.plan import Plan, restore
 from rawconv.problems.base import Problem
-from rawconv.problems.fields import quote
 from rawconv.runtime.device import Device
+
+__all__ = ["algorithms", "choices", "load", "plan", "restore"]  # the first release's pickles name `restore` here
 
 
 def choices(
@@ -34,17 +31,12 @@ def load(
     config: Config | None = None,
     tune: bool = False,
 ) -> Executable:
-    if config is not None and not isinstance(config, Mapping):
-        raise ProblemError(f"config must be a dict such as a plan's .config, got {quote(config)}")
-    family: Any = config.get("family") if config else None
-    found = offered(problem, device.info, algorithm, family)
-    if config:
-        found = matching(found, config)
     if not tune:
-        return Executable(problem, device, preferred(found, device.info), algorithm)
+        return matching_executable(problem, device, algorithm, config)
     from rawconv.ops.search import fastest
 
-    return Executable(problem, device, [fastest(problem, device, runnable(found, device.info))], algorithm)
+    found = runnable(narrowed(problem, device.info, algorithm, config), device.info)
+    return Executable(problem, device, [fastest(problem, device, found)], algorithm)
 
 
 def plan(
@@ -61,8 +53,3 @@ def plan(
     `algorithm` and `config`, which is a plan's `.config` or a part of one, narrow the choice.
     """
     return Plan(load(problem, Device(device), algorithm, config, tune))
-
-
-def restore(problem: Problem, device: Device, config: Config) -> Plan:
-    """A pickled plan, in another process."""
-    return plan(problem, device, config=config)

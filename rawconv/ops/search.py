@@ -62,14 +62,16 @@ def fastest(problem: Problem, device: Device, found: Sequence[Choice]) -> Choice
 
     host = data.operands(problem)
     expected = reference.expect(problem, **host, sample=data.affordable_sample(problem))  # type: ignore[arg-type]
-    x, w, *per_channel = (device.array(array) for array in host.values())
-    args = (x, w, device.empty(problem.y_shape, str(problem.out_dtype)), *per_channel)
+    args = [
+        device.empty(operand.shape, operand.dtype) if operand.role == "output" else device.array(host[operand.name])
+        for operand in problem.operands
+    ]
     tuning = search.tune(
         build,
         space,
         args,
         expected=expected,
-        outputs=["y"],
+        outputs=[operand.name for operand in problem.outputs],
         key=key,
         prepare=prepare,
         isolate=False,

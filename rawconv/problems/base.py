@@ -3,13 +3,15 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any, ClassVar
 
 from rawconv.numerics.types import TYPES
+from rawconv.problems.operands import Epilogue, Operand
 
 
 class Problem(ABC):
-    """An operation that reads dense tensors x and w, and writes y. Subclasses are frozen dataclasses."""
+    """Sums of products, over dense tensors x, w and y. Subclasses are frozen dataclasses."""
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
     op: ClassVar[str]
@@ -39,6 +41,44 @@ class Problem(ABC):
         """A short name made from the shape."""
 
     @property
+    def written(self) -> str:
+        """Which of x, w and y it writes. The other two are its factors."""
+        return "y"
+
+    @property
+    def out_channels(self) -> int:
+        """How many values a bias or a scale has."""
+        return 1
+
+    @cached_property
+    def epilogue(self) -> Epilogue:
+        return Epilogue(str(self.out_dtype))
+
+    @cached_property
+    def operands(self) -> tuple[Operand, ...]:
+        """In the order in which a plan takes them: x, w and y, then any others."""
+        shapes = {"x": self.x_shape, "w": self.w_shape, "y": self.y_shape}
+        tensors = {name: Operand(name, "factor", shape, self.dtype) for name, shape in shapes.items()}
+        output = tensors[self.written] = tensors[self.written]._replace(role="output", dtype=str(self.out_dtype))
+        return (*tensors.values(), *self._further_operands(output))
+
+    def _further_operands(self, output: Operand) -> list[Operand]:
+        return self.epilogue.operands(output, self.out_channels)
+
+    @property
+    def output(self) -> Operand:
+        """The tensor that `written` names."""
+        return self.operands["xwy".index(self.written)]
+
+    @property
+    def inputs(self) -> list[Operand]:
+        return [operand for operand in self.operands if operand.role != "output"]
+
+    @property
+    def outputs(self) -> list[Operand]:
+        return [operand for operand in self.operands if operand.role == "output"]
+
+    @property
     def math(self) -> str:
         """The type in which products are formed: fp16, bf16, tf32, fp32 or int8."""
         return str(getattr(self, "precision", None) or self.dtype)
@@ -55,11 +95,10 @@ class Problem(ABC):
     def flop(self) -> int:
         return 2 * math.prod(self.y_shape) * self.depth
 
-    @property
+    @cached_property
     def tensor_bytes(self) -> int:
-        """The memory that x, w and y take."""
-        inputs = math.prod(self.x_shape) + math.prod(self.w_shape)
-        return inputs * self.itemsize + math.prod(self.y_shape) * self.out_itemsize
+        """The memory that its tensors take, without the vectors that have a value for each channel."""
+        return sum(operand.nbytes for operand in self.operands if len(operand.shape) > 1)
 
     @property
     def min_bytes(self) -> int:
@@ -68,8 +107,11 @@ class Problem(ABC):
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for JSON."""
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {name: _plain(value) for name, value in values.items()}
+        return {name: _plain(value) for name, value in self.__getstate__().items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The fields alone, so that a pickle names none of what is derived from them."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def _set(self, **values: Any) -> None:
         for name, value in values.items():

@@ -12,6 +12,12 @@ from rawconv.problems.shift import ShiftProblem
 
 Shape = tuple[int, ...]
 
+# What `conv_problem` takes from a call as it stands. Arrays, such as a bias, count only by being there.
+CONV_OPTIONS = (
+    *("stride", "padding", "dilation", "groups", "layout", "vector", "filter_layout", "precision", "out_dtype"),
+    *("activation", "rounding", "input_op", "weight_op", "output_op"),
+)
+
 
 def common_type(x_dtype: Any, w_dtype: Any, names: str = "x and w") -> str:
     first, second = type_name(x_dtype), type_name(w_dtype)

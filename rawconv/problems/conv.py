@@ -10,6 +10,7 @@ from rawconv.errors import ProblemError
 from rawconv.problems import fields
 from rawconv.problems.base import Problem
 from rawconv.problems.fields import quote
+from rawconv.problems.operands import Epilogue
 
 LAYOUTS = ("nchw", "nhwc")
 ACTIVATIONS = ("relu", "silu", "gelu")
@@ -167,6 +168,16 @@ class ConvProblem(Problem):
     @property
     def depth(self) -> int:
         return self.c // self.groups * math.prod(self.filter)
+
+    @property
+    def out_channels(self) -> int:
+        return self.k
+
+    @cached_property
+    def epilogue(self) -> Epilogue:
+        return Epilogue(
+            str(self.out_dtype), self.scaled, self.bias, False, self.activation, self.output_op, self.rounding
+        )
 
     @property
     def has_ops(self) -> bool:

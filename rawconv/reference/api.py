@@ -166,26 +166,13 @@ def conv(
     `accumulate` is the type in which the kernel under test keeps its sums, fp32 by default; it changes only the bound.
     `sample` limits the work to about that many outputs, which include the borders and the first and last tiles.
     """
+    given = locals()
+    options = {name: given[name] for name in calls.CONV_OPTIONS}
+    ops = {name: options.pop(name) for name in _OPS}  # a problem holds no Python functions
     x, w = host_array(x), host_array(w)
     problem = calls.conv_problem(
-        x.shape,
-        w.shape,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
-        layout=layout,
-        dtype=_stored_type(x, w),
-        precision=precision,
-        out_dtype=out_dtype,
-        bias=bias is not None,
-        activation=activation,
-        scaled=scale is not None,
-        rounding=rounding,
-        vector=vector,
-        filter_layout=filter_layout,
+        x.shape, w.shape, dtype=_stored_type(x, w), bias=bias is not None, scaled=scale is not None, **options
     )
-    ops = dict(zip(_OPS, (input_op, weight_op, output_op), strict=True))
     return _expect(problem, x, w, accumulate, sample, bias, scale, ops)
 
 

@@ -103,18 +103,26 @@ class DirectFamily(Family[ConvProblem]):
 
     def candidates(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Candidate]:
         room = {True: _OFFERED_PREBUILT, False: _OFFERED}
-        can_overlap = sources.sm_number(info) >= _OVERLAP_SM
-        offered = []
-        for layout in self.fitting(problem, info):
-            general = None if layout.config["specialize"] else self.source_of(problem, layout, info)
-            overlaps = _overlaps(general) if general else can_overlap
-            offered.append((estimate_us(layout.work, info, overlaps, general is None), layout, general in self.shipped))
+        offered = [self._offer(problem, layout, info) for layout in self.fitting(problem, info)]
         candidates = []
         for estimate, layout, ships in sorted(offered, key=lambda offer: offer[0]):
             if room[ships]:
                 room[ships] -= 1
                 candidates.append(Candidate(layout.config, estimate, (self.source_of(problem, layout, info),), CHUNK))
         return candidates
+
+    def configured(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Candidate | None:
+        layout = next((layout for layout in self.fitting(problem, info) if layout.config == config), None)
+        if layout is None:
+            return None
+        estimate, _, _ = self._offer(problem, layout, info)
+        return Candidate(layout.config, estimate, (self.source_of(problem, layout, info),), CHUNK)
+
+    def _offer(self, problem: ConvProblem, layout: Layout, info: DeviceInfo) -> tuple[float, Layout, bool]:
+        """With its estimate, and whether it ships."""
+        general = None if layout.config["specialize"] else self.source_of(problem, layout, info)
+        overlaps = _overlaps(general) if general else sources.sm_number(info) >= _OVERLAP_SM
+        return estimate_us(layout.work, info, overlaps, general is None), layout, general in self.shipped
 
     def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
         wanted = {name: value for name, value in config.items() if name != "family"}

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels import sources
 from rawconv.kernels.arguments import ACTIVATIONS, INDEX_LIMIT, ceil_div, divisor, epilogue, pointer, round_up
-from rawconv.kernels.family import Buffers, Source
+from rawconv.kernels.family import Buffers, Config, Source
 from rawconv.numerics.types import TYPES
 from rawconv.problems.conv import ConvProblem
 
@@ -22,6 +22,8 @@ SWIZZLE_PERIOD = 1024
 TILE_WIDTHS = (8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256)
 
 PIXEL_LIMIT = 2**30  # flat pixel indices, with a tile's overhang, stay in an int
+
+AnyTiling = TypeVar("AnyTiling")
 
 
 def staging_bytes(tile_k: int) -> int:
@@ -55,10 +57,21 @@ def refusal(problem: ConvProblem, info: DeviceInfo) -> str | None:
     return None
 
 
+def tiling_of(kind: type[AnyTiling], config: Config, problem: ConvProblem) -> AnyTiling | None:
+    """None unless the configuration has every field of the named tuple, and a width and row that wgmma takes."""
+    if set(config) != set(kind.__annotations__) or not all(isinstance(value, int) for value in config.values()):
+        return None
+    wide_enough = config["tile_k"] in TILE_WIDTHS and int(config["tile_k"]) >= _narrowest_tile(problem)
+    return kind(**config) if wide_enough and config["row"] in ROWS else None
+
+
+def _narrowest_tile(problem: ConvProblem) -> int:
+    return CHUNK // min(problem.out_itemsize, 2)
+
+
 def tile_widths(channels: int, problem: ConvProblem) -> list[int]:
     """The widths that cover this many output channels with little waste."""
-    narrowest = CHUNK // min(problem.out_itemsize, 2)
-    covered = {width: round_up(channels, width) for width in TILE_WIDTHS if width >= narrowest}
+    covered = {width: round_up(channels, width) for width in TILE_WIDTHS if width >= _narrowest_tile(problem)}
     least = min(total for width, total in covered.items() if width >= min(channels, 64))
     return [width for width, total in covered.items() if total <= 1.15 * least and width >= min(channels, 32)]
 

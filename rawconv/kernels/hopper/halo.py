@@ -14,7 +14,7 @@ from rawconv.kernels.arguments import ceil_div, divisor, round_up
 from rawconv.kernels.family import Buffers, Candidate, Config, Family, Program, Source, Step
 from rawconv.kernels.hopper import common, cost, shipped
 from rawconv.kernels.hopper.common import BLOCK_PIXELS, CHUNK, MOST_BOX, SWIZZLE_PERIOD, Format
-from rawconv.kernels.hopper.team import Team, planar_input, teams
+from rawconv.kernels.hopper.team import Team, can_run, planar_input, teams
 from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.device import Device
 from rawconv.runtime.tensor_maps import tensor_map
@@ -23,6 +23,7 @@ _HEADER_BYTES = 1024
 _MOST_STAGES = 8
 _LOADING_WARPS = 4  # for each warpgroup
 _SQUARE = 8  # the side of a block of pixels
+_BLOCKS = (1, 2, 3, 4, 8)
 _STRIPS_OFFERED = 2
 _MOST_SUMS = 144  # a thread
 _PARAMETERS = "CUtensorMap x, CUtensorMap w, HaloShape shape, Output output"
@@ -177,13 +178,18 @@ def _schedule(deep: ConvProblem, tiling: Tiling, info: DeviceInfo) -> Schedule |
     )
 
 
+def _has_registers(team: Team, tile_k: int, blocks: int) -> bool:
+    sums = blocks * tile_k // 2
+    return sums <= _MOST_SUMS and team.has_registers(tile_k, sums)
+
+
 def _tilings(deep: ConvProblem, team: Team, info: DeviceInfo) -> Iterator[tuple[Tiling, Schedule]]:
-    for blocks, store_bytes in itertools.product((1, 2, 3, 4, 8), common.store_widths(deep, deep.out_size[2])):
+    for blocks, store_bytes in itertools.product(_BLOCKS, common.store_widths(deep, deep.out_size[2])):
         widths = _strip_widths(deep, blocks, _store_pixels(deep, store_bytes))
         if deep.layout == "nhwc" and deep.out_size[1] > 1:
             widths.append(0)
         for tile_k, row, columns in itertools.product(common.tile_widths(deep.k, deep), team.rows(deep), widths):
-            if blocks * tile_k > 2 * _MOST_SUMS or not team.has_registers(tile_k, blocks * tile_k // 2):
+            if not _has_registers(team, tile_k, blocks):
                 continue
             for shared_kib in team.shared_kibs(info):
                 tiling = Tiling(tile_k, blocks, row, *team, store_bytes, columns, shared_kib)
@@ -264,6 +270,21 @@ class HaloFamily(Family[ConvProblem]):
             for tiling, schedule in _tilings(deep, team, info):
                 found.append(cost.candidate(tiling, operands, _work(deep, tiling, schedule)))
         return cost.best_first(found)
+
+    def configured(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Candidate | None:
+        tiling = common.tiling_of(Tiling, config, problem)
+        if tiling is None or not can_run(problem, tiling.team, tiling.row, tiling.shared_kib, info):
+            return None
+        if tiling.blocks not in _BLOCKS or not _has_registers(tiling.team, tiling.tile_k, tiling.blocks):
+            return None
+        operands = tiling.team.operands(problem)
+        deep = _as_rows(operands.problem)
+        fewest_columns = 0 if deep.layout == "nhwc" else 1
+        if not fewest_columns <= tiling.columns <= tiling.blocks * BLOCK_PIXELS:
+            return None
+        stores = tiling.store_bytes in common.store_widths(deep, deep.out_size[2])
+        schedule = _schedule(deep, tiling, info) if stores else None
+        return cost.candidate(tiling, operands, _work(deep, tiling, schedule)) if schedule else None
 
     def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
         tiling = Tiling(**{name: int(value) for name, value in config.items()})

@@ -25,6 +25,7 @@ _MOST_STAGES = 16
 _MOST_STRIDE = 8
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}
 _MOST_SUMS = {1: 160, 2: 192, 4: 160}  # a thread, by the size of an output: the stores need registers too
+_BLOCKS = (1, 2, 3, 4)
 _SPLITS = (2, 3, 4, 6, 8, 12, 16)
 _PARAMETERS = "CUtensorMap x, CUtensorMap w, Im2colShape shape, Output output"
 
@@ -123,6 +124,28 @@ def _ways_in(problem: ConvProblem) -> dict[tuple[int, int], Operands]:
     return {way: operands for way, operands in ways.items() if operands and _fits_copy_engine(operands.problem)}
 
 
+def _fits(problem: ConvProblem, tiling: Tiling) -> bool:
+    """Whether its sums fit in the registers, and its pixels in one box."""
+    split_products = problem.math == "fp32"
+    adds_outside = split_products or tiling.splits > 1
+    sums = (tiling.blocks + split_products) * tiling.tile_k // 2
+    most_sums = 128 if adds_outside else _MOST_SUMS[problem.out_itemsize]
+    return sums <= most_sums and tiling.pixels <= common.MOST_BOX and not (tiling.pingpong and adds_outside)
+
+
+def _runs(problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> bool:
+    """Whether it gives the right result, however slowly."""
+    if tiling.blocks not in _BLOCKS or tiling.pingpong not in (0, 1) or tiling.splits not in (1, *_SPLITS):
+        return False
+    group_bytes, group_filters = problem.c // problem.groups * problem.itemsize, problem.k // problem.groups
+    if problem.groups > 1 and (group_bytes % tiling.row or group_filters % tiling.tile_k):
+        return False
+    can_pair = tiling.tile_k >= 96 and problem.groups == 1 and tiling.splits == 1
+    if tiling.cluster not in ((1, 2) if can_pair else (1,)) or tiling.store_bytes not in common.store_widths(problem):
+        return False
+    return _fits(problem, tiling) and Schedule(problem, tiling, info).steps >= tiling.splits
+
+
 def _tilings(problem: ConvProblem, pixel_major: int, folded: int, info: DeviceInfo) -> Iterator[Tiling]:
     group_bytes, group_filters = problem.c // problem.groups * problem.itemsize, problem.k // problem.groups
     rows = [row for row in common.ROWS if round_up(group_bytes, row) <= 1.34 * round_up(group_bytes, common.SLICE)][:2]
@@ -132,15 +155,9 @@ def _tilings(problem: ConvProblem, pixel_major: int, folded: int, info: DeviceIn
         widths = [width for width in widths if group_filters % width == 0]
     elif group_bytes % rows[0] == 0:
         rows = rows[:1]
-    split_products = problem.math == "fp32"
-    for tile_k, blocks, row, pingpong in itertools.product(widths, (1, 2, 3, 4), rows, (0, 1)):
-        sums = (blocks + split_products) * tile_k // 2
+    for tile_k, blocks, row, pingpong in itertools.product(widths, _BLOCKS, rows, (0, 1)):
         tiling = Tiling(tile_k, blocks, row, pingpong, pixel_major=pixel_major, folded=folded)
-        if (
-            sums > (128 if split_products else _MOST_SUMS[problem.out_itemsize])
-            or tiling.pixels > 256
-            or (pingpong and split_products)
-        ):
+        if not _fits(problem, tiling):
             continue
         schedule = Schedule(problem, tiling, info)
         for store_bytes in common.store_widths(problem):
@@ -149,13 +166,9 @@ def _tilings(problem: ConvProblem, pixel_major: int, folded: int, info: DeviceIn
             if tile_k >= 96 and problem.groups == 1 and schedule.tiles > info.multiprocessors // 2:
                 yield single._replace(cluster=2)
             for splits in _SPLITS:
-                if (
-                    not pingpong
-                    and sums <= 128
-                    and schedule.tiles * splits <= 3 * info.multiprocessors
-                    and schedule.steps >= 4 * splits
-                ):
-                    yield single._replace(splits=splits)
+                worthwhile = schedule.tiles * splits <= 3 * info.multiprocessors and schedule.steps >= 4 * splits
+                if worthwhile and _fits(problem, split := single._replace(splits=splits)):
+                    yield split
 
 
 @lru_cache(maxsize=16)  # a long filter makes it slow, and many tilings have the same pixels
@@ -264,6 +277,13 @@ class Im2colFamily(Family[ConvProblem]):
             for tiling in _tilings(operands.problem, *way, info):
                 found.append(cost.candidate(tiling, operands, _work(operands.problem, tiling, info)))
         return cost.best_first(found)
+
+    def configured(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Candidate | None:
+        tiling = common.tiling_of(Tiling, config, problem)
+        operands = _ways_in(problem).get((tiling.pixel_major, tiling.folded)) if tiling else None
+        if tiling is None or operands is None or not _runs(operands.problem, tiling, info):
+            return None
+        return cost.candidate(tiling, operands, _work(operands.problem, tiling, info))
 
     def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
         tiling = Tiling(**{name: int(value) for name, value in config.items()})

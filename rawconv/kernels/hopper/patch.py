@@ -13,29 +13,33 @@ from rawconv.kernels.family import Buffers, Candidate, Config, Family, Program, 
 from rawconv.kernels.hopper import common, cost, patch_shapes, shipped
 from rawconv.kernels.hopper.common import BLOCK_PIXELS, CHUNK, Format
 from rawconv.kernels.hopper.patch_schedule import Schedule, Tiling, can_stagger, schedule_for
-from rawconv.kernels.hopper.team import Team, planar_input, teams
+from rawconv.kernels.hopper.team import Team, can_run, planar_input, teams
 from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.device import Device
 from rawconv.runtime.tensor_maps import tensor_map
 
 _ENOUGH_WEIGHT_SLOTS = 4
+_BLOCKS = (1, 2, 4)
 _MASK_BITS = 31  # one for each tap of each axis
 _PARAMETERS = "CUtensorMap x, CUtensorMap w, PatchShape shape, Output output"
 
 
+def _store_widths(deep: ConvProblem, patch: patch_shapes.PatchShape) -> list[int]:
+    return common.store_widths(deep) if patch.flat else common.store_widths(deep, patch.columns, deep.out_size[2])
+
+
 def _tilings(deep: ConvProblem, team: Team, info: DeviceInfo) -> Iterator[tuple[Tiling, Schedule]]:
     widths = common.tile_widths(deep.k, deep)
-    for blocks in (1, 2, 4):
+    for blocks in _BLOCKS:
         patches = list(patch_shapes.shapes(deep, team.groups * blocks * BLOCK_PIXELS))
         for tile_k, row in itertools.product(widths, team.rows(deep)):
             if not Tiling(tile_k, blocks, row, *team).fits_in_registers(deep.math == "fp32"):
                 continue
             for patch in patches:
-                run_lengths = () if patch.flat else (patch.columns, deep.out_size[2])
                 for shared_kib in team.shared_kibs(info):
                     tiling = Tiling(tile_k, blocks, row, *team, CHUNK, 0 if patch.flat else patch.columns, shared_kib)
                     if schedule := schedule_for(deep, tiling, patch, info):
-                        for store_bytes in common.store_widths(deep, *run_lengths):
+                        for store_bytes in _store_widths(deep, patch):
                             yield tiling._replace(store_bytes=store_bytes), schedule
                         never_resident = schedule.steps * tile_k * row > info.max_shared // 2
                         if schedule.resident or (never_resident and schedule.weight_slots >= _ENOUGH_WEIGHT_SLOTS):
@@ -123,6 +127,20 @@ class PatchFamily(Family[ConvProblem]):
             for tiling, schedule in _tilings(deep, team, info):
                 found.append(cost.candidate(tiling, operands, _work(deep, tiling, schedule)))
         return cost.best_first(found)
+
+    def configured(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Candidate | None:
+        tiling = common.tiling_of(Tiling, config, problem)
+        if tiling is None or not can_run(problem, tiling.team, tiling.row, tiling.shared_kib, info):
+            return None
+        if tiling.blocks not in _BLOCKS or not 0 <= tiling.columns <= tiling.pixels:
+            return None
+        operands = tiling.team.operands(problem)
+        deep = operands.problem.as_3d()
+        patch = patch_shapes.shape_with(deep, tiling.pixels, tiling.columns)
+        if patch is None or tiling.store_bytes not in _store_widths(deep, patch):
+            return None
+        schedule = schedule_for(deep, tiling, patch, info) if tiling.fits_in_registers(deep.math == "fp32") else None
+        return cost.candidate(tiling, operands, _work(deep, tiling, schedule)) if schedule else None
 
     def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
         tiling = Tiling(**{name: int(value) for name, value in config.items()})

@@ -69,6 +69,13 @@ def teams(problem: ConvProblem) -> Iterator[Team]:
         yield from (Team(2, loads) for loads in (32, 64))
 
 
+def can_run(problem: ConvProblem, team: Team, row: int, shared_kib: int, info: DeviceInfo) -> bool:
+    """Whether the team can load the problem's input in rows of this many bytes, in so much shared memory."""
+    if team not in teams(problem) or not 0 < 1024 * shared_kib <= info.max_shared:
+        return False
+    return not team.loads or (problem.c * problem.itemsize % row == 0 and row <= team.loads * problem.itemsize)
+
+
 def planar_input(problem: ConvProblem, address: int, run_words: int, batches: int) -> dict[str, Any]:
     """The `PlanarInput` struct."""
     plane = math.prod(problem.size)
