@@ -81,7 +81,9 @@ def test_real_numbers_and_activations_stay_within_the_reference_bound(target, dt
         2, 6, 9, (7, 5), (3, 3), dtype=dtype, out_dtype=out_dtype, bias=True, scaled=True, activation=activation
     )
     device = emulated_device(target)
-    for family, candidate in prebuilt_candidates(problem, device.info):
+    offered = prebuilt_candidates(problem, device.info)
+    assert offered
+    for family, candidate in offered:
         shipped.case(problem, kind).check(device, family, candidate.config, skew=int(candidate.alignment == 1))
 
 
@@ -94,7 +96,9 @@ def test_offsets_past_32_bits(target):
     x, y = device.empty(problem.x_shape, "i1"), device.empty(problem.y_shape, "i4")
     for n, c, row, column in np.ndindex(corners.shape):
         x[n, c, row * (side - 1), column * (side - 1) :][:1].fill(corners[n, c, row, column])
-    for family, candidate in prebuilt_candidates(problem, device.info):
+    offered = prebuilt_candidates(problem, device.info)
+    assert offered
+    for family, candidate in offered:
         y.fill(0)
         weights, program = device.array(w), family.build(problem, device, candidate.config)
         for step in program.bind(Buffers(x.address, weights.address, y.address)):

@@ -3,12 +3,10 @@
 import ctypes
 import json
 import os
-import shutil
 import struct
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,36 +15,29 @@ import rawconv as rc
 from rawconv.drivers.cuda import api as cuda_api
 from rawconv.drivers.cuda import backend as cuda
 from rawconv.drivers.cuda import library as libraries
-from rawconv.drivers.cuda import nvrtc
+from tests.drivers import stand_in
 
 PTX = b""".version 8.4
 .target sm_80
 .address_size 64
-.visible .entry pair(.param .u64 a, .param .u64 b) { ret; }
+.visible .entry pair(.param .u64 a, .param .u64 b) { .shared .align 4 .b8 held[16384]; ret; }
 """
 PRIMARY, FOREIGN = 0x1000, 0x2000
 
 
 @pytest.fixture(scope="module")
 def library_path(tmp_path_factory):
-    compiler = [shutil.which("cc")] if shutil.which("cc") else [sys.executable, "-m", "ziglang", "cc"]
-    path = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
-    source = Path(__file__).with_name("stand_in_cuda.c")
-    subprocess.run([*compiler, "-shared", "-fPIC", f"-I{nvrtc.toolkit_includes()[0]}", source, "-o", path], check=True)
-    return str(path)
+    return stand_in.build(tmp_path_factory.mktemp("driver"))
 
 
 @pytest.fixture
 def library(library_path):
-    loaded = ctypes.CDLL(library_path)
-    loaded.last_launch.restype = loaded.last_tensor_map.restype = ctypes.c_char_p
-    loaded.cuCtxSetCurrent(None)
-    return loaded
+    return stand_in.load(library_path)
 
 
 @pytest.fixture
 def gpu(library):
-    return rc.Device.from_backend(cuda.CudaBackend(cuda_api.Driver(library), 0))
+    return stand_in.device(library)
 
 
 def current(library):
@@ -123,9 +114,10 @@ def test_memory_and_modules_go_with_their_last_reference(gpu, library):
 def test_im2col_is_encoded_from_the_innermost_dimension(gpu, library):
     x = gpu.empty((2, 5, 7, 40), "float16")[..., :32]
     found = rc.im2col_map(x, channels=32, pixels=64, lower=(-1, -2), upper=(0, -3), element_strides=(2, 3), swizzle=64)
-    expected = b"shape 32 7 5 2 pitches 80 560 2800 lower -2 -1 upper -3 0 box 32 64 steps 1 3 2 1"
+    expected = b"shape 32 7 5 2 pitches 80 560 2800 lower -2 -1 upper -3 0 box 32 64 steps 1 3 2 1 type 6 swizzle 2"
     assert library.last_tensor_map() == expected
-    assert np.flatnonzero(np.unpackbits(np.frombuffer(found.data, "u1"), bitorder="little") == 0).tolist() == [85]
+    after_address = np.unpackbits(np.frombuffer(found.data[8:], "u1"), bitorder="little")
+    assert np.flatnonzero(after_address == 0).tolist() == [21]
 
 
 @pytest.mark.parametrize(

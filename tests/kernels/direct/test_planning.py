@@ -33,7 +33,9 @@ def test_a_name_stands_for_one_source(family):
     for seed in range(3):
         for dtype in (dtype for dtype in TYPES if takes(family.name, dtype, "nhwc")):
             problem, _ = draw(family.name, seed, H100, dtype, "nhwc")
-            for (source,) in (candidate.sources for candidate in family.candidates(problem, H100)):
+            candidates = family.candidates(problem, H100)
+            assert candidates
+            for (source,) in (candidate.sources for candidate in candidates):
                 assert named.setdefault(source.name, source) == source
 
 

@@ -11,48 +11,9 @@ import rawconv as rc
 from rawconv.kernels import hopper
 from rawconv.kernels.hopper import patch_schedule, patch_shapes
 from tests.kernels.checking import H100, KINDS, Case, family_named
+from tests.kernels.hopper.drawing import wide_problem
 
 CONVOLUTIONS = [family for family in hopper.FAMILIES if family.problem_type is rc.ConvProblem]
-
-
-def wide_problem(rng, **fixed):
-    """A problem with channels enough for the Hopper kernels, ragged in every other way."""
-    dims = rng.choice([1, 2, 2, 2, 3])
-
-    def each(*values):
-        return tuple(rng.choice(values) for _ in range(dims))
-
-    taps, dilation = each(1, 1, 2, 3, 3, 4), each(1, 1, 1, 2, 3)
-    longest = {1: 700, 2: rng.choice([12, 40, 90]), 3: 10}[dims]
-    fields = {
-        "n": rng.choice([1, 2, 3, 7]),
-        "c": rng.choice([16, 32, 48, 64, 96, 128, 45, 58]),
-        "k": rng.choice([3, 16, 24, 32, 58, 64, 96, 128, 200, 256]),
-        "size": tuple((f - 1) * d + rng.randint(1, longest) for f, d in zip(taps, dilation, strict=True)),
-        "filter": taps,
-        "stride": each(1, 1, 1, 2, 3),
-        "dilation": dilation,
-        "pad_left": each(0, 0, 1, 2, 5),
-        "pad_right": each(0, 0, 1, 2),
-        "dtype": rng.choice(["fp16", "fp16", "bf16", "tf32", "fp32", "int8"]),
-        "layout": rng.choice(["nchw", "nhwc"]),
-        "bias": rng.random() < 0.3,
-        "activation": rng.choice([None, None, None, "relu", "silu", "gelu"]),
-        "filter_layout": rng.choice([None] * 7 + ["crsk"]),
-    } | fixed
-    special = rng.random()
-    if special < 0.25:  # pointwise, or windows that tile the image
-        window = rng.choice([(1, 1), (1, 1), (4, 4), (2, 14), (16, 16)])
-        fields |= {"filter": window, "stride": window, "dilation": (1, 1), "pad_left": (0, 0), "pad_right": (0, 0)}
-        fields["size"] = (window[0] * rng.choice([3, 8, 20]), window[1] * rng.choice([5, 6, 14]))
-        fields["c"] = fields["c"] if window == (1, 1) else 3
-    elif special < 0.35:
-        fields |= {"groups": 2, "c": 128, "k": rng.choice([64, 256])}
-    if (fields["dtype"] == "int8" and (fields["activation"] or rng.random() < 0.5)) or rng.random() < 0.05:
-        fields |= {"out_dtype": "int8", "scaled": True, "rounding": rng.choice(["even", "away"])}
-    elif rng.random() < 0.1:
-        fields["out_dtype"] = "fp32"
-    return rc.ConvProblem(**fields)
 
 
 def window_origins(deep):

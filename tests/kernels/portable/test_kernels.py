@@ -46,7 +46,9 @@ def test_every_load_pattern_in_every_tiled_object(device, pattern, dtype):
     case = Case(with_pattern(pattern, dtype))
     assert patterns(case.problem) == (pattern, pattern)
     families = [family_named("portable_igemm"), family_named("portable_tables")]
-    for family, candidate in prebuilt_candidates(case.problem, device.info, families):
+    offered = prebuilt_candidates(case.problem, device.info, families)
+    assert {family for family, _ in offered} == set(families)
+    for family, candidate in offered:
         case.check(device, family, candidate.config)
 
 
@@ -150,7 +152,9 @@ def test_hopper_shift_over_more_tiles_than_blocks(device, border, dtype, out_dty
     if refusal := family.refusal(problem, device.info):
         pytest.skip(refusal)
     case = Case(problem, "reals" if border == "zero" else "integers")
-    for _, candidate in prebuilt_candidates(problem, device.info, [family]):
+    offered = prebuilt_candidates(problem, device.info, [family])
+    assert offered
+    for _, candidate in offered:
         case.check(device, family, candidate.config)
 
 
