@@ -32,7 +32,7 @@ def test_each_printed_configuration_names_one_choice():
 
 def test_pickled_plans_run():
     plans = pickle.loads((FIXTURES / "plans-v1.pickle").read_bytes())
-    assert [plan.config["family"] for plan in plans[1:]] == ["direct_gather", "portable_gemm", "portable_shift"]
+    assert [plan.config["family"] for plan in plans[1:]] == ["direct_gather", "portable_direct", "portable_shift"]
     for plan in plans:
         run(plan)
 
