@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 import rawconv as rc
-from rawconv.runtime import observers
+from rawconv.runtime.launching import observers
 
 torch = pytest.importorskip("torch")
 nn = torch.nn

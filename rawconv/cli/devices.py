@@ -6,7 +6,7 @@ import click
 
 from rawconv.cli import common
 from rawconv.errors import DeviceError
-from rawconv.runtime import discovery
+from rawconv.runtime.core import discovery
 
 
 @click.command("devices")

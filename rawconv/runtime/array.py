@@ -13,9 +13,9 @@ import numpy.typing as npt
 from rawconv.abi.packing.refusal import mention
 from rawconv.errors import ArgumentError
 from rawconv.numerics import dtypes
-from rawconv.runtime import shapes
+from rawconv.runtime.core import shapes
+from rawconv.runtime.core.shapes import Shape
 from rawconv.runtime.interop import dlpack, foreign
-from rawconv.runtime.shapes import Shape
 from rawconv.runtime.streams import StreamLike, stream_handle
 
 if TYPE_CHECKING:

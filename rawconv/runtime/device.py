@@ -18,13 +18,13 @@ from rawconv.drivers.backend import Backend, DeviceInfo
 from rawconv.errors import ArgumentError, DeviceError, OutOfMemoryError
 from rawconv.numerics import dtypes
 from rawconv.objects.image import CodeObject, Image
-from rawconv.runtime import discovery, memory
 from rawconv.runtime.array import DeviceArray, to_host
+from rawconv.runtime.core import discovery, memory
+from rawconv.runtime.core.resources import Resource
+from rawconv.runtime.core.shapes import Shape, check_shape
 from rawconv.runtime.interop import foreign
+from rawconv.runtime.launching.site import Site
 from rawconv.runtime.module import Module
-from rawconv.runtime.resources import Resource
-from rawconv.runtime.shapes import Shape, check_shape
-from rawconv.runtime.site import Site
 from rawconv.runtime.streams import Event, Stream, StreamLike
 
 _devices: dict[str, "Device"] = {}

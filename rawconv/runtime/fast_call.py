@@ -20,10 +20,11 @@ from rawconv.abi.c import type_names
 from rawconv.abi.packing import scalars
 from rawconv.abi.packing.packer import Encoder, Packer
 from rawconv.abi.types import Array, Integer, Opaque, Pointer, Scalar, Struct, TensorMapType, Type, Vector
-from rawconv.runtime import arguments, observers
+from rawconv.runtime import arguments
 from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.interop import foreign
 from rawconv.runtime.launcher import Launcher
+from rawconv.runtime.launching import observers
 
 if TYPE_CHECKING:
     from rawconv.runtime.device import Device

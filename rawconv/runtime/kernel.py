@@ -14,7 +14,7 @@ from rawconv.drivers.backend import FunctionInfo, LaunchConfig
 from rawconv.errors import ArgumentError
 from rawconv.runtime import arguments, fast_call
 from rawconv.runtime.launcher import Launcher
-from rawconv.runtime.site import Site
+from rawconv.runtime.launching.site import Site
 from rawconv.runtime.streams import StreamLike, stream_handle
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ from rawconv.abi.packing.refusal import mention
 from rawconv.abi.signature import Dim3, Param
 from rawconv.drivers.backend import LaunchConfig
 from rawconv.errors import ArgumentError
-from rawconv.runtime import observers
 from rawconv.runtime.arguments import Arguments
 from rawconv.runtime.array import DeviceArray
-from rawconv.runtime.site import Site
+from rawconv.runtime.launching import observers
+from rawconv.runtime.launching.site import Site
 from rawconv.runtime.streams import Event, StreamLike, stream_handle
 
 if TYPE_CHECKING:

@@ -17,11 +17,11 @@ from rawconv.objects.lookup import find_kernel
 from rawconv.objects.placement import place
 from rawconv.objects.reader import read
 from rawconv.objects.selection import ranked_images
-from rawconv.runtime import shapes
 from rawconv.runtime.array import DeviceArray
+from rawconv.runtime.core import shapes
+from rawconv.runtime.core.resources import Resource
 from rawconv.runtime.kernel import Kernel
-from rawconv.runtime.resources import Resource
-from rawconv.runtime.site import Site
+from rawconv.runtime.launching.site import Site
 
 if TYPE_CHECKING:
     from rawconv.runtime.device import Device

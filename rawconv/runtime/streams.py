@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 from rawconv.errors import ArgumentError, Error
-from rawconv.runtime import observers
-from rawconv.runtime.resources import Resource
+from rawconv.runtime.core.resources import Resource
+from rawconv.runtime.launching import observers
 
 if TYPE_CHECKING:
     from rawconv.runtime.device import Device

@@ -9,8 +9,8 @@ from rawconv.abi.types import TensorMapType
 from rawconv.drivers.backend import TensorMapSpec
 from rawconv.errors import ArgumentError
 from rawconv.numerics import dtypes
-from rawconv.runtime import shapes
 from rawconv.runtime.array import DeviceArray, as_device_array
+from rawconv.runtime.core import shapes
 
 if TYPE_CHECKING:
     from rawconv.runtime.device import Device

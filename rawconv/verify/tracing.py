@@ -15,9 +15,10 @@ import numpy as np
 from rawconv.abi.types import Array, Integer, Pointer, Scalar, Struct, Type, Vector
 from rawconv.errors import ArgumentError, Error
 from rawconv.numerics import dtypes
-from rawconv.runtime import observers, tensor_maps
+from rawconv.runtime import tensor_maps
 from rawconv.runtime.interop import foreign
-from rawconv.runtime.observers import Launch
+from rawconv.runtime.launching import observers
+from rawconv.runtime.launching.observers import Launch
 from rawconv.runtime.pointers import ptr
 from rawconv.text import printable
 from rawconv.verify import capture_file

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rawconv as rc
-from rawconv.runtime import observers
+from rawconv.runtime.launching import observers
 from tests.runtime.kernels import COMMON, SLOW
 
 

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rawconv as rc
-from rawconv.runtime import observers
+from rawconv.runtime.launching import observers
 from rawconv.verify import capture_file, tracing
 from tests.verify import kernels
 from tests.verify.kernels import N, integers, launcher

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rawconv.numerics import dtypes
-from rawconv.runtime import shapes
+from rawconv.runtime.core import shapes
 
 DEVICE_TYPES = {"cpu": 1, "cuda": 2, "hip": 10}
 CUDA_MANAGED = 13

@@ -11,9 +11,9 @@ import numpy as np
 
 from rawconv.errors import ArgumentError
 from rawconv.numerics import dtypes
-from rawconv.runtime import shapes
+from rawconv.runtime.core import shapes
+from rawconv.runtime.core.resources import Resource
 from rawconv.runtime.interop import dlpack
-from rawconv.runtime.resources import Resource
 
 _LEGACY_STREAM = 1  # how the array protocols name CUDA's default stream
 

@@ -7,11 +7,12 @@ from typing import Any
 
 from rawconv.abi.types import Array, Integer, Opaque, Pointer, Scalar, Struct, TensorMapType, Type
 from rawconv.objects.image import CodeObject
-from rawconv.runtime import observers, tensor_maps
+from rawconv.runtime import tensor_maps
 from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.device import Device
 from rawconv.runtime.kernel import Kernel
-from rawconv.runtime.observers import Launch
+from rawconv.runtime.launching import observers
+from rawconv.runtime.launching.observers import Launch
 from rawconv.verify import numbers
 from rawconv.verify.case import (
     ALIGNMENT,

@@ -5,7 +5,7 @@ import gc
 from typing import TYPE_CHECKING
 
 from rawconv.errors import OutOfMemoryError
-from rawconv.runtime.resources import Resource
+from rawconv.runtime.core.resources import Resource
 
 if TYPE_CHECKING:
     from rawconv.runtime.device import Device

@@ -1,0 +1,1 @@
+"""What every object of a device rests on: its state, its resources and its memory."""

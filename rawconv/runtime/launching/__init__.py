@@ -1,0 +1,1 @@
+"""What launchers, streams and kernels share."""
