@@ -1,5 +1,6 @@
 """Launch prebuilt GPU kernels through the raw driver, with the ABI read from the binary."""
 
+import os
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
@@ -71,6 +72,15 @@ __all__ = [
     "unpack_channels",
     "unpack_filter",
 ]
+
+
+def _first_device_opened() -> None:
+    """The runtime calls this, and so needs to know nothing of tracing."""
+    if os.environ.get("RAWCONV_TRACE") or os.environ.get("RAWCONV_CAPTURE"):
+        from rawconv.verify import tracing
+
+        tracing.install()
+
 
 if TYPE_CHECKING:
     from rawconv import reference

@@ -5,7 +5,7 @@ import dataclasses
 import click
 
 from rawconv.cli import common
-from rawconv.errors import DeviceError
+from rawconv.errors import DeviceError, NoDeviceError
 from rawconv.runtime.core import discovery
 
 
@@ -16,16 +16,15 @@ def command(as_json: bool) -> None:
 
     The exit code is 3 if a driver is installed and fails.
     """
-    findings = discovery.survey()
-    devices = {discovery.spec_of(info.kind, info.index): info for found in findings for info in found.devices}
+    survey = discovery.survey()
+    devices = survey.devices
+    missing = [
+        {"kind": kind, "failed": not isinstance(error, NoDeviceError), "reason": str(error)}
+        for kind, error in survey.errors
+    ]
     if as_json:
         listed = [
             {"device": spec, **dataclasses.asdict(info), "emulated": info.emulated} for spec, info in devices.items()
-        ]
-        missing = [
-            {"kind": found.kind, "failed": found.failed, "reason": str(found.error)}
-            for found in findings
-            if found.error
         ]
         common.print_json({"devices": listed, "unavailable": missing})
     else:
@@ -35,8 +34,7 @@ def command(as_json: bool) -> None:
             for spec, info in devices.items()
         ]
         common.echo(common.table(header, rows, right=("memory", "multiprocessors")))
-        for found in findings:
-            if found.error:
-                common.echo(f"{found.kind}: {'FAILED' if found.failed else 'none'}: {found.error}")
-    if any(found.failed for found in findings):
+        for entry in missing:
+            common.echo(f"{entry['kind']}: {'FAILED' if entry['failed'] else 'none'}: {entry['reason']}")
+    if any(entry["failed"] for entry in missing):
         raise click.exceptions.Exit(DeviceError.exit_code)

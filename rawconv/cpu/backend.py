@@ -40,6 +40,14 @@ def open_device(index: int) -> "CpuBackend":
     return CpuBackend()
 
 
+def describe(index: int) -> DeviceInfo:
+    return open_device(index).info
+
+
+def open_target(target: str) -> Backend:
+    raise NoDeviceError(f"the CPU device does not emulate {target}")
+
+
 @functools.cache
 def _heap() -> Heap:
     """One for the process, as a GPU's memory is one however often the device is opened."""

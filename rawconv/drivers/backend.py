@@ -4,20 +4,18 @@ import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from rawconv.abi.signature import Dim3, Signature
 from rawconv.errors import ArgumentError
 from rawconv.objects.image import Image
-
-Kind = Literal["cuda", "hip", "cpu"]
 
 
 @dataclass(frozen=True)
 class DeviceInfo:
     """What a device is and what it allows."""
 
-    kind: Kind
+    kind: str  # its back end: "cuda", "hip" or "cpu"
     index: int
     name: str
     target: str  # "sm_90", "gfx942:sramecc+:xnack-"; the CPU device says "sm_80"
@@ -35,6 +33,11 @@ class DeviceInfo:
     @property
     def emulated(self) -> bool:
         return self.kind == "cpu"
+
+    @property
+    def is_amd(self) -> bool:
+        """Whether it runs AMD's code objects, as a real or an emulated chip."""
+        return self.target.startswith("gfx")
 
 
 @dataclass(frozen=True)
@@ -106,8 +109,7 @@ class Compiled(NamedTuple):
 class Backend(ABC):
     """One device. Its methods work from any thread and leave the caller's current context or device alone.
 
-    Each back end's module also has `device_count()`, which raises NoDeviceError where there is no driver or no
-    device and DeviceError where the driver fails, and `open_device(index)`.
+    Its module is a `Provider` in the registry.
     """
 
     info: DeviceInfo

@@ -107,7 +107,7 @@ def _frozen(value: Any) -> Hashable:
 
 
 def _prepare(operation: Operation, options: tuple[Any, ...], arrays: Sequence[Any], asked: Any) -> Call:
-    device = as_device_array(arrays[0]).device
+    device = Device(as_device_array(arrays[0]).device)
     if asked is not None and Device(asked) is not device:
         raise ArgumentError(f"the arrays are on {device}, but device={Device(asked)}. Move them, or pass NumPy arrays.")
     if (out := foreign.describe(arrays[-1])) is not None and out.framework == "jax":
@@ -146,7 +146,7 @@ def _per_channel_from_host(name: str, values: Any, device: Device) -> Any:
 def _run_with_host_values(
     operation: Operation, options: tuple[Any, ...], arrays: Sequence[Any], slot: int, device: Any, stream: Any
 ) -> Any:
-    where = as_device_array(arrays[0]).device
+    where = Device(as_device_array(arrays[0]).device)
     if slot not in _PER_CHANNEL:
         what = "in the host's memory" if hasattr(arrays[slot], "__array__") else f"a {type(arrays[slot]).__name__}"
         names = (*operation.operands, *_ARRAYS[2:])

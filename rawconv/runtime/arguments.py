@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,13 +13,11 @@ from rawconv.abi.types import Array, Integer, Opaque, Pointer, Scalar, Type, Vec
 from rawconv.errors import ArgumentError
 from rawconv.numerics import dtypes
 from rawconv.runtime.array import DeviceArray
+from rawconv.runtime.core.base import BaseDevice
 from rawconv.runtime.interop import foreign
 from rawconv.runtime.interop.foreign import ArrayInfo
 from rawconv.runtime.pointers import ptr
 from rawconv.runtime.tensor_maps import TensorMap
-
-if TYPE_CHECKING:
-    from rawconv.runtime.device import Device
 
 # What the full checks have met, so that the quick ones know it next time without importing any framework.
 known_types: dict[tuple[str, str], set[type]] = collections.defaultdict(set)  # by device and framework
@@ -33,7 +31,7 @@ _HOW_TO_COMPACT = {"torch": "{name}.contiguous()", "cupy": "cupy.ascontiguousarr
 class Arguments:
     """Resolves the device values of one call."""
 
-    def __init__(self, device: "Device") -> None:
+    def __init__(self, device: BaseDevice) -> None:
         self.device = device
         self.streams: list[int] = []  # the frameworks' current streams, each once
         self.must_wait = False  # an array's library cannot be told to wait for the kernel, so the host does
@@ -75,7 +73,7 @@ class Arguments:
             raise Refusal(with_article(type(value).__name__), "a device array", f"Here {error}.") from None
         if found is None:
             return None
-        if found.device != self.device.spec:
+        if not found.is_on(self.device):
             place = "in host memory" if found.device == "cpu" and found.framework != "rawconv" else f"on {found.device}"
             raise Refusal(f"an array {place}", f"one on {self.device}", "Copy it there with dev.array({name}).")
         if found.stream is not None and found.stream not in self.streams:

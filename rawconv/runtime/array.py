@@ -5,7 +5,7 @@ import operator
 import weakref
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -13,13 +13,11 @@ import numpy.typing as npt
 from rawconv.abi.packing.refusal import mention
 from rawconv.errors import ArgumentError
 from rawconv.numerics import dtypes
-from rawconv.runtime.core import shapes
+from rawconv.runtime.core import memory, shapes
+from rawconv.runtime.core.base import BaseDevice, device_named
 from rawconv.runtime.core.shapes import Shape
 from rawconv.runtime.interop import dlpack, foreign
 from rawconv.runtime.streams import StreamLike, stream_handle
-
-if TYPE_CHECKING:
-    from rawconv.runtime.device import Device
 
 _ADDRESS_SPACE = 2**64
 _STAND_IN_ADDRESS = 2**46  # where NumPy is told that an array lies, while it works out a view of it
@@ -42,7 +40,7 @@ class DeviceArray(foreign.OwnArray):
 
     def __init__(
         self,
-        device: "Device",
+        device: BaseDevice,
         address: int,
         shape: tuple[int, ...],
         dtype: np.dtype[Any],
@@ -61,7 +59,7 @@ class DeviceArray(foreign.OwnArray):
     @classmethod
     def at(
         cls,
-        device: "Device",
+        device: BaseDevice,
         address: int,
         shape: Shape,
         dtype: Any,
@@ -143,7 +141,7 @@ class DeviceArray(foreign.OwnArray):
     def copy_from(self, source: Any, *, stream: StreamLike = None) -> Self:
         """Copy in a host or device array of the same shape. Host values are converted as NumPy would assign them."""
         found = foreign.describe(source)
-        alike = found and (found.device, found.dtype, found.shape) == (self.device.spec, self.dtype, self.shape)
+        alike = found and found.is_on(self.device) and (found.dtype, found.shape) == (self.dtype, self.shape)
         if found and alike and found.contiguous and self.contiguous:
             if stream is None:
                 self.device.synchronize()
@@ -175,11 +173,12 @@ class DeviceArray(foreign.OwnArray):
 
     def copy(self, *, stream: StreamLike = None) -> "DeviceArray":
         """A contiguous copy. That of a strided view goes through the host."""
-        return self.device.empty(self.shape, self.dtype).copy_from(self, stream=stream)
+        return new_array(self.device, self.shape, self.dtype).copy_from(self, stream=stream)
 
     def astype(self, dtype: Any) -> "DeviceArray":
         """A converted copy, made on the host."""
-        return self.device.array(self.numpy().astype(dtypes.resolve(dtype)))
+        dtype = dtypes.resolve(dtype)
+        return new_array(self.device, self.shape, dtype).copy_from(self.numpy().astype(dtype))
 
     def fill_bytes(self, byte: int, *, stream: StreamLike = None) -> Self:
         if not isinstance(byte, int | np.integer) or not 0 <= byte <= 0xFF:
@@ -344,25 +343,31 @@ class DeviceArray(foreign.OwnArray):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles and copies carry the values, never the address."""
-        return self.device.array, (self.numpy(),)
+        return operator.methodcaller("array", self.numpy()), (self.device,)
 
     def __repr__(self) -> str:
         state = "freed" if self.freed else f"at {self._address:#x}{'' if self.contiguous else ', strided'}"
         return f"<DeviceArray {self.dtype} {self.shape} on {self.device}, {state}>"
 
 
-def as_device_array(value: Any, device: "Device | None" = None) -> DeviceArray:
+def new_array(device: BaseDevice, shape: tuple[int, ...], dtype: np.dtype[Any], *, fenced: bool = False) -> DeviceArray:
+    allocation = memory.allocate(device, math.prod(shape) * dtype.itemsize, fenced=fenced)
+    return DeviceArray(device, allocation.handle if allocation else 0, shape, dtype, None, allocation)
+
+
+def new_bytes(device: BaseDevice, size: int) -> DeviceArray:
+    return new_array(device, (size,), np.dtype(np.uint8))
+
+
+def as_device_array(value: Any, device: BaseDevice | None = None) -> DeviceArray:
     """A view that shares the array's memory and keeps it alive."""
     if isinstance(value, DeviceArray) and device in (None, value.device):
         return value
     found = foreign.describe(value)
     if found is None:
         raise ArgumentError(f"got {mention(value)}, expected an array on a device.\n  Copy it there with dev.array().")
-    if device is None:
-        from rawconv.runtime.device import Device
-
-        device = Device(found.device)
-    if found.device != device.spec:
+    device = device or device_named(found.device)
+    if not found.is_on(device):
         raise ArgumentError(f"got an array on {found.device}, expected one on {device}")
     return DeviceArray(device, found.address, found.shape, found.dtype, found.strides, value)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rawconv import storage
+from rawconv.drivers import registry
 from rawconv.drivers.backend import Compiled
 from rawconv.drivers.cuda import nvrtc
 from rawconv.errors import ArgumentError, CompileError, FormatError
@@ -22,7 +23,6 @@ _CACHE_SECTION = "compiled-v1"  # an entry is a line of JSON, the aliases, and t
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*(?:["<]([^">\n]+)[">]|(\w))', re.MULTILINE)
 _INCLUDE_OPTION = re.compile(r"(?:-I|--include-path=)\s*(.+)")
 _PRE_INCLUDE_OPTION = re.compile(r"(?:-include[= ]|--pre-include=)\s*(.+)")
-_DEVICE_NAME = re.compile(r"(cuda|hip|cpu)(:\d+)?")
 OLDEST_PTX = "8.4"  # what CUDA 12.4, the oldest driver supported, can load
 _PTX_VERSIONS = {"12.8": "8.7", "12.9": "8.8"}  # the drivers that know Blackwell
 
@@ -45,7 +45,7 @@ def compile(
     templates, such as "scale<float>", which `module.kernel` then finds as they were written. Unless `warn` is false,
     what the compiler prints becomes a warning; a result from the cache has none.
     """
-    on_device = target is None or isinstance(target, Device) or _DEVICE_NAME.fullmatch(str(target))
+    on_device = target is None or isinstance(target, Device) or registry.match(str(target))
     device = Device(target) if on_device else None
     architecture = device.info.target if device else str(target).replace("compute_", "sm_")
     output = _check_output(architecture, output)

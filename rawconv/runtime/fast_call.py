@@ -12,7 +12,7 @@ import functools
 import struct
 from collections.abc import Callable
 from types import CodeType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,12 +22,10 @@ from rawconv.abi.packing.packer import Encoder, Packer
 from rawconv.abi.types import Array, Integer, Opaque, Pointer, Scalar, Struct, TensorMapType, Type, Vector
 from rawconv.runtime import arguments
 from rawconv.runtime.array import DeviceArray
+from rawconv.runtime.core.base import BaseDevice
 from rawconv.runtime.interop import foreign
 from rawconv.runtime.launcher import Launcher
 from rawconv.runtime.launching import observers
-
-if TYPE_CHECKING:
-    from rawconv.runtime.device import Device
 
 _MOST_PARAMETERS = 128  # beyond this, compiling costs more than it is likely to save
 _MISSING = object()
@@ -131,7 +129,7 @@ class _StreamReaders(dict[int, Callable[[int], int]]):
         return self[seen]
 
 
-def launcher_class(packer: Packer, device: "Device") -> type[Launcher]:
+def launcher_class(packer: Packer, device: BaseDevice) -> type[Launcher]:
     params = packer.params
     if not 0 < len(params) <= _MOST_PARAMETERS or any(_holds_device_values(param.type) for param in params):
         return Launcher
@@ -180,7 +178,7 @@ def _source(recipes: list[_Recipe]) -> str:
     )
 
 
-def _recipe(kind: Type, device: "Device") -> _Recipe:
+def _recipe(kind: Type, device: BaseDevice) -> _Recipe:
     maybe_pointer = isinstance(kind, Opaque) or (isinstance(kind, Integer) and kind.maybe_pointer)
     if kind.size == Pointer().size and (maybe_pointer or isinstance(kind, Pointer)):
         pointee = kind.pointee if isinstance(kind, Pointer) else None

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rawconv.abi.c import prototype as prototypes
 from rawconv.abi.packing.packer import Packer
@@ -14,11 +14,9 @@ from rawconv.drivers.backend import FunctionInfo, LaunchConfig
 from rawconv.errors import ArgumentError
 from rawconv.runtime import arguments, fast_call
 from rawconv.runtime.launcher import Launcher
+from rawconv.runtime.launching.loaded import BaseKernel, BaseModule
 from rawconv.runtime.launching.site import Site
 from rawconv.runtime.streams import StreamLike, stream_handle
-
-if TYPE_CHECKING:
-    from rawconv.runtime.module import Module
 
 Extent = int | Sequence[int]
 
@@ -28,12 +26,12 @@ _ONES = {1: (1, 1), 2: (1,), 3: ()}  # what completes a grid of so many numbers
 _LEFT_OUT = {2: (0, None), 3: (None,), 4: ()}  # the shared bytes and the stream
 
 
-class Kernel:
+class Kernel(BaseKernel):
     """Made by `module.kernel(...)`. Launch it as `kernel[grid, block](*args)`, or through `kernel.launcher(...)`."""
 
     def __init__(
         self,
-        module: "Module",
+        module: BaseModule,
         handle: int,
         info: FunctionInfo,
         signature: Signature,

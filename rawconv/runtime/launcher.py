@@ -3,21 +3,19 @@
 import functools
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rawconv.abi.packing.refusal import mention
 from rawconv.abi.signature import Dim3, Param
 from rawconv.drivers.backend import LaunchConfig
 from rawconv.errors import ArgumentError
 from rawconv.runtime.arguments import Arguments
-from rawconv.runtime.array import DeviceArray
+from rawconv.runtime.array import DeviceArray, new_bytes
+from rawconv.runtime.core.base import BaseDevice
 from rawconv.runtime.launching import observers
+from rawconv.runtime.launching.loaded import BaseKernel
 from rawconv.runtime.launching.site import Site
 from rawconv.runtime.streams import Event, StreamLike, stream_handle
-
-if TYPE_CHECKING:
-    from rawconv.runtime.device import Device
-    from rawconv.runtime.kernel import Kernel
 
 
 class Launcher:
@@ -25,7 +23,7 @@ class Launcher:
 
     __slots__ = ("__weakref__", "_grid", "_handle", "_scratch", "_site", "kernel", "stream")
 
-    kernel: "Kernel"
+    kernel: BaseKernel
     stream: StreamLike  # as it was given
     _site: Site
     _grid: Dim3  # a tuple that no other launcher has, so that its identity can stand for this one
@@ -33,7 +31,7 @@ class Launcher:
     _scratch: dict[int, list[tuple[int, DeviceArray]]]  # by stream: Triton's buffers and their offsets
 
     @property
-    def device(self) -> "Device":
+    def device(self) -> BaseDevice:
         return self.kernel.device
 
     @property
@@ -50,7 +48,8 @@ class Launcher:
 
     def on(self, stream: StreamLike) -> "Launcher":
         """The same launch on another stream."""
-        return self.kernel.configured(self.config, stream)
+        launcher: Launcher = self.kernel.configured(self.config, stream)
+        return launcher
 
     def __call__(self, /, *args: Any, **named: Any) -> None:
         """Check the arguments, pack them and launch. Most kernels get a quicker, generated version of this."""
@@ -133,7 +132,7 @@ class Launcher:
         if stream not in self._scratch:
             blocks = math.prod(self._grid)
             sizes = self.kernel.scratch_sizes.items()
-            self._scratch[stream] = [(offset, self.device.empty(size * blocks, "uint8")) for offset, size in sizes]
+            self._scratch[stream] = [(offset, new_bytes(self.device, size * blocks)) for offset, size in sizes]
         filled = bytearray(data)
         for offset, buffer in self._scratch[stream]:
             if not any(filled[offset : offset + 8]):

@@ -7,7 +7,7 @@ import re
 import threading
 import weakref
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rawconv.abi.signature import Signature
 from rawconv.errors import ArgumentError, LoadError
@@ -19,21 +19,19 @@ from rawconv.objects.reader import read
 from rawconv.objects.selection import ranked_images
 from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.core import shapes
+from rawconv.runtime.core.base import BaseDevice
 from rawconv.runtime.core.resources import Resource
 from rawconv.runtime.kernel import Kernel
-from rawconv.runtime.launching.site import Site
-
-if TYPE_CHECKING:
-    from rawconv.runtime.device import Device
+from rawconv.runtime.launching.loaded import BaseModule
 
 
-class Module:
+class Module(BaseModule):
     """Made by `dev.load(...)`. It is unloaded when it, its kernels and its variables are gone.
 
     A library holds many translation units. Each of those is loaded when something in it is first asked for.
     """
 
-    def __init__(self, device: "Device", source: str | os.PathLike[str] | bytes | CodeObject | Image) -> None:
+    def __init__(self, device: BaseDevice, source: str | os.PathLike[str] | bytes | CodeObject | Image) -> None:
         if isinstance(source, str) and re.search(r"__global__\s", source):
             raise ArgumentError("got source text, expected a code object.\n  Compile it: dev.load(rc.compile(source)).")
         if isinstance(source, Image):
@@ -41,8 +39,8 @@ class Module:
         self.device = device
         self.code = source if isinstance(source, CodeObject) else read(source)
         self.variables: dict[str, DeviceArray] = {}  # those that were asked for
-        self.sites: weakref.WeakSet[Site] = weakref.WeakSet()
-        formats = ("ptx",) if device.info.emulated else None
+        self.sites = weakref.WeakSet()
+        formats = ("ptx",) if device.info.emulated and not device.info.is_amd else None
         self._units = ranked_images(self.code, device.info.target, formats=formats)  # each one's images, best first
         self._loaded: dict[int, tuple[Image, Resource]] = {}
         self._unloaded = False

@@ -3,14 +3,12 @@
 import contextlib
 import numbers
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from rawconv.errors import ArgumentError, Error
+from rawconv.runtime.core.base import BaseDevice
 from rawconv.runtime.core.resources import Resource
 from rawconv.runtime.launching import observers
-
-if TYPE_CHECKING:
-    from rawconv.runtime.device import Device
 
 StreamLike = Any  # None, a Stream, a framework's stream, or a raw handle
 
@@ -22,7 +20,7 @@ _LOWEST_POINTER = 2**16
 class Stream:
     """A queue of work. It is ordered with the default stream, and runs beside other streams."""
 
-    def __init__(self, device: "Device") -> None:
+    def __init__(self, device: BaseDevice) -> None:
         self.device = device
         self.handle = device.backend.create_stream()
         self._resource = Resource(device, self.handle, device.backend.destroy_stream)
@@ -70,7 +68,7 @@ class Stream:
 class Event:
     """A point in a stream, to wait for or to time from."""
 
-    def __init__(self, device: "Device") -> None:
+    def __init__(self, device: BaseDevice) -> None:
         self.device = device
         self.handle = device.backend.create_event()
         self._resource = Resource(device, self.handle, device.backend.destroy_event)
@@ -115,7 +113,7 @@ class Graph:
         self.device.backend.launch_graph(self._resource.handle, handle)
 
 
-def stream_handle(stream: StreamLike, device: "Device") -> int:
+def stream_handle(stream: StreamLike, device: BaseDevice) -> int:
     """The driver's handle for a stream of ours, of PyTorch, of CuPy or of cuda.core; 0 for None."""
     if stream is None:
         return 0
@@ -131,7 +129,7 @@ def stream_handle(stream: StreamLike, device: "Device") -> int:
     return handle
 
 
-def _foreign_handle(stream: Any, device: "Device") -> int:
+def _foreign_handle(stream: Any, device: BaseDevice) -> int:
     index = getattr(stream, "device_index", getattr(stream, "device_id", None))
     if isinstance(index, int) and index >= 0 and (index != device.info.index or device.info.emulated):
         raise ArgumentError(f"got a stream of GPU {index}, expected one of {device}")

@@ -3,7 +3,7 @@
 import hashlib
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from rawconv.abi.types import TensorMapType
 from rawconv.drivers.backend import TensorMapSpec
@@ -11,9 +11,7 @@ from rawconv.errors import ArgumentError
 from rawconv.numerics import dtypes
 from rawconv.runtime.array import DeviceArray, as_device_array
 from rawconv.runtime.core import shapes
-
-if TYPE_CHECKING:
-    from rawconv.runtime.device import Device
+from rawconv.runtime.core.base import BaseDevice
 
 Fill = Literal["zero", "nan"]
 
@@ -105,7 +103,7 @@ def im2col_map(
     return TensorMap(x, options | {"swizzle": swizzle, "l2_promotion": l2_promotion, "fill": fill, "tf32": bool(tf32)})
 
 
-def rebuild(device: "Device", address: int, recipe: Mapping[str, Any]) -> TensorMap:
+def rebuild(device: BaseDevice, address: int, recipe: Mapping[str, Any]) -> TensorMap:
     """The map that a recipe describes, over memory at another address."""
     return TensorMap(
         DeviceArray.at(device, address, recipe["shape"], recipe["dtype"], strides=recipe["strides"]), recipe

@@ -235,7 +235,7 @@ class _Search:
                 raise
             return Trial(config, "skipped", f"{type(error).__name__}: {error}")
 
-        self._device = launch.device
+        self._device = Device(launch.device)
         key, check = self._place(config, launch, recorded)
         if self.cache and (known := trials.recall(key, config, check)):
             return known
@@ -247,7 +247,7 @@ class _Search:
         """A trial's key in the cache, and what identifies the check that it is held to."""
         identity = trials.fingerprint(recorded.case) if self.key is None else []
         check = functools.partial(trials.data_digest, recorded.case, self._check)
-        return self._entry(launch.device, _text(config), *identity), check
+        return self._entry(Device(launch.device), _text(config), *identity), check
 
     def _store(self, trial: Trial, launch: Launchable, recorded: Recording) -> None:
         if self.cache and trial.status != "skipped":
@@ -262,7 +262,7 @@ class _Search:
 
     def _audition(self, config: Config, launch: Launchable, recorded: Recording, *, seconds: float | None) -> Trial:
         """Verify a candidate, and time it for `seconds` unless that is None."""
-        case, device = recorded.case, launch.device
+        case, device = recorded.case, Device(launch.device)
         cast = roles.assign(case, recorded.sources, *self.listed)
         wanted = expectations.bind(case, recorded.sources, cast, self.expected)
         if all(selection is None for selection in self.listed):

@@ -119,7 +119,7 @@ def bench(
     if repeats is not None:
         options.check_count("repeats", repeats)
     call = arguments.prepare(launch, args, kwargs)
-    device = launch.device
+    device = call.device
     stream = device.stream()
     device.synchronize()
     warnings = ["the inputs are all zero, which draws less power and flatters the time"] if _all_zero(call) else []

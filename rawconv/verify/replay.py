@@ -40,7 +40,7 @@ def replay(
     options.check_amounts(ulps=ulps, rtol=rtol, atol=atol)
     saved = capture_file.read(path)
     case = dataclasses.replace(saved if module is None else _with_new_build(saved, module), results=None)
-    chosen = module.device if device is None and isinstance(module, Module) else Device(device)
+    chosen = Device(module.device if device is None and isinstance(module, Module) else device)
     job = Job(chosen, case, roles.assign(case, [None] * len(case.buffers)))
     outcome = job.run_isolated(timeout) if isolate or timeout is not None else job.run()
 

@@ -37,6 +37,11 @@ def device_count() -> int:
     return count
 
 
+def describe(index: int) -> DeviceInfo:
+    driver = api.driver()
+    return _describe(driver, driver.get(c_int, "cuDeviceGet", index), index)
+
+
 def open_device(index: int) -> Backend:
     count = device_count()
     if index >= count:

@@ -31,6 +31,10 @@ def device_count() -> int:
     return count
 
 
+def describe(index: int) -> DeviceInfo:
+    return _describe(hip_api.load(), index)
+
+
 def open_device(index: int) -> Backend:
     count = device_count()
     if not 0 <= index < count:

@@ -2,18 +2,15 @@
 
 import functools
 import gc
-from typing import TYPE_CHECKING
 
 from rawconv.errors import OutOfMemoryError
+from rawconv.runtime.core.base import BaseDevice
 from rawconv.runtime.core.resources import Resource
-
-if TYPE_CHECKING:
-    from rawconv.runtime.device import Device
 
 LARGEST_SIZE = 2**48  # more than any address space; ctypes would wrap a larger number silently
 
 
-def allocate(device: "Device", size: int, *, fenced: bool = False) -> Resource | None:
+def allocate(device: BaseDevice, size: int, *, fenced: bool = False) -> Resource | None:
     """None for a size of 0."""
     if not size:
         return None
@@ -37,7 +34,7 @@ def allocate(device: "Device", size: int, *, fenced: bool = False) -> Resource |
     return Resource(device, address, functools.partial(_free, device))
 
 
-def _free(device: "Device", address: int) -> None:
+def _free(device: BaseDevice, address: int) -> None:
     del device.allocations[address]
     device.backend.free(address)
 

@@ -3,12 +3,9 @@
 import atexit
 import contextlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from rawconv.errors import Error
-
-if TYPE_CHECKING:
-    from rawconv.runtime.device import Device
+from rawconv.runtime.core.base import BaseDevice
 
 
 class Resource:
@@ -17,7 +14,7 @@ class Resource:
     __slots__ = ("__weakref__", "_release", "device", "handle")
     exiting = False  # the driver reclaims everything at exit, and may have shut down already
 
-    def __init__(self, device: "Device", handle: int, release: Callable[[int], None]) -> None:
+    def __init__(self, device: BaseDevice, handle: int, release: Callable[[int], None]) -> None:
         self.device, self.handle, self._release = device, handle, release
 
     def __del__(self) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from rawconv.errors import ArgumentError
 from rawconv.numerics import dtypes
 from rawconv.runtime.core import shapes
+from rawconv.runtime.core.base import BaseDevice, device_named
 from rawconv.runtime.core.resources import Resource
 from rawconv.runtime.interop import dlpack
 
@@ -30,6 +31,11 @@ class ArrayInfo(NamedTuple):
     device: str  # as `Device` takes it, where it is one of ours
     stream: int | None  # the framework's current stream
     source: Any
+
+    def is_on(self, device: BaseDevice) -> bool:
+        """A host tensor serves every CPU device, whichever chip it presents: they share one memory."""
+        is_host_tensor = self.device == "cpu" and self.framework != "rawconv"
+        return self.device == device.spec or (is_host_tensor and device.info.emulated)
 
     @property
     def contiguous(self) -> bool:
@@ -121,15 +127,13 @@ def _torch(tensor: Any) -> ArrayInfo:
 
 def _on_cpu_device(storage: Any, address: int) -> int:
     """Map a CPU tensor's whole storage into the CPU device, once, so that its views alias there as they do here."""
-    from rawconv.runtime.device import Device
-
     key, place = id(storage), (storage.data_ptr(), storage.nbytes())
     known = _mapped_storages.get(key)
     if known is None or known[0] != place:
         if _mapped_storages.pop(key, None) is None:
             weakref.finalize(storage, _mapped_storages.pop, key, None)
         del known
-        device = Device("cpu")
+        device = device_named("cpu")
         known = place, Resource(device, device.backend.map_host(*place), device.backend.unmap_host)
         _mapped_storages[key] = known
     return known[1].handle + address - int(place[0])

@@ -3,17 +3,15 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rawconv.drivers.backend import LaunchConfig
-
-if TYPE_CHECKING:
-    from rawconv.runtime.kernel import Kernel
+from rawconv.runtime.launching.loaded import BaseKernel
 
 
 @dataclass(frozen=True)
 class Launch:
-    kernel: "Kernel"
+    kernel: BaseKernel
     config: LaunchConfig
     stream: int
     data: bytes

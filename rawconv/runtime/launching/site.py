@@ -3,14 +3,12 @@
 import dataclasses
 import math
 import threading
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from rawconv.abi.signature import Dim3
 from rawconv.drivers.backend import LaunchConfig, PreparedLaunch
 from rawconv.errors import ArgumentError
-
-if TYPE_CHECKING:
-    from rawconv.runtime.kernel import Kernel
+from rawconv.runtime.launching.loaded import BaseKernel
 
 _LARGEST_CLUSTER = 16
 
@@ -43,7 +41,7 @@ class Slot:
 class Site:
     """A checked block, shared-memory size and set of options. It does not refer to its kernel, which owns it."""
 
-    def __init__(self, kernel: "Kernel", config: LaunchConfig) -> None:
+    def __init__(self, kernel: BaseKernel, config: LaunchConfig) -> None:
         self.config, self.name = config, kernel.signature.short_name
         self.local = threading.local()  # `slot`, once this thread has launched
         self.max_grid = kernel.device.info.max_grid
@@ -54,7 +52,7 @@ class Site:
         kernel.device.sites.add(self)
         kernel.module.sites.add(self)
 
-    def slot(self, kernel: "Kernel") -> Slot:
+    def slot(self, kernel: BaseKernel) -> Slot:
         try:
             slot: Slot = self.local.slot
         except AttributeError:
@@ -78,7 +76,7 @@ class Site:
         if self.cluster and any(blocks % size for blocks, size in zip(grid, self.cluster, strict=True)):
             self._refuse(f"the grid {grid}", f"a multiple of the cluster {self.cluster}")
 
-    def _check_block(self, kernel: "Kernel") -> None:
+    def _check_block(self, kernel: BaseKernel) -> None:
         block, info, signature = self.config.block, kernel.device.info, kernel.signature
         threads = math.prod(block)
         if min(block) < 1:
@@ -96,13 +94,13 @@ class Site:
         if any(size > limit for size, limit in zip(block, info.max_block, strict=True)):
             self._refuse(f"the block {block}", f"at most {info.max_block}, the device's limit")
 
-    def _check_shared(self, kernel: "Kernel") -> None:
+    def _check_shared(self, kernel: BaseKernel) -> None:
         shared, static, most = self.config.shared, kernel.info.static_shared, kernel.device.info.max_shared
         if not 0 <= shared <= most - static:
             beside = f": the device allows a block {most}, and the kernel declares {static}" if static else ""
             self._refuse(f"{shared} bytes of dynamic shared memory", f"0 to {most - static}{beside}")
 
-    def _check_cluster(self, kernel: "Kernel") -> None:
+    def _check_cluster(self, kernel: BaseKernel) -> None:
         cluster, required = self.config.cluster, kernel.signature.cluster
         if cluster is None:
             return

@@ -12,6 +12,7 @@ from rawconv.abi.signature import Param
 from rawconv.abi.types import Array, Integer, Opaque, Pointer, Struct, Type
 from rawconv.errors import ArgumentError, DeviceError
 from rawconv.runtime.array import DeviceArray, as_device_array
+from rawconv.runtime.core.base import BaseDevice
 from rawconv.runtime.device import Device
 from rawconv.runtime.interop import foreign
 from rawconv.runtime.launcher import Launcher
@@ -26,7 +27,7 @@ class Launchable(Protocol):
     """A launcher or a plan."""
 
     @property
-    def device(self) -> Device: ...
+    def device(self) -> BaseDevice: ...
 
     @property
     def name(self) -> str: ...
@@ -84,8 +85,8 @@ class Call:
         elif isinstance(value, np.ndarray) and value.ndim and _may_be_pointer(kind, value):
             self.arrays.append(Found(name, position, const, value, self._upload(value, name)))
             return self.arrays[-1].array
-        elif (found := foreign.describe(value)) and found.device == self.device.spec:
-            self.arrays.append(Found(name, position, const, value, as_device_array(value)))
+        elif (found := foreign.describe(value)) and found.is_on(self.device):
+            self.arrays.append(Found(name, position, const, value, as_device_array(value, self.device)))
         return value
 
     def _upload(self, host: NDArray[Any], name: str) -> DeviceArray:
@@ -103,7 +104,10 @@ def prepare(
         raise ArgumentError(f"got {type(launch).__name__}, expected a launcher (kernel[grid, block]) or a plan")
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise ArgumentError(f"kwargs must be a dict of the launch's named arguments; got {type(kwargs).__name__}")
-    call, params = Call(launch.device, {} if uploads is None else uploads, isinstance(launch, Launcher)), launch.params
+    call, params = (
+        Call(Device(launch.device), {} if uploads is None else uploads, isinstance(launch, Launcher)),
+        launch.params,
+    )
 
     def visit(value: Any, position: int | None) -> Any:
         if position is None or position >= len(params):

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from rawconv.abi.types import Array, Integer, Opaque, Pointer, Scalar, Struct, TensorMapType, Type
 from rawconv.objects.image import CodeObject
@@ -13,6 +13,7 @@ from rawconv.runtime.device import Device
 from rawconv.runtime.kernel import Kernel
 from rawconv.runtime.launching import observers
 from rawconv.runtime.launching.observers import Launch
+from rawconv.runtime.module import Module
 from rawconv.verify import numbers
 from rawconv.verify.case import (
     ALIGNMENT,
@@ -115,7 +116,7 @@ class _Recorder:
     def __init__(self, call: Call, launches: Sequence[Launch]) -> None:
         self._device: Device = call.device
         self._launches = launches
-        self._modules = list(dict.fromkeys(launch.kernel.module for launch in launches))
+        self._modules = list(dict.fromkeys(cast(Module, launch.kernel.module) for launch in launches))
         self._known = [_Known(f.array, f.name, f.position, f.const, source=f.source) for f in call.arrays]
         self._raw = {address: (name, position) for name, position, address in call.addresses}
         self._has_arguments = bool(call.args or call.kwargs)  # a raw launch has only bytes
@@ -187,7 +188,7 @@ class _Recorder:
         steps = tuple(map(self._step, self._launches, self._slots))
         hidden, notes = tuple(dict.fromkeys(self._hidden)), tuple(dict.fromkeys(self._notes))
         case = Case(name, self._device.info.name, codes, steps, tuple(regions), buffers, hidden, notes)
-        kernels = tuple(launch.kernel for launch in self._launches)
+        kernels = tuple(cast(Kernel, launch.kernel) for launch in self._launches)
         return Recording(case, kernels, tuple(known.source for known in self._known), homes)
 
     def _step(self, launch: Launch, slots: Sequence[_Slot]) -> Step:
@@ -202,7 +203,7 @@ class _Recorder:
                 addresses.append(Address(slot.param, slot.at, region, offset))
             else:
                 maps.append(MapSlot(slot.param, slot.at, region, offset, slot.recipe))
-        code = self._modules.index(launch.kernel.module)
+        code = self._modules.index(cast(Module, launch.kernel.module))
         return Step(code, launch.kernel.name, launch.config, tuple(map(bytes, values)), tuple(addresses), tuple(maps))
 
 

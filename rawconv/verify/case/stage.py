@@ -13,6 +13,7 @@ from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.device import Device
 from rawconv.runtime.kernel import Kernel
 from rawconv.runtime.launcher import Launcher
+from rawconv.runtime.module import Module
 from rawconv.text import counted
 from rawconv.verify import numbers
 from rawconv.verify.case import ALIGNMENT, POINTER_SIZE, Bytes, Case, Region, Step, View, arguments
@@ -124,7 +125,7 @@ class Stage:
             module = next(
                 (k.module for k, s in zip(self._kernels, self.case.steps, strict=True) if s.code == code), None
             )
-            if module is None or (whole := module.variable(name)).size != size:
+            if not isinstance(module, Module) or (whole := module.variable(name)).size != size:
                 raise LoadError(f"the variable {name} had {size} bytes, and no longer does")
             return _Home(whole[:0], whole, whole[:0], whole.address)
         margin = min(MAX_CANARY, max(MIN_CANARY, size // ALIGNMENT * ALIGNMENT))

@@ -63,7 +63,7 @@ def guard(
     wanted = expectations.bind(case, recorded.sources, cast, expectations.on_host(expected))
     cast, alias_notes = roles.spare_aliased_outputs(case, cast)
 
-    job = Job(launch.device, case, cast, int(runs), deterministic, fence_alignment)
+    job = Job(call.device, case, cast, int(runs), deterministic, fence_alignment)
     outcome = job.run_isolated(timeout) if isolate or fence or timeout is not None else job.run(recorded.kernels)
     recorded.write_back(outcome.results, cast)
     call.download([source for source, role in zip(recorded.sources, cast, strict=True) if role != "input"])
