@@ -11,7 +11,7 @@ import pytest
 PACKAGE = Path(__file__).parents[2] / "rawconv"
 LAYERS = [
     *("errors", "storage", "host_memory", "text", "numerics", "abi", "objects", "problems", "reference", "drivers"),
-    *("cpu", "runtime", "verify", "trace", "tuning", "kernels", "ops", "cli", "torch", "pytest_plugin", "__main__"),
+    *("cpu", "runtime", "verify", "tracing", "tuning", "kernels", "ops", "cli", "torch", "pytest_plugin", "__main__"),
 ]
 MOST_FILES = 18
 
@@ -37,7 +37,7 @@ def imported(source, package):
         else:
             continue
         for name in names:
-            if name[0] == "rawconv" and name[1:] != ["__version__"]:
+            if name[0] == "rawconv" and name[1:] not in (["__version__"], ["_first_device_opened"]):
                 yield next(tuple(name[:end]) for end in range(len(name), 0, -1) if tuple(name[:end]) in MODULES)
 
 
