@@ -1,4 +1,18 @@
-"""Text from a file, made safe to show."""
+"""Where bytes become text, and where text is made safe to show."""
+
+import json
+
+
+def decode(data: bytes) -> str:
+    """A file's text, from UTF-8, UTF-16, UTF-32 or a Windows code page, without its byte order mark."""
+    from bs4.dammit import UnicodeDammit  # it goes by what decodes; statistical detectors misread tables of numbers
+
+    return UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252", "latin-1"]).unicode_markup or ""
+
+
+def from_c(data: bytes | bytearray | None) -> str:
+    """A string that a driver, a compiler or an object holds: UTF-8, up to its NUL."""
+    return (data or b"").partition(b"\0")[0].decode(errors="replace")
 
 
 def printable(text: str) -> str:

@@ -10,7 +10,7 @@ import click
 
 from rawconv.cli import common
 from rawconv.problems.conv import ACTIVATIONS, ROUNDINGS
-from rawconv.problems.notations import composable_kernel, miopen
+from rawconv.problems.notations import composable_kernel, miopen_command
 from rawconv.problems.shift import BORDERS
 
 _DATA = "reals (the default), integers, ones, checkerboard, or a .npy file."
@@ -91,7 +91,7 @@ def options(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _starts_miopen(word: str) -> bool:
     program = re.split(r"[/\\]", word)[-1].lower().removesuffix(".exe")
-    return program == "miopendriver" or (word in miopen.COMMANDS and not os.path.isfile(word))
+    return program == "miopendriver" or (word in miopen_command.COMMANDS and not os.path.isfile(word))
 
 
 def _starts_composable_kernel(word: str) -> bool:
@@ -119,7 +119,7 @@ def _is_miopen_flag(word: str, following: Sequence[str]) -> bool:
     """Whether a flag that both programs have is MIOpenDriver's, all of which take a value."""
     if not word.startswith("--"):
         return True
-    return word in miopen.LONG_FLAGS and bool(following) and following[0].isdigit()
+    return word in miopen_command.LONG_FLAGS and bool(following) and following[0].isdigit()
 
 
 def _gathered(args: Sequence[str], takes_value: dict[str, bool]) -> list[str]:

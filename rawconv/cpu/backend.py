@@ -20,6 +20,7 @@ from rawconv.cpu.ptx.special import MULTIPROCESSORS
 from rawconv.drivers.backend import Backend, DeviceInfo, FunctionInfo, LaunchConfig, PreparedLaunch
 from rawconv.errors import ArgumentError, DeviceError, LoadError, NoDeviceError
 from rawconv.objects.image import Image
+from rawconv.text import from_c
 
 _MAX_THREADS = 1024
 _MAX_SHARED = 163 << 10  # as on sm_80
@@ -207,7 +208,7 @@ class CpuBackend(Backend):
         if image.format != "ptx":
             raise LoadError(f"the CPU device runs only PTX, and this is a {image.format} for {image.target}")
         module = next(self._handles)
-        self._modules[module] = Module(self._heap, image.data.decode(errors="replace"))
+        self._modules[module] = Module(self._heap, from_c(image.data))
         return module
 
     def unload(self, module: int) -> None:

@@ -18,6 +18,7 @@ from rawconv.errors import ArgumentError, CompileError, FormatError
 from rawconv.objects.image import CodeObject
 from rawconv.objects.reader import read
 from rawconv.runtime.device import Device
+from rawconv.text import decode
 
 _CACHE_SECTION = "compiled-v1"  # an entry is a line of JSON, the aliases, and then the object
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*(?:["<]([^">\n]+)[">]|(\w))', re.MULTILINE)
@@ -90,7 +91,7 @@ def _several(values: Any) -> list[Any]:
 
 def _read_source(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig", errors="replace")
+        return decode(path.read_bytes()).replace("\r\n", "\n")
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
 

@@ -10,6 +10,7 @@ from rawconv.problems.notations import reading
 WANTED = rc.ConvProblem(8, 16, 32, (28, 30), (3, 5), (2, 1), 1, (1, 2), dtype="fp16")
 FLAGS = "-n 8 -c 16 -H 28 -W 30 -k 32 -y 3 -x 5 -p 1 -q 2 -u 2 -v 1"
 LINE = f"MIOpenDriver convfp16 {FLAGS} -m conv -g 1 -F 1 -t 1"
+LOGGED = "MIOpen(HIP): Command [LogCmdConvolution] ./bin/"
 CSV = "name,n,c,k,size,filter,stride,padding\nfirst,8,16,32,28x30,3x5,2x1,1x2\n"
 OBJECT = '{"n": 8, "c": 16, "k": 32, "size": [28, 30], "filter": [3, 5], "stride": [2, 1], "pad_left": [1, 2]}'
 
@@ -37,7 +38,18 @@ def read(tmp_path):
         "sep=\t\n" + CSV.replace(",", "\t"),
         'Batch, In Channels, K, Size, Kernel Size, Stride, Pad, Notes,\n8.0, 16, 32, "[28, 30]", "3,5", 2 1, 1x2,hi,\n',
         "w,h,c,n,k,s,r,pad_w,pad_h,stride_w,stride_h\n30,28,16,8,32,5,3,2,1,1,2",
+        f'{{"version": 1, "problems": [{OBJECT}]}}',
+        f'{{"version": 1}}\n{OBJECT}',
+        f'{OBJECT[:-1]}, "notes": "{LINE} -n 1"}}',
+        CSV.replace("name", "notes").replace("first", f"{LINE} -n 1"),
+        *(CSV.replace("28x30", "28\xd730").encode(code) for code in ("cp1252", "utf-16-le", "utf-16-be", "utf-32")),
+        CSV.replace("first", "\u5c42").encode("gbk"),
         LINE,
+        f"{LINE} -M 0 -~ 2 -& 3 -N 1 -J 1 --pad_val 0 --in_cast_type -1 -d x.bin -e w.bin",
+        f"Command '{LINE.split()}' returned non-zero exit status 1.",
+        str(LINE.split()).replace("'", '"').replace(" ", ""),
+        f"{LINE}\nstats: name, n, c, ho, wo, x, y, k, flopCnt\nstats: fwd-conv3x5u2, 8, 16, 14, 30, 3, 5, 32, 1\n",
+        f'{{"step": 1}}\nn, c, k, loss\n{LINE}\n',
         f"MIOpen(HIP): Command [LogCmdConvolution] ./bin/{LINE}",
         f"me@box:~$ MIOPEN_FIND_MODE=1 /opt/rocm/bin/{LINE} 2>&1 | tee log",
         f'PS> & "C:\\Program Files\\MIOpenDriver.exe" convfp16 {FLAGS}',
@@ -67,6 +79,52 @@ def test_a_log_merges_repeats_and_accounts_for_every_line(read):
     assert "1 repeat(s) merged, 2 other line(s) skipped" in found.notes[1]
 
 
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        (f"{LINE} 10%|#   | 1/10", "expected a flag"),
+        (f"{LINE[:35]}{LINE}", "another command starts"),
+        ("we then ran MIOpenDriver conv on each layer", "expected a flag"),
+        ("see MIOpenDriver conv", "has no flags"),
+        (f"{LINE} -y 99", "the output is empty"),
+        (LINE.replace("fp16", "fp8"), "not supported"),
+    ],
+)
+def test_a_bad_line_is_named_and_does_not_end_the_log(read, line, reason):
+    found = read(f"{LINE}\n{line}\n{LINE} -n 4\n")
+    assert [entry.problem.n for entry in found.entries] == [8, 4]
+    assert "line 2" in found.notes[0] and reason in found.notes[0]
+
+
+@pytest.mark.parametrize(("prefix", "ending"), [("", ""), (LOGGED, ""), (LOGGED, "\n")])
+def test_a_log_that_is_cut_anywhere_gives_no_other_problem(read, prefix, ending):
+    line = prefix + LINE
+    for length in range(len(line)):
+        assert [entry.problem for entry in read(f"{line}\n{line[:length]}{ending}").entries] == [WANTED]
+    assert "line 2: the command looks cut off" in read(f"{line}\n{line.partition('2 -y')[0]}{ending}").notes[0]
+
+
+def test_commands_on_one_line_and_a_short_last_line_are_read(read):
+    assert [entry.problem.n for entry in read(f"{LINE} && ./{LINE} -n 4").entries] == [8, 4]
+    assert [entry.problem.n for entry in read("conv -n 2 -p 1\nconv -n 3").entries] == [2, 3]
+
+
+def test_math_types_fusions_and_single_layouts(read):
+    def problem(line):
+        return read(line).entries[0].problem
+
+    assert [problem(f"conv {FLAGS} -M {math}").precision for math in (0, 1, -1)] == ["tf32", None, None]
+    for mode, epilogue in {
+        4: {"bias": True, "activation": "relu"},
+        5: {"activation": "relu"},
+        6: {"bias": True},
+    }.items():
+        assert problem(f"MIOpenDriver CBAInferfp16 -F {mode} {FLAGS}") == dataclasses.replace(WANTED, **epilogue)
+    found = read(f"{LINE} --out_layout NHWC")
+    assert found.entries[0].problem.layout == "nhwc" and "all three take it" in found.notes[0]
+    assert read(f"{LINE} -I NHWC -O NCHW", layout="nchw").entries[0].problem == WANTED
+
+
 def test_a_spreadsheets_total_row_is_skipped_with_a_note(read):
     found = read(CSV + "Total,8,16,32,28x30,3x5,2x1,1x2\n")
     assert [entry.name for entry in found.entries] == ["first"]
@@ -75,7 +133,7 @@ def test_a_spreadsheets_total_row_is_skipped_with_a_note(read):
 
 def test_composable_kernels_two_forms():
     shape = "3 5 28 30 2 1 1 1 1 2 1 2"
-    old, grouped, default = reading.read([f"0 1 7 2 8 32 16 {shape}", f"1 2 1 2 4 8 8 4 {shape}", "1 2 0"]).entries
+    old, grouped, default = reading.read([f"0 1 7 2 8 32 16 {shape}", f"2 2 1 2 4 8 8 4 {shape}", "1 2 0"]).entries
     wanted = dataclasses.replace(WANTED, dtype="fp32", layout="nhwc")
     assert (old.problem, grouped.problem) == (wanted, dataclasses.replace(wanted, groups=4))
     assert old.settings == {"verify": False, "x": "integers", "w": "integers", "repeats": 7}
@@ -92,11 +150,15 @@ def test_flags_replace_fields(read):
     [
         (f"\n{LINE} -F 4", "line 2: -F 4 asks for a backward"),
         (f"{LINE} -m trans", "line 1: .* transposed"),
-        (f"{LINE}\n{LINE} --out_cast_type fp8", "line 2: '--out_cast_type' is not a known"),
+        (f"\n{LINE} --out_cast_type fp8", "line 2: --out_cast_type fp8 is not supported"),
+        (f"{LINE} --shiny 1", "'--shiny' is not a known"),
+        (f"MIOpenDriver CBAInfer -F 0 {FLAGS}", "CBAInfer -F 0 fuses a batch normalisation"),
+        (f"MIOpenDriver CBAInfer -F 4 -m 2 {FLAGS}", "other than ReLU"),
+        (f'{{"version": 2, "problems": [{OBJECT}]}}', "states version 2, and this release reads version 1"),
         (f"{LINE} -y 99", "line 1: the output is empty along H"),
         (f"{LINE} -n", "-n has no value"),
         (f"{LINE} -n 8k", "-n must be an integer"),
-        (f"{LINE} -I NHWC", "layouts differ"),
+        (f"{LINE} -I NHWC -O NCHW", "layouts differ"),
         (f"{LINE} -L 4", "vector_length 4"),
         (LINE.replace("fp16", "fp8"), "'convfp8' is not supported"),
         (CSV + "second,8,16,32,28,30,3x5,2x1,1x2", "line 3: the row has 9 cells"),

@@ -13,6 +13,7 @@ from rawconv.cpu.machine.values import U32, U64, Value, spread, value_at
 from rawconv.cpu.ptx.batch import Threads
 from rawconv.cpu.ptx.syntax import align_up
 from rawconv.errors import DeviceError, OutOfMemoryError
+from rawconv.text import from_c
 
 _CONVERSION = re.compile(r"%([-+ #0]*)(\*|\d*)(?:\.(\*|\d*))?(hh|h|ll|l|z|j|t)?([diuoxXcspfFeEgGaA%])")
 _INTEGER_BYTES = {"hh": 1, "h": 2, None: 4}
@@ -40,7 +41,7 @@ class _Thread:
             data = bytearray()
             while len(data) < _LONGEST_STRING and (byte := self.read(address + len(data), 1)):
                 data.append(byte)
-        return str(data.decode(errors="replace"))
+        return from_c(data)
 
     def argument(self, address: Value, size: int = 8) -> int:
         return self.read(int(address), size, "local")

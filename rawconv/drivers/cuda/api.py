@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from rawconv.drivers.cuda import library as libraries
 from rawconv.errors import DeviceError, KernelError, NoDeviceError, OutOfMemoryError
+from rawconv.text import from_c
 
 OLDEST_DRIVER = (12, 4)  # the first with cuFuncGetParamInfo
 
@@ -292,7 +293,7 @@ class Driver:
         self.status("cuGetErrorString", status, ctypes.byref(text))
         if not name.value or not text.value:
             return f"CUDA error {status}"
-        return f"{text.value.decode()} ({name.value.decode()}, {status})"
+        return f"{from_c(text.value)} ({from_c(name.value)}, {status})"
 
     def fail(self, status: int, doing: str) -> NoReturn:
         message = f"{doing} failed: {self.describe(status)}"

@@ -15,6 +15,7 @@ from rawconv.drivers.cuda.context import Context
 from rawconv.drivers.cuda.launch import CudaLaunch
 from rawconv.errors import ArgumentError, LoadError, NoDeviceError
 from rawconv.objects.image import Image
+from rawconv.text import from_c
 
 _SHARED_WITHOUT_OPT_IN = 48 * 1024
 _PORTABLE_CLUSTER_SIZE = 8
@@ -185,7 +186,7 @@ class CudaBackend(Backend):
         if status in api.KERNEL_FAULTS or status == Status.OUT_OF_MEMORY:
             self._driver.fail(status, "loading a module")
         if status or not module.value:
-            raise LoadError(self._why_refused(image, status, log.value.decode(errors="replace").strip()))
+            raise LoadError(self._why_refused(image, status, from_c(log.value).strip()))
         self._images[module.value] = image
         return module.value
 
@@ -299,7 +300,7 @@ def _describe(driver: api.Driver, device: int, index: int) -> DeviceInfo:
     def text(function: str) -> str:
         buffer = ctypes.create_string_buffer(_NAME_SIZE)
         driver.call(function, buffer, len(buffer), device)
-        return buffer.value.decode(errors="replace")
+        return from_c(buffer.value)
 
     return DeviceInfo(
         kind="cuda",

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from rawconv.drivers.backend import Compiled
 from rawconv.errors import CompileError
+from rawconv.text import from_c
 
 INSTALL = "pip install '.[cuda]' in rawconv's source folder"
 _HOST_HEADER = re.compile(r'cannot open source file "c?(stdio|stdlib|math|assert|string|iostream|vector)(\.h)?"')
@@ -104,11 +105,11 @@ def compile_source(
         for name in names:
             _call("nvrtcAddNameExpression", program, name.encode())
         (status,) = _bindings().nvrtcCompileProgram(program, len(flags), [os.fsencode(flag) for flag in flags])
-        log = _fetch("ProgramLog", program).rstrip(b"\0").decode(errors="replace").strip()
+        log = from_c(_fetch("ProgramLog", program)).strip()
         if status:
             advice = f"\n  {_HOST_HEADER_ADVICE}" if _HOST_HEADER.search(log) else ""
             raise CompileError(f"{filename} did not compile for {target}:\n{log or status.name}{advice}")
-        aliases = {name: _call("nvrtcGetLoweredName", program, name.encode())[0].decode() for name in names}
+        aliases = {name: from_c(_call("nvrtcGetLoweredName", program, name.encode())[0]) for name in names}
         data = _fetch("CUBIN", program) if output == "cubin" else _fetch("PTX", program).rstrip(b"\0")
     finally:
         _call("nvrtcDestroyProgram", program)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from rawconv.drivers.hip import library as hip_library
 from rawconv.errors import ArgumentError, DeviceError, Error, KernelError, LoadError, NoDeviceError, OutOfMemoryError
+from rawconv.text import from_c
 
 
 class Status(IntEnum):
@@ -163,7 +164,7 @@ class Api:
 
     def fail(self, status: int, doing: str) -> NoReturn:
         self.forget_error()
-        name, text = (self.functions[query](status).decode() for query in ("hipGetErrorName", "hipGetErrorString"))
+        name, text = (from_c(self.functions[query](status)) for query in ("hipGetErrorName", "hipGetErrorString"))
         cause = f"{name} ({status})" if text == name else f"{text} ({name}, {status})"
         raise _ERROR_CLASSES.get(status, DeviceError)(f"{doing}: {cause}")
 

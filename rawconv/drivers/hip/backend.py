@@ -13,6 +13,7 @@ from rawconv.drivers.hip.api import Api, Constant, DeviceProperties, Status
 from rawconv.drivers.hip.launch import HipLaunch
 from rawconv.errors import ArgumentError, DeviceError, LoadError, NoDeviceError, OutOfMemoryError
 from rawconv.objects.image import Image
+from rawconv.text import from_c
 
 _FIRST_WITH_GRAPHS = (5, 3)
 _MAX_ALLOCATION = 2**63 - 1  # ctypes would wrap a larger size silently
@@ -50,11 +51,11 @@ def _describe(api: Api, index: int) -> DeviceInfo:
     api.call("hipGetDevicePropertiesR0000", byref(properties), index)
     bus_id = ctypes.create_string_buffer(32)
     api.call("hipDeviceGetPCIBusId", bus_id, len(bus_id), index)
-    target = properties.gcnArchName.decode()
+    target = from_c(properties.gcnArchName)
     return DeviceInfo(
         kind="hip",
         index=index,
-        name=properties.name.decode(errors="replace") or f"AMD {target.partition(':')[0]}",
+        name=from_c(properties.name) or f"AMD {target.partition(':')[0]}",
         target=target,
         driver=api.version(),
         memory=properties.totalGlobalMem,
@@ -73,7 +74,7 @@ def _describe(api: Api, index: int) -> DeviceInfo:
         ),
         max_shared=attribute(Constant.hipDeviceAttributeMaxSharedMemoryPerBlock),
         l2_size=attribute(Constant.hipDeviceAttributeL2CacheSize),
-        pci_bus_id=bus_id.value.decode(),
+        pci_bus_id=from_c(bus_id.value),
     )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from rawconv.drivers.backend import Compiled
 from rawconv.drivers.hip import library as hip_library
 from rawconv.errors import CompileError
+from rawconv.text import from_c
 
 # Each function's result, then its parameters.
 PROTOTYPES: Mapping[str, tuple[Any, ...]] = {
@@ -54,7 +55,7 @@ def _library() -> ctypes.CDLL:
 
 def _call(name: str, *args: Any) -> None:
     if status := getattr(_library(), name)(*args):
-        raise CompileError(f"{name}: {_library().hiprtcGetErrorString(status).decode()}")
+        raise CompileError(f"{name}: {from_c(_library().hiprtcGetErrorString(status))}")
 
 
 def _fetch(what: str, program: c_void_p) -> bytes:
@@ -102,10 +103,10 @@ def compile_source(
             for name in names:
                 _call("hiprtcAddNameExpression", program, name.encode())
             status = _library().hiprtcCompileProgram(program, len(flags), (c_char_p * len(flags))(*flags))
-            log = _fetch("ProgramLog", program).decode(errors="replace").strip("\0\n ")
+            log = from_c(_fetch("ProgramLog", program)).strip()
             log = re.sub(r"\S*comgr-[^/\\\s]+[/\\]input[/\\]", "", log)  # the compiler's temporary folder
             if status:
-                cause = log or _library().hiprtcGetErrorString(status).decode()
+                cause = log or from_c(_library().hiprtcGetErrorString(status))
                 raise CompileError(f"{filename} did not compile for {target}:\n{cause}")
             return Compiled(_fetch("Code", program), {name: _symbol(program, name) for name in names}, log)
         finally:
@@ -124,4 +125,4 @@ def _check_target(target: str) -> None:
 def _symbol(program: c_void_p, name: str) -> str:
     symbol = c_char_p()
     _call("hiprtcGetLoweredName", program, name.encode(), byref(symbol))
-    return (symbol.value or b"").decode()
+    return from_c(symbol.value)

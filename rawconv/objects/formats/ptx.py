@@ -1,6 +1,5 @@
 """PTX: the header of each kernel. Bodies are only checked for balance, so that large files read quickly."""
 
-import codecs
 import contextlib
 import functools
 import math
@@ -15,7 +14,7 @@ from rawconv.objects.formats.binary import align_up
 from rawconv.objects.formats.layout import check_layout
 from rawconv.objects.image import Image, Kernels
 from rawconv.objects.limits import MAX_NAME_BYTES
-from rawconv.text import shortened
+from rawconv.text import decode, shortened
 
 # The assembler aligns a parameter's place in the constant bank, whose base is a multiple of only 16 on some chips.
 MAX_PORTABLE_ALIGN = 16
@@ -50,25 +49,17 @@ _DIRECTIVE = re.compile(rf"\.(maxntid|reqntid|reqnctapercluster)\s+({_NUMBER}(?:
 _GENERATED_NAME = re.compile(r".*_param_\d+")
 
 
-def decode(data: bytes) -> str:
-    """The text without its byte order mark, carriage returns and trailing NULs. UTF-16 needs no mark."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif len(data) >= 4 and data[0] and data[2] and not data[1] and not data[3]:
-        encoding = "utf-16-le"
-    elif len(data) >= 4 and data[1] and data[3] and not data[0] and not data[2]:
-        encoding = "utf-16-be"
-    else:
-        encoding, data = "utf-8", data.removeprefix(codecs.BOM_UTF8)
-    if encoding != "utf-8" and len(data) % 2 and not data[-1]:
-        data = data[:-1]
-    text = data.decode(encoding, errors="replace").rstrip("\0")
+def _plain(data: bytes) -> str:
+    """The text without carriage returns, and without the NULs that end an embedded copy."""
+    if len(data) % 2:
+        data = data.removesuffix(b"\0")
+    text = decode(data).rstrip("\0")
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def may_be_ptx(head: bytes) -> bool:
     """Whether a file that starts like this can be PTX, which has only comments before `.version`."""
-    text = decode(head)
+    text = _plain(head)
     leading = _LEADING_COMMENTS.match(text)
     rest = text[leading.end() if leading else 0 :]
     is_cut_short = bool(text.strip()) and (".version".startswith(rest) or rest == "/")
@@ -76,16 +67,16 @@ def may_be_ptx(head: bytes) -> bool:
 
 
 def clean_ptx(data: bytes) -> bytes:
-    return decode(data).encode()
+    return _plain(data).encode()
 
 
 def read_ptx(data: bytes, *, known_whole: bool = False) -> Image:
     """With `known_whole`, as after decompression to a stated size, the bodies are not looked at."""
     if known_whole and (outline := _outline(data)):
         with contextlib.suppress(FormatError):  # the full text gives the right line for the message
-            image = _read_text(decode(outline))
+            image = _read_text(_plain(outline))
             return Image("ptx", image.target, image.kernels, functools.partial(clean_ptx, data), image.version)
-    return _read_text(decode(data))
+    return _read_text(_plain(data))
 
 
 def _outline(data: bytes) -> bytes | None:

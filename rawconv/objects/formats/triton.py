@@ -1,5 +1,6 @@
 """The JSON that Triton saves beside a compiled kernel: its block, shared memory and trailing scratch pointers."""
 
+import json
 import math
 import os
 from dataclasses import replace
@@ -9,7 +10,7 @@ from rawconv.abi.signature import TRITON_SCRATCH, Signature, TritonLaunch
 from rawconv.abi.types import Pointer
 from rawconv.errors import FormatError
 from rawconv.objects.image import CodeObject, Image, Kernels
-from rawconv.text import printable, shortened
+from rawconv.text import decode, printable, shortened
 
 _MAX_JSON_BYTES = 1 << 20
 _SCRATCH_NAMES = ("global_scratch", "profile_scratch")
@@ -23,13 +24,11 @@ def with_triton_metadata(code_object: CodeObject, path: str) -> CodeObject:
         return code_object
     try:
         with open(json_path, "rb") as file:
-            text = file.read(_MAX_JSON_BYTES)
+            text = decode(file.read(_MAX_JSON_BYTES))
     except OSError as error:
         raise FormatError(f"cannot read {printable(json_path)}: {error.strerror}") from None
-    if b'"num_warps"' not in text:
+    if '"num_warps"' not in text:
         return code_object
-    import json
-
     try:
         metadata = json.loads(text)
         if not isinstance(metadata, dict) or not {"num_warps", "shared"} <= metadata.keys():

@@ -13,6 +13,7 @@ PROGRAM = re.compile(rf"""(?:^|[/\\"'])(?:{_EXAMPLE}|{_PROFILER})(?:\.exe)?["']?
 
 _LISTS = ("filter", "size", "stride", "dilation", "pad_left", "pad_right")
 _SETTINGS = 3  # verify, init and repeats
+_VERIFY = (0, 1, 2)  # no, against its host reference, against its GPU reference
 _DATA = {0: {}, 1: {"x": "integers", "w": "integers"}, 2: {"x": "reals", "w": "reals"}}
 _DEFAULT_SHAPE = (2, 128, 256, 192, 3, 3, 71, 71, 2, 2, 1, 1, 1, 1, 1, 1)
 _TYPES = ("fp16", "bf16", "int8", "fp32")
@@ -76,9 +77,9 @@ def _draft(where: str, program: str, numbers: list[int]) -> Draft:
     if len(numbers) < _SETTINGS and (numbers or not program):
         raise ProblemError("Composable Kernel's arguments start with three numbers: verify, init and repeats")
     verify, init, repeats = numbers[:_SETTINGS] or (1, 1, 1)
-    if verify not in (0, 1) or init not in _DATA or repeats < 0:
+    if verify not in _VERIFY or init not in _DATA or repeats < 0:
         raise ProblemError(
-            f"verify must be 0 or 1, init 0 to 2 and repeats at least 0; got {verify}, {init}, {repeats}"
+            f"verify must be 0 to 2, init 0 to 2 and repeats at least 0; got {verify}, {init}, {repeats}"
         )
 
     dims, *shape = numbers[_SETTINGS:] or _DEFAULT_SHAPE

@@ -13,6 +13,7 @@ from rawconv.problems.notations.entries import Draft
 _DELIMITERS = ",;\t|"
 _LATEST_HEADER = 20  # lines that are not blank
 _FEWEST_COLUMNS = 3
+_POSSIBLE_HEADER = re.compile(r"^(?!.*stats: ).*\w.*$", re.MULTILINE)  # MIOpenDriver prints its timings as `stats:`
 _SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|average|mean):?", re.IGNORECASE)
 
 
@@ -24,7 +25,7 @@ def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 def find_header(text: str) -> tuple[int, str] | None:
     """The header's offset in the text, and the delimiter."""
-    for _, line in zip(range(_LATEST_HEADER), re.finditer(r"(?m)^.*\w.*$", text), strict=False):
+    for _, line in zip(range(_LATEST_HEADER), _POSSIBLE_HEADER.finditer(text), strict=False):
         for delimiter in _DELIMITERS:
             names = {rows.column(title.strip().strip('"')) for title in line[0].split(delimiter)[:100]}
             if len(names - {None, *rows.REMARKS}) >= _FEWEST_COLUMNS:

@@ -10,6 +10,8 @@ from rawconv.problems import fields
 from rawconv.problems.notations import rows
 from rawconv.problems.notations.entries import Draft
 
+VERSION = 1
+
 _SPACE = re.compile(r"\s*")
 
 
@@ -40,6 +42,15 @@ def _values(text: str) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
+def _without_version(value: Any, where: str) -> Any:
+    if not isinstance(value, dict) or "version" not in value:
+        return value
+    if fields.quote(value["version"]).strip("'") not in (str(VERSION), str(float(VERSION))):
+        stated = fields.quote(value["version"])
+        raise ProblemError(f"{where}: the file states version {stated}, and this release reads version {VERSION}")
+    return {key: item for key, item in value.items() if key != "version"}
+
+
 def read(text: str, source: str) -> list[Draft]:
     try:
         values = list(_values(text))
@@ -48,7 +59,10 @@ def read(text: str, source: str) -> list[Draft]:
     except (ValueError, RecursionError) as error:
         raise ProblemError(f"{source}: not usable JSON: {error}") from None
     drafts = []
-    for line, value in values:
+    for line, stated in values:
+        value = _without_version(stated, f"{source}, line {line}")
+        if stated and value == {}:
+            continue
         wrapped = value.get("problems") if isinstance(value, dict) and len(value) == 1 else None
         for number, item in enumerate(wrapped if isinstance(wrapped, list) else [value], 1):
             where = f"{source}, line {line}" if wrapped is None else f"{source}, problem {number}"

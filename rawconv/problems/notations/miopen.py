@@ -1,60 +1,51 @@
 """MIOpenDriver command lines, alone or in a log."""
 
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from rawconv.errors import ProblemError
-from rawconv.problems import calls, fields
-from rawconv.problems.conv import layout_name
-from rawconv.problems.notations.entries import Draft, Unsupported
-from rawconv.problems.notations.rows import COMMAND_END, whole_number
-
-COMMANDS = {"conv": "fp32", "convfp16": "fp16", "convbfp16": "bf16", "convint8": "int8"}
-
-# Short flag, long flag and default. Triples run D, H, W.
-_FLAGS: tuple[tuple[str, str, int | str], ...] = (
-    *(("n", "batchsize", 100), ("c", "in_channels", 3), ("k", "out_channels", 32)),
-    *(("!", "in_d", 32), ("H", "in_h", 32), ("W", "in_w", 32)),
-    *(("@", "fil_d", 3), ("y", "fil_h", 3), ("x", "fil_w", 3)),
-    *(("$", "pad_d", 0), ("p", "pad_h", 0), ("q", "pad_w", 0)),
-    *(("#", "conv_stride_d", 1), ("u", "conv_stride_h", 1), ("v", "conv_stride_w", 1)),
-    *(("^", "dilation_d", 1), ("l", "dilation_h", 1), ("j", "dilation_w", 1)),
-    *(("%", "trans_output_pad_d", 0), ("Y", "trans_output_pad_h", 0), ("X", "trans_output_pad_w", 0)),
-    *(("g", "group_count", 1), ("_", "spatial_dim", 2), ("m", "mode", "conv"), ("z", "pad_mode", "default")),
-    *(("b", "bias", 0), ("F", "forw", 0), ("I", "in_layout", ""), ("f", "fil_layout", ""), ("O", "out_layout", "")),
-    *(("Z", "tensor_vect", 0), ("L", "vector_length", 1)),
-)
-_ONLY_DEFAULT = ("trans_output_pad_d", "trans_output_pad_h", "trans_output_pad_w", "tensor_vect", "vector_length")
-_HARMLESS = {
-    **{"t": "time", "V": "verify", "i": "iter", "w": "wall", "s": "search", "S": "solution"},
-    **{"P": "printconv", "o": "dump_output", "C": "verification_cache", "G": "gpualloc"},
-}
-_DEFAULTS = {long: default for _, long, default in _FLAGS}
-_LONG_NAMES = {short: long for short, long, _ in _FLAGS} | _HARMLESS
-LONG_FLAGS = frozenset(f"--{long}" for long in _LONG_NAMES.values())
+from rawconv.problems.base import Problem
+from rawconv.problems.notations import entries, miopen_command
+from rawconv.problems.notations.entries import Draft
+from rawconv.problems.notations.miopen_command import Command
+from rawconv.problems.notations.rows import COMMAND_END
 
 _COMMAND = re.compile(
-    r"""MIOpenDriver(?:\.exe)?["']?\s+["']?(conv\w*)|^\W*(conv(?:fp16|bfp16|int8)?)(?=\s+-|\s*$)""", re.I
+    r"""MIOpenDriver(?:\.exe)?["']?(?P<listed>,)?\s*["'\s](?P<name>(?:conv|CBAInfer)\w*)"""
+    r"|^\W*(?P<bare>(?:conv|CBAInfer)(?:fp16|bfp16|int8)?)(?=\s+-|\s*$)",
+    re.IGNORECASE,
 )
+_LOGGED = re.compile(r"Command \[\w+\]")  # what the library itself writes in front of a command
 _CONTINUED = re.compile(r"(?:\\|\s[\^`])\s*$")  # in sh, cmd and PowerShell
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _TYPOGRAPHY = str.maketrans("\u2013\u2212\u2014\u201c\u201d\u2018\u2019\"'`", "---       ")
-_FORWARD = 1
-_EVERY_DIRECTION = 7
 
 
 @dataclass
 class Log:
-    drafts: list[Draft] = field(default_factory=list)
-    unsupported: list[str] = field(default_factory=list)  # why each backward or transposed line was left
+    problems: Counter[Problem] = field(default_factory=Counter)
+    skipped: list[str] = field(default_factory=list)  # why each command that cannot run was left
     with_backward: int = 0  # lines that ask for the backward passes as well
+    partial_layouts: int = 0
     other_lines: int = 0
 
 
-def recognises(text: str) -> bool:
-    return "miopendriver" in text.lower() or any(_COMMAND.search(line) for _, line in _lines(text))
+@dataclass(frozen=True)
+class _Written:
+    """A command as it stands in the text."""
+
+    line: int
+    name: str
+    words: list[str]
+    is_logged: bool
+    is_glued: bool  # another command starts before it ends
+
+
+def command_lines(text: str) -> Iterator[str]:
+    return (line for _, line in _lines(text) if _COMMAND.search(line))
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
@@ -74,91 +65,68 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
         yield first, " ".join(parts)
 
 
-def read(text: str, source: str) -> Log:
+def _commands(number: int, line: str) -> Iterator[_Written]:
+    matches = [] if line.lstrip().startswith("//") else list(_COMMAND.finditer(line))
+    is_logged = _LOGGED.search(line) is not None
+    for found, following in zip(matches, [*matches[1:], None], strict=False):
+        rest = line[found.end() : following.start() if following else None].translate(_TYPOGRAPHY)
+        if found["listed"]:  # as Python prints a list of arguments
+            arguments, *after = re.split(r"[\])]", rest.replace(",", " "), maxsplit=1)
+        else:
+            arguments, *after = COMMAND_END.split(rest, maxsplit=1)
+        words = re.sub(r"(--\w+)=", r"\1 ", arguments.replace("\\", "").rstrip(" \t,.)]}")).split()
+        is_glued = following is not None and not after
+        yield _Written(number, found["name"] or found["bare"], words, is_logged, is_glued)
+
+
+def _is_cut_off(command: Command, earlier: list[Command], is_logged: bool, ends_text: bool) -> bool:
+    """Every flag has a default, so a command that lost its end would read as another problem."""
+    if is_logged and command.is_fused:
+        return command.lacks(["dilation_w"]) or (ends_text and bool(earlier))
+    if is_logged:
+        return not {"forw", "time"} & {*command.stated}
+    if not ends_text or not earlier:
+        return False
+    previous = earlier[-1].stated
+    is_start_of_previous = previous[: len(command.stated)] == command.stated and command.lacks(previous)
+    is_generated = len(earlier) > 1 and all(each.stated == previous for each in earlier)
+    return (is_start_of_previous and is_generated) or ("forw" in previous and command.lacks(["forw"]))
+
+
+def _whole_command(written: _Written, earlier: list[Command], ends_text: bool, is_alone: bool) -> Command:
+    if written.is_glued:
+        raise ProblemError("another command starts inside this one")
+    command = miopen_command.parse(written.name, written.words)
+    if _is_cut_off(command, earlier, written.is_logged, ends_text):
+        is_short = written.is_logged and not command.is_fused
+        hint = "MIOpen ends it with -F and -t" if is_short else "if it is whole, end it with a newline"
+        raise ProblemError(f"the command looks cut off: {hint}")
+    if not command.stated and not is_alone:
+        raise ProblemError(f"it names {command.name}, but has no flags")
+    return command
+
+
+def read(text: str, source: str, overrides: Mapping[str, Any]) -> Log:
     log = Log()
-    for number, line in _lines(text):
-        if (found := _COMMAND.search(line)) is None or line.lstrip().startswith("//"):
-            log.other_lines += 1
-            continue
-        where = f"{source}, line {number}"
+    by_line = [list(_commands(number, line)) for number, line in _lines(text)]
+    log.other_lines = by_line.count([])
+    found = [written for line in by_line for written in line]
+    unfinished = by_line[-1][-1] if by_line and by_line[-1] and text.rpartition("\n")[2].strip() else None
+    earlier: list[Command] = []
+    for written in found:
+        where = f"{source}, line {written.line}"
         try:
-            flags = _flags(line[found.end() :])
-            log.drafts.append(Draft(where, _fields((found[1] or found[2]).lower(), flags)))
-            log.with_backward += flags["forw"] != _FORWARD
-        except Unsupported as error:
-            log.unsupported.append(f"{where}: {error}")
+            command = _whole_command(written, earlier, written is unfinished, len(found) == 1)
+            earlier.append(command)
+            values = miopen_command.problem_fields(command, overrides.get("layout"))
         except ProblemError as error:
-            raise ProblemError(f"{where}: {error}") from None
+            log.skipped.append(f"{where}: {error}")
+            continue
+        try:
+            log.problems[entries.build(Draft(where, values), overrides)] += 1
+        except ProblemError as error:
+            log.skipped.append(str(error))
+            continue
+        log.with_backward += command.asks_for_backward
+        log.partial_layouts += "layout" not in overrides and command.has_partial_layout
     return log
-
-
-def _flags(arguments: str) -> dict[str, Any]:
-    command = COMMAND_END.split(arguments.translate(_TYPOGRAPHY), maxsplit=1)[0]
-    words = re.sub(r"(--\w+)=", r"\1 ", command.replace("\\", "").rstrip(" \t,.)]}")).split()
-    flags: dict[str, Any] = dict(_DEFAULTS)
-    for index in range(0, len(words), 2):
-        flag = words[index]
-        if not flag.startswith("-"):
-            raise ProblemError(f"expected a flag, found {fields.quote(flag)}")
-        name = flag[2:] if flag in LONG_FLAGS else _LONG_NAMES.get(flag[1:])
-        if name is None:
-            raise ProblemError(f"{fields.quote(flag)} is not a known MIOpenDriver flag, and might change the problem")
-        if index + 1 == len(words) or re.match(r"-[^0-9]", words[index + 1]):
-            raise ProblemError(f"{flag} has no value")
-        if name in _DEFAULTS:
-            value = words[index + 1]
-            flags[name] = value.lower() if isinstance(_DEFAULTS[name], str) else whole_number(flag, value)
-    return flags
-
-
-def _check_forward(flags: dict[str, Any]) -> None:
-    if fields.choice("--mode", flags["mode"], ("conv", "trans")) == "trans":
-        raise Unsupported("--mode trans asks for a transposed convolution, and only forward ones run")
-    direction = flags["forw"]
-    if not 0 <= direction <= _EVERY_DIRECTION:
-        raise ProblemError(f"--forw must be 0 to {_EVERY_DIRECTION}, got {direction}")
-    if direction and not direction & _FORWARD:
-        raise Unsupported(f"-F {direction} asks for a backward pass, and only forward convolutions run")
-    for name in _ONLY_DEFAULT:
-        if flags[name] != _DEFAULTS[name]:
-            raise ProblemError(f"--{name} {flags[name]} is not supported")
-
-
-def _layout(flags: dict[str, Any]) -> str:
-    layouts = {name: layout_name(flags[name] or "nchw") for name in ("in_layout", "fil_layout", "out_layout")}
-    if len(set(layouts.values())) > 1:
-        given = ", ".join(f"--{name} {layout.upper()}" for name, layout in layouts.items())
-        raise ProblemError(f"the layouts differ ({given}; each defaults to NCHW), but all three must be the same")
-    return layouts["in_layout"]
-
-
-def _fields(command: str, flags: dict[str, Any]) -> dict[str, Any]:
-    if command not in COMMANDS:
-        raise ProblemError(f"{fields.quote(command)} is not supported; these are: {', '.join(COMMANDS)}")
-    _check_forward(flags)
-    dims = flags["spatial_dim"]
-    if dims not in (2, 3):
-        raise ProblemError(f"--spatial_dim must be 2 or 3, got {dims}")
-
-    def along(prefix: str, least: int = 1) -> tuple[int, ...]:
-        return tuple(fields.integer(f"--{prefix}_{axis}", flags[f"{prefix}_{axis}"], least) for axis in "dhw"[-dims:])
-
-    size, taps, stride, dilation, padding = (
-        along("in"),
-        along("fil"),
-        along("conv_stride"),
-        along("dilation"),
-        along("pad", 0),
-    )
-    pad_mode = fields.choice("--pad_mode", flags["pad_mode"], ("default", "same", "valid"))
-    if pad_mode != "default" and max(dilation) > 1 and max(taps) > 1:
-        raise ProblemError(f"--pad_mode {pad_mode} with a dilation is ambiguous; give the padding with -p and -q")
-    if pad_mode != "default":
-        # The driver pads both sides alike, so it drops an odd element.
-        padding = calls.same_padding(size, taps, stride, dilation)[0] if pad_mode == "same" else (0,) * dims
-    return {
-        **{"n": flags["batchsize"], "c": flags["in_channels"], "k": flags["out_channels"]},
-        **{"size": size, "filter": taps, "stride": stride, "dilation": dilation, "padding": padding},
-        **{"groups": flags["group_count"], "bias": flags["bias"] != 0},
-        **{"dtype": COMMANDS[command], "layout": _layout(flags)},
-    }

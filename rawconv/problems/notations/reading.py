@@ -1,6 +1,5 @@
 """Problems from a suite's name, a file or pasted text, whatever the notation."""
 
-import codecs
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -9,9 +8,9 @@ from typing import Any, BinaryIO
 
 from rawconv.errors import ProblemError
 from rawconv.problems import fields, suites
-from rawconv.problems.base import Problem
 from rawconv.problems.notations import composable_kernel, csv_list, entries, json_list, miopen
 from rawconv.problems.notations.entries import Draft, Entry
+from rawconv.text import decode
 
 _LARGEST_FILE = 256 << 20
 _MOST_NAMED_LINES = 5
@@ -31,23 +30,6 @@ class Reading:
     notes: list[str] = field(default_factory=list)  # on whatever was merged or left out
 
 
-def decode(data: bytes) -> str:
-    """Text as editors, spreadsheets and PowerShell save it, with plain newlines."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif len(data) > 1 and data[:4].count(0) == 2:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", "replace").removeprefix(codecs.BOM_UTF8.decode("cp1252"))
-    return _plain(text)
-
-
 def _plain(text: str) -> str:
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     return text.replace("\ufeff", "").replace("\u200b", "").replace("\N{NO-BREAK SPACE}", " ")
@@ -57,7 +39,7 @@ def _contents(file: BinaryIO, name: str) -> str:
     data = file.read(_LARGEST_FILE + 1)
     if len(data) > _LARGEST_FILE:
         raise ProblemError(f"{name} is over {_LARGEST_FILE >> 20} MiB. Keep only its MIOpenDriver lines, with grep.")
-    return decode(data)
+    return _plain(decode(data))
 
 
 def _text(source: str) -> tuple[str, str]:
@@ -85,25 +67,24 @@ def _unrecognised(source: str, name: str) -> ProblemError:
 
 
 def _from_log(text: str, name: str, overrides: Mapping[str, Any], notes: list[str]) -> list[Entry]:
-    log = miopen.read(text, name)
-    left = log.unsupported[:_MOST_NAMED_LINES]
-    if len(log.unsupported) > len(left):
-        left.append(f"{name}: {len(log.unsupported) - len(left)} more backward or transposed lines")
-    if left and not log.drafts:
+    log = miopen.read(text, name, overrides)
+    left = log.skipped[:_MOST_NAMED_LINES]
+    if len(log.skipped) > len(left):
+        left.append(f"{name}: {len(log.skipped) - len(left)} more line(s) that cannot run")
+    if left and not log.problems:
         raise ProblemError("\n".join(left))
-    merged: dict[Problem, Entry] = {}
-    for entry in _entries(log.drafts, overrides):
-        if (first := merged.setdefault(entry.problem, entry)) is not entry:
-            first.count += 1
+    merged = [Entry(problem.label, problem, count) for problem, count in log.problems.items()]
     notes += [f"skipped {reason}" for reason in left]
+    if log.partial_layouts:
+        notes.append(f"{name}: {log.partial_layouts} line(s) give only some tensors a layout; all three take it")
     if log.with_backward:
         notes.append(f"{name}: {log.with_backward} line(s) ask for the backward passes too; only the forward one runs")
-    if len(log.drafts) > len(merged) or log.other_lines:
-        repeats = len(log.drafts) - len(merged)
+    repeats = log.problems.total() - len(merged)
+    if repeats or log.other_lines:
         notes.append(
             f"{name}: {len(merged)} problem(s); {repeats} repeat(s) merged, {log.other_lines} other line(s) skipped"
         )
-    return list(merged.values())
+    return merged
 
 
 def _entries(drafts: Sequence[Draft], overrides: Mapping[str, Any]) -> list[Entry]:
@@ -114,14 +95,26 @@ def _entries(drafts: Sequence[Draft], overrides: Mapping[str, Any]) -> list[Entr
     return found
 
 
+def _is_log(text: str, header: tuple[int, str] | None) -> bool:
+    """A log may hold lines that look like JSON or a CSV header, and a list of problems may quote commands."""
+    commands = miopen.command_lines(text)
+    if json_list.recognises(text):
+        return any('"' not in line for line in commands)
+    if header is not None:
+        offset, delimiter = header
+        return any(delimiter not in line or text.startswith(line, offset) for line in commands)
+    return any(commands) or "miopendriver" in text.lower()
+
+
 def _from_source(source: str, overrides: Mapping[str, Any], notes: list[str]) -> list[Entry]:
     text, name = _text(source)
-    if json_list.recognises(text):
-        found = _entries(json_list.read(text, name), overrides)
-    elif (header := csv_list.find_header(text)) is not None:
-        found = _entries(csv_list.read(text, name, *header, notes), overrides)
-    elif miopen.recognises(text):
+    header = csv_list.find_header(text)
+    if _is_log(text, header):
         found = _from_log(text, name, overrides, notes)
+    elif json_list.recognises(text):
+        found = _entries(json_list.read(text, name), overrides)
+    elif header is not None:
+        found = _entries(csv_list.read(text, name, *header, notes), overrides)
     elif composable_kernel.recognises(text):
         found = _entries(composable_kernel.read(text, name), overrides)
     elif name.lower().endswith(".json") or text.lstrip().startswith(("{", "[")):

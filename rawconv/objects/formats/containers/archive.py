@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from rawconv.errors import FormatError
 from rawconv.objects.formats.binary import align_up, take, unpack
 from rawconv.objects.formats.containers.part import Part
-from rawconv.text import shortened
+from rawconv.text import from_c, shortened
 
 MAGIC = b"!<arch>\n"
 
@@ -31,6 +31,6 @@ def archive_parts(data: memoryview) -> Iterator[Part]:
         elif name not in _SYMBOL_TABLES:
             if name.startswith(b"/") and name[1:].isdigit():
                 name = long_names[int(name[1:]) :][:_SHOWN_NAME_BYTES].partition(b"\n")[0]
-            place = f"archive member {shortened(name.rstrip(b'/').decode(errors='replace'))} at offset {position:#x}"
+            place = f"archive member {shortened(from_c(name.rstrip(b'/')))} at offset {position:#x}"
             yield Part(place, functools.partial(take, data, start, size, "its data"), optional=True)
         position = align_up(start + size, 2)

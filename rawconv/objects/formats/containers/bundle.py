@@ -9,7 +9,7 @@ from rawconv.objects.formats.binary import check_span, take, unpack
 from rawconv.objects.formats.containers.compression import Method, check_stated_size, decompress, stream_length
 from rawconv.objects.formats.containers.part import Part
 from rawconv.objects.limits import MAX_NAME_BYTES, MAX_UNPACKED_BYTES
-from rawconv.text import shortened
+from rawconv.text import from_c, shortened
 
 MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
 COMPRESSED_MAGIC = b"CCOB"
@@ -37,7 +37,7 @@ def _entries(data: memoryview) -> Iterator[tuple[str, int, int]]:
         offset, size, name_size = unpack(_ENTRY, data, position, what)
         name = take(data, position + _ENTRY.size, name_size, what)[:MAX_NAME_BYTES]
         position += _ENTRY.size + name_size
-        yield bytes(name).decode(errors="replace"), offset, size
+        yield from_c(bytes(name)), offset, size
 
 
 def bundle_length(data: memoryview) -> int:
