@@ -13,10 +13,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import rawconv as rc
 from rawconv.storage import write_atomically
-from tests.cpu import recordings
-from tests.cpu.instruction_cases import FAMILIES
-from tests.cpu.instruction_runner import run_cases
-from tests.cpu.kernel_cases import run_kernels
+from tests.cpu.ptx import recordings
+from tests.cpu.ptx.instructions.cases import FAMILIES
+from tests.cpu.ptx.instructions.runner import run_cases
+from tests.cpu.ptx.kernel_cases import run_kernels
 
 
 def main() -> None:

@@ -5,8 +5,8 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from tests.cpu.instruction_cases import forms
-from tests.cpu.instruction_runner import launch, module_text
+from tests.cpu.ptx.instructions.cases import forms
+from tests.cpu.ptx.instructions.runner import launch, module_text
 
 
 def nearest(exact, dtype):

@@ -10,11 +10,11 @@ import numpy as np
 from rawconv.abi.signature import Signature
 from rawconv.cpu.machine.faults import Fault
 from rawconv.cpu.machine.memory import Memory
+from rawconv.cpu.machine.report import describe_fault, describe_instruction
 from rawconv.cpu.machine.values import WARP
 from rawconv.cpu.ptx.batch import Batch
 from rawconv.cpu.ptx.floats import arithmetic_state
 from rawconv.cpu.ptx.linker import LinkedKernel
-from rawconv.cpu.ptx.report import describe_fault, describe_instruction
 from rawconv.cpu.ptx.scheduling.scheduler import Scheduler
 from rawconv.cpu.ptx.syntax import align_up
 from rawconv.drivers.backend import LaunchConfig

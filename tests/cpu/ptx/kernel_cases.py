@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 import rawconv as rc
-from tests.cpu.edge_values import random_bits
+from tests.cpu.ptx.edge_values import random_bits
 
 FOLDER = Path(__file__).parent / "kernels"
 # Without it, ptxas may fuse a multiplication and an addition that the PTX leaves apart.

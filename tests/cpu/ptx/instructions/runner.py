@@ -3,7 +3,7 @@
 import numpy as np
 
 import rawconv as rc
-from tests.cpu.edge_values import columns
+from tests.cpu.ptx.edge_values import columns
 
 BLOCK = 32
 PROTOTYPE = "const void* inputs, void* outputs, void* scratch, unsigned rows"

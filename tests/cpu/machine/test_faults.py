@@ -9,7 +9,7 @@ import pytest
 
 import rawconv as rc
 
-SOURCE = Path(__file__).parent / "kernels" / "faulty.cu"
+SOURCE = Path(__file__).parent / "faulty.cu"
 COPY = "const float* from, float* to, long long read_shift, long long write_shift"
 
 

@@ -11,7 +11,7 @@ import rawconv as rc
 from rawconv.cpu.machine.heap import Heap
 from rawconv.cpu.ptx.linker import LinkedKernel, Module
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def kernel_with(line):
@@ -79,7 +79,7 @@ def test_a_cubin_is_refused(cpu):
 
 
 def test_every_shipped_kernel_for_sm_80_loads(cpu):
-    shipped = [path for path in sorted((ROOT / "ptx").glob("*.ptx")) if ".target sm_80" in path.read_text()]
+    shipped = [path for path in sorted((ROOT / "ptx").rglob("*.ptx")) if ".target sm_80" in path.read_text()]
     assert shipped
     for path in shipped:
         assert cpu.load(path).kernel().signature.params

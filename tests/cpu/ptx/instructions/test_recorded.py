@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from rawconv.cpu.ptx.instructions.families import names
-from tests.cpu import recordings
-from tests.cpu.edge_values import columns
-from tests.cpu.instruction_cases import FAMILIES
-from tests.cpu.instruction_runner import BLOCK, by_inputs, describe_mismatch, launch, module_text, run_cases
+from tests.cpu.ptx import recordings
+from tests.cpu.ptx.edge_values import columns
+from tests.cpu.ptx.instructions.cases import FAMILIES
+from tests.cpu.ptx.instructions.runner import BLOCK, by_inputs, describe_mismatch, launch, module_text, run_cases
 
-# These give no value to record. test_control_flow.py, test_checker.py and the whole kernels run them.
+# These give no value to record. test_control_flow.py, test_faults.py and the whole kernels run them.
 WITHOUT_A_VALUE = {"bra", "brx", "call", "exit", "trap", "brkpt", "griddepcontrol", "discard"}
 IN_WHOLE_KERNELS = {"wmma"}  # the layout of its registers is left open
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.cpu import recordings
-from tests.cpu.kernel_cases import ALL, OPTIONS, run_kernel
+from tests.cpu.ptx import recordings
+from tests.cpu.ptx.kernel_cases import ALL, OPTIONS, run_kernel
 
 CUDA = [(source, kernel) for source, kernel in ALL if source != "triton"]
 
