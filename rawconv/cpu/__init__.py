@@ -1,1 +1,1 @@
-"""A back end that executes PTX on the host."""
+"""A back end that executes kernels on the host."""

@@ -2,7 +2,7 @@
 
 import math
 
-from rawconv.cpu.ptx.syntax import align_up
+from rawconv.objects.formats.binary import align_up
 from rawconv.problems.base import Problem
 from rawconv.problems.conv import ConvProblem
 from rawconv.problems.shift import ShiftProblem
@@ -10,7 +10,7 @@ from rawconv.problems.shift import ShiftProblem
 # Fitted to the prebuilt kernels. `tools/bench_cpu.py --estimates` shows how well.
 _STEP_SECONDS = 3e-4  # a step of a sum, which no number of threads shortens
 _TILE_PIXELS = 128  # a block costs the same however few of them it has
-_PIXEL_SECONDS = 1e-7  # fetching a group's pixel for one step
+_PIXEL_SECONDS = 2e-7  # fetching a group's pixel for one step
 _PRODUCT_SECONDS = 6e-9
 _TENSOR_PRODUCT_SECONDS = 2e-9
 _BYTE_SECONDS = 5e-8

@@ -1,20 +1,40 @@
-"""The estimate behind the refusal of large problems, against times from `tools/bench_cpu.py --estimates`."""
+"""The estimate behind the refusal of large problems, against the work that the emulator really does for them."""
 
 import pytest
 
 import rawconv as rc
+from rawconv.cpu.ptx.scheduling.scheduler import Scheduler
 from rawconv.cpu.speed import emulation_seconds
 
+# What docs/cpu.md gives for an instruction, and for each thread that runs it.
+INSTRUCTION_SECONDS = 3e-6
+THREAD_SECONDS = 1 / 125e6
+PROBLEMS = [
+    rc.ConvProblem(1, 256, 1, (3, 3), (3, 3)),
+    rc.ConvProblem(1, 1, 1, (64, 64), (15, 15)),
+    rc.ConvProblem(1, 64, 64, (7, 7), (7, 7), groups=64),
+    rc.ConvProblem(1, 64, 64, (30, 30), (3, 3)),
+    rc.GemmProblem(m=1, n=1, k=1024, dtype="fp32"),
+]
 
-@pytest.mark.parametrize(
-    ("problem", "measured"),
-    [
-        (rc.ConvProblem(1, 4096, 1, (3, 3), (3, 3)), 4.9),
-        (rc.ConvProblem(1, 1, 1, (256, 256), (15, 15)), 1.7),
-        (rc.ConvProblem(1, 512, 512, (7, 7), (7, 7), groups=512), 1.15),
-        (rc.ConvProblem(2, 128, 128, (30, 30), (3, 3)), 0.4),
-        (rc.GemmProblem(m=1, n=1, k=8192, dtype="fp32"), 1.45),
-    ],
-)
-def test_few_outputs_and_long_sums_are_not_underrated(problem, measured):
-    assert measured / 4 < emulation_seconds(problem) < measured * 4
+
+@pytest.fixture
+def executed(monkeypatch):
+    """The instructions and the threads of each basic block that runs."""
+    counts, run_block = [], Scheduler.run_block
+
+    def counting(scheduler, group):
+        instructions = sum(len(step.run or [step]) for step in group.block.node.code)
+        counts.append((instructions, group.batch.blocks * group.batch.threads))
+        run_block(scheduler, group)
+
+    monkeypatch.setattr(Scheduler, "run_block", counting)
+    return counts
+
+
+@pytest.mark.parametrize("problem", PROBLEMS, ids=lambda problem: problem.label)
+def test_the_estimate_follows_the_instructions_that_run(cpu, executed, problem):
+    x, w = cpu.zeros(problem.x_shape, problem.dtype), cpu.zeros(problem.w_shape, problem.dtype)
+    rc.plan(problem, cpu)(x, w, cpu.empty(problem.y_shape, problem.out_dtype))
+    counted = sum(count * (INSTRUCTION_SECONDS + threads * THREAD_SECONDS) for count, threads in executed)
+    assert counted / 5 < emulation_seconds(problem) < counted * 5

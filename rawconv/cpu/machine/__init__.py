@@ -1,1 +1,1 @@
-"""What the emulators share: memory, faults and races."""
+"""What the emulators share: memory, streams, the batches of a grid, faults and races."""

@@ -11,8 +11,8 @@ import numpy as np
 
 from rawconv import host_memory
 from rawconv.cpu.machine.values import CELLS, U8, Value
-from rawconv.cpu.ptx.syntax import align_up
 from rawconv.errors import DeviceError, OutOfMemoryError
+from rawconv.objects.formats.binary import align_up
 
 LARGEST_ACCESS = max(CELLS)
 

@@ -8,7 +8,7 @@ from rawconv.cpu.machine.faults import Fault
 from rawconv.cpu.machine.heap import LARGEST_ACCESS, Allocation, Heap, Region
 from rawconv.cpu.machine.races import RaceDetector, Touch, chunks_between
 from rawconv.cpu.machine.values import S64, U8, U64, Mask, Shape, Value, any_set, both, first_set, spread, value_at
-from rawconv.cpu.ptx.syntax import align_up
+from rawconv.objects.formats.binary import align_up
 
 # Where the spaces appear among generic addresses: above any that the host hands out. Global and constant addresses
 # are generic ones already.
@@ -28,7 +28,7 @@ class Access(NamedTuple):
     offset: int
     size: int
     verb: str  # "read", "write" or "atomic update"
-    line: int
+    site: int  # the instruction
     synchronizing: bool = False  # volatile, or with a memory order: exempt from the race check
 
 
@@ -49,7 +49,7 @@ class Piece(NamedTuple):
         return self.cell + region.owners * (region.data.shape[1] // size)
 
     def touch(self, access: Access) -> Touch:
-        return Touch(self.cell, access.size, self.mask, chunks_between(self.low, self.end), access.line)
+        return Touch(self.cell, access.size, self.mask, chunks_between(self.low, self.end), access.site)
 
 
 class _Span:
@@ -74,7 +74,16 @@ class _Span:
 
 
 class Memory:
-    def __init__(self, heap: Heap, shape: Shape, sizes: dict[str, int], arguments: bytes, check_races: bool) -> None:
+    def __init__(
+        self,
+        heap: Heap,
+        shape: Shape,
+        sizes: dict[str, int],
+        arguments: bytes,
+        check_races: bool,
+        warp: int,
+        lockstep: bool,
+    ) -> None:
         self.heap = heap
         self.shape = shape
         self.sizes = {**sizes, "param": len(arguments)}
@@ -82,7 +91,23 @@ class Memory:
         self._regions: dict[str, Region] = {}
         self._spans: dict[int, _Span] = {}
         shared_bytes = align_up(sizes["shared"], LARGEST_ACCESS)
-        self.races = RaceDetector(shape, shared_bytes) if check_races and shared_bytes else None
+        self.races = RaceDetector(shape, shared_bytes, warp, lockstep) if check_races and shared_bytes else None
+
+    def barrier(self, waited: Value = None, arrived: Value = None) -> None:
+        """The warps that waited are now behind those that arrived: (blocks or 1, warps) each. By default, all."""
+        if self.races and waited is None:
+            self.races.synchronize_all()
+        elif self.races:
+            self.races.synchronize(waited, waited if arrived is None else arrived)
+
+    def fence(self, mask: Mask) -> None:
+        """These threads' next atomic or synchronizing write hands over all that they have done."""
+        if self.races:
+            self.races.publish(mask)
+
+    def report(self, fault: Fault) -> None:
+        """A mistake after which the kernel could go on."""
+        raise fault
 
     def load(self, access: Access, base: Value, mask: Mask) -> Value:
         """One cell for each thread."""

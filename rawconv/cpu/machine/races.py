@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from rawconv.cpu.machine.faults import Fault
-from rawconv.cpu.machine.values import S64, WARP, Mask, Shape, Value, any_set, by_warp, common_shape, first_set, spread
+from rawconv.cpu.machine.values import S64, Mask, Shape, Value, any_set, by_warp, common_shape, first_set, spread
 
-# A stamp, from its low bits: the thread, the PTX line, the time.
+# A stamp, from its low bits: the thread, the site, the time.
 _THREAD_MASK = (1 << 10) - 1
-_LINE_SHIFT = 10
-_LINE_MASK = (1 << 22) - 1
+_SITE_SHIFT = 10
+_SITE_MASK = (1 << 22) - 1
 _TIME_SHIFT = 32
 _IN_FLIGHT = (1 << 31) - 1  # the time of an asynchronous copy that has not been waited for
 
@@ -39,7 +39,7 @@ class Touch(NamedTuple):
     size: int
     mask: Mask
     chunks: int  # a bit for each chunk from its lowest address to its highest
-    line: int
+    site: int
 
 
 class _Threads(NamedTuple):
@@ -55,14 +55,15 @@ def chunks_between(low: int, end: int) -> int:
 
 
 class RaceDetector:
-    def __init__(self, shape: Shape, shared_bytes: int) -> None:
+    def __init__(self, shape: Shape, shared_bytes: int, warp: int, lockstep: bool) -> None:
+        self._warp, self._lockstep = warp, lockstep
         self._blocks, self._threads = shape
         self._bytes = shared_bytes
         self._grain = _CHUNK  # bytes a stamp: the smallest access so far
         self._stamps = np.zeros((_TABLES, 1, shared_bytes // self._grain), S64)
         self._time = 1
         self._floor = 1  # everything earlier lies behind a barrier of all threads
-        warps = self._threads // WARP
+        warps = self._threads // warp
         self._seen = np.zeros((1, warps, warps), S64)  # [block, a, b]: warp a is behind b's accesses before this time
         self._listed_reads: list[tuple[Touch, int]] = []
         self._written = self._listed = self._stamped = self._updated = 0  # coarse ranges since the floor
@@ -133,7 +134,7 @@ class RaceDetector:
         self._seen = np.where(warps[:, None, :], self._time, self._seen)
 
     def _warps(self, mask: Mask) -> Value:
-        return by_warp(np.True_ if mask is None else mask, self._threads).any(axis=2)
+        return by_warp(np.True_ if mask is None else mask, self._threads, self._warp).any(axis=2)
 
     def _advance(self, *warp_sets: Value) -> None:
         self._time += 1
@@ -172,7 +173,7 @@ class RaceDetector:
         return _Threads(block, active - block * self._threads, cell + block * (self._bytes // touch.size))
 
     def _stamp(self, touch: Touch, threads: _Threads, time: int) -> Value:
-        return threads.thread + (time << _TIME_SHIFT | (touch.line & _LINE_MASK) << _LINE_SHIFT)
+        return threads.thread + (time << _TIME_SHIFT | (touch.site & _SITE_MASK) << _SITE_SHIFT)
 
     def _stamp_reads(self, chunks: int) -> None:
         """Move the listed reads that lie near `chunks` into the tables."""
@@ -213,7 +214,10 @@ class RaceDetector:
         suspect = recent & ((other != threads.thread[:, None]) | (time == _IN_FLIGHT))
         if not any_set(suspect):
             return suspect
-        return suspect & (self._seen[threads.block[:, None], threads.thread[:, None] // WARP, other // WARP] <= time)
+        mine, theirs = threads.thread[:, None] // self._warp, other // self._warp
+        if self._lockstep:
+            suspect &= mine != theirs
+        return suspect & (self._seen[threads.block[:, None], mine, theirs] <= time)
 
     def _check(self, touch: Touch, threads: _Threads, does: str, tables: tuple[int, ...], chunks: int) -> None:
         for table in tables if touch.chunks & chunks else ():
@@ -252,5 +256,5 @@ class RaceDetector:
             fault = Fault(what + "an asynchronous copy may still be writing", where, advice=advice)
         else:
             fault = Fault(what + f"another thread {did} with no barrier in between", where, advice=_ADVICE)
-        fault.other = stamp & _THREAD_MASK, stamp >> _LINE_SHIFT & _LINE_MASK
+        fault.other = stamp & _THREAD_MASK, stamp >> _SITE_SHIFT & _SITE_MASK
         return fault

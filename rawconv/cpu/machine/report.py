@@ -1,41 +1,30 @@
 """Say where a kernel failed, in the user's terms: source line, block, thread and argument."""
 
 from rawconv.abi.signature import Dim3, Signature
+from rawconv.cpu.machine.blocks import Blocks, coordinate
 from rawconv.cpu.machine.faults import Fault
 from rawconv.cpu.machine.heap import Allocation, Heap
-from rawconv.cpu.ptx.batch import Batch
-from rawconv.cpu.ptx.special import coordinate
-from rawconv.cpu.ptx.syntax import Instruction, Unit
 from rawconv.text import printable
 
 _POINTER_SIZE = 8
 _LOWEST_ADDRESS = 1 << 20  # anything below is a null pointer plus an offset
 
 
-def describe_fault(fault: Fault, unit: Unit, signature: Signature, batch: Batch) -> str:
+def describe_fault(fault: Fault, blocks: Blocks) -> str:
     block, thread = fault.where
-    config = batch.config
-    lines = [f"{signature.short_name}: {fault.what}"]
+    grid, config = blocks.grid, blocks.grid.config
+    lines = [f"{grid.signature.short_name}: {fault.what}"]
     if fault.address is not None:
-        lines.append(_describe_address(fault.address, batch.memory.heap, signature, batch.arguments))
-    lines.append(f"in block {_index(batch.first_block + block, config.grid)}, thread {_index(thread, config.block)}")
-    if fault.instruction:
-        lines.append(f"at {describe_instruction(fault.instruction, unit)}")
+        lines.append(_describe_address(fault.address, grid.heap, grid.signature, grid.arguments))
+    lines.append(f"in block {_index(int(blocks.numbers[block]), config.grid)}, thread {_index(thread, config.block)}")
+    if fault.site is not None:
+        lines.append(f"at {grid.describe(fault.site)}")
     if fault.other:
-        other_thread, line = fault.other
-        code = (instruction for function in unit.functions.values() for instruction in function.body or ())
-        other = next((describe_instruction(step, unit) for step in code if step.line == line), f"PTX line {line}")
-        lines.append(f"against thread {_index(other_thread, config.block)} at {other}")
+        other_thread, site = fault.other
+        lines.append(f"against thread {_index(other_thread, config.block)} at {grid.describe(site)}")
     if fault.advice:
         lines.append(fault.advice)
     return "\n  ".join(printable(line) for line in lines)
-
-
-def describe_instruction(instruction: Instruction, unit: Unit) -> str:
-    source = ""
-    if instruction.source and instruction.source[0] in unit.files:
-        source = f" ({unit.files[instruction.source[0]]}:{instruction.source[1]})"
-    return printable(f"PTX line {instruction.line}{source}: {instruction}")
 
 
 def _index(linear: int, extents: Dim3) -> str:

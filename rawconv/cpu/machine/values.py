@@ -27,14 +27,6 @@ SIGNED: dict[int, DType] = {1: S8, 2: S16, 4: S32, 8: S64}
 # One element for each size of memory access. complex128 is only ever copied; NumPy has no 16-byte integer.
 CELLS: dict[int, DType] = {**UNSIGNED, 16: np.dtype(np.complex128)}
 
-# The narrow float types are held as their bits.
-TYPES: dict[str, DType] = {
-    "pred": PRED,
-    **{f"{kind}{8 * size}": dtype for size, dtype in UNSIGNED.items() for kind in "bu"},
-    **{f"s{8 * size}": dtype for size, dtype in SIGNED.items()},
-    **{"f16": U16, "bf16": U16, "f16x2": U32, "bf16x2": U32, "tf32": U32, "f32": F32, "f64": F64},
-}
-
 _LANE_BITS = np.uint32(1) << np.arange(WARP, dtype=U32)
 
 
@@ -83,10 +75,10 @@ def common_shape(threads: int, *values: Value) -> Shape:
     return max((value.shape[0] for value in values if value is not None and value.ndim), default=1), threads
 
 
-def by_warp(value: Value, threads: int) -> Value:
-    """The value with shape (blocks or 1, warps, 32)."""
+def by_warp(value: Value, threads: int, warp: int = WARP) -> Value:
+    """The value with shape (blocks or 1, warps, lanes)."""
     shape = common_shape(threads, value)
-    return spread(value, shape).reshape(shape[0], -1, WARP)
+    return spread(value, shape).reshape(shape[0], -1, warp)
 
 
 def for_each_lane(per_warp: Value) -> Value:

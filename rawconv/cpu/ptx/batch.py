@@ -3,32 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from rawconv.cpu.machine.memory import Memory
+from rawconv.cpu.machine.blocks import Blocks
 from rawconv.cpu.machine.races import Touch
 from rawconv.cpu.machine.values import Mask, Value
-from rawconv.drivers.backend import LaunchConfig
 
 Registers = list[Value]
 
 
-@dataclass
 class Batch:
-    config: LaunchConfig
-    arguments: bytes
-    memory: Memory
-    first_block: int
-    blocks: int
-    threads: int  # a block's, rounded up to whole warps
-    alive: Mask  # the threads that exist and have not exited
-    grid_workspace: int = 0  # where a cooperative launch keeps its grid barrier
-    commits: Value = field(default_factory=lambda: np.int64(0))  # groups of asynchronous copies that each thread closed
-    copies: list[tuple[Touch, Value]] = field(default_factory=list)  # those in flight, and the group of each
-    fragments: dict[tuple[Any, ...], Any] = field(default_factory=dict)  # matrices lately unpacked for mma
+    def __init__(self, blocks: Blocks, grid_workspace: int) -> None:
+        self.place = blocks  # in the grid
+        self.config = blocks.grid.config
+        self.arguments = blocks.grid.arguments
+        self.memory = blocks.memory
+        self.blocks, self.threads = blocks.memory.shape
+        self.alive = blocks.alive  # the threads that exist and have not exited
+        self.grid_workspace = grid_workspace  # where a cooperative launch keeps its grid barrier
+        self.commits: Value = np.int64(0)  # the cp.async-groups that each thread has committed
+        self.copies: list[tuple[Touch, Value]] = []  # those in flight, and the group of each
+        self.fragments: dict[tuple[Any, ...], Any] = {}  # matrices lately unpacked for mma
 
 
 class Threads:

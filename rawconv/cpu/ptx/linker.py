@@ -6,17 +6,18 @@ import re
 import threading
 
 from rawconv.cpu.machine.heap import Allocation, Heap
-from rawconv.cpu.machine.values import TYPES
 from rawconv.cpu.ptx.instructions.control import Call
 from rawconv.cpu.ptx.instructions.families import look_up
 from rawconv.cpu.ptx.parser import parse
 from rawconv.cpu.ptx.site import encode_immediate
 from rawconv.cpu.ptx.special import RESERVED_REGISTERS, RESERVED_SHARED
-from rawconv.cpu.ptx.syntax import Address, Immediate, Name, Unit, Unsupported, Variable, align_up
+from rawconv.cpu.ptx.syntax import Address, Immediate, Name, Unit, Unsupported, Variable
 from rawconv.cpu.ptx.system_calls import SYSTEM_CALLS
 from rawconv.cpu.ptx.translation.decode import refusal
 from rawconv.cpu.ptx.translation.program import Program
+from rawconv.cpu.ptx.types import TYPES
 from rawconv.errors import LoadError
+from rawconv.objects.formats.binary import align_up
 
 _FUNCTION_WINDOW = 0x74 << 56  # a function's address is only a name for it
 _FUNCTION_STRIDE = 16

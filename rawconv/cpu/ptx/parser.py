@@ -3,7 +3,6 @@
 import math
 import re
 
-from rawconv.cpu.machine.values import TYPES
 from rawconv.cpu.ptx.syntax import (
     Function,
     Instruction,
@@ -16,6 +15,7 @@ from rawconv.cpu.ptx.syntax import (
     Variable,
     parse_integer,
 )
+from rawconv.cpu.ptx.types import TYPES
 from rawconv.errors import LoadError
 
 _COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
@@ -79,7 +79,9 @@ class _Parser:
             counted, position = match.start(kind), match.end()
             if kind == "instruction" and self.function:
                 opcode, operands, guard = match.group("opcode", "operands", "guard")
-                self.body.append(Instruction(opcode, operands, guard, self.scope, self.line, self.source))
+                every = self.unit.instructions
+                every.append(Instruction(opcode, operands, guard, self.scope, self.line, self.source, len(every)))
+                self.body.append(every[-1])
             elif kind != "end":
                 self._statement(kind, match[kind])
             elif self.function:

@@ -1,12 +1,11 @@
 """The special registers: %tid, %ctaid, %laneid and the rest."""
 
-import math
 import time
 from collections.abc import Callable
 
 import numpy as np
 
-from rawconv.abi.signature import Dim3
+from rawconv.cpu.machine.blocks import coordinate
 from rawconv.cpu.machine.values import U32, WARP, Value, lane_bits
 from rawconv.cpu.ptx.batch import Batch
 
@@ -21,18 +20,8 @@ RESERVED_REGISTERS = {f"%reserved_smem_offset_{name}": offset for name, offset i
 Reader = Callable[[Batch], Value]
 
 
-def coordinate(index: Value, extents: Dim3, axis: int) -> Value:
-    return index // math.prod(extents[:axis]) % extents[axis]
-
-
 def _thread(batch: Batch) -> Value:
     return np.arange(batch.threads, dtype=U32)[None]
-
-
-def _block(batch: Batch) -> Value:
-    if batch.blocks == 1:
-        return np.uint64(batch.first_block)
-    return np.arange(batch.first_block, batch.first_block + batch.blocks, dtype=np.uint64)[:, None]
 
 
 def _constant(value: int) -> Reader:
@@ -44,14 +33,10 @@ def _axis(axis: int, name: str) -> dict[str, Reader]:
         block = batch.config.block
         return np.uint32(0) if block[axis] == 1 else coordinate(_thread(batch), block, axis)
 
-    def block_index(batch: Batch) -> Value:
-        index = coordinate(_block(batch), batch.config.grid, axis).astype(U32)
-        return index.flat[0] if index.min() == index.max() else index
-
     return {
         f"%tid.{name}": thread_index,
         f"%ntid.{name}": lambda batch: np.uint32(batch.config.block[axis]),
-        f"%ctaid.{name}": block_index,
+        f"%ctaid.{name}": lambda batch: batch.place.index(axis),
         f"%nctaid.{name}": lambda batch: np.uint32(batch.config.grid[axis]),
     }
 
@@ -64,7 +49,7 @@ SPECIAL_REGISTERS: dict[str, Reader] = {
     "%laneid": lambda batch: _thread(batch) % WARP,
     "%warpid": lambda batch: _thread(batch) // WARP,
     "%nwarpid": _constant(_WARPS_A_MULTIPROCESSOR),
-    "%smid": lambda batch: (_block(batch) % MULTIPROCESSORS).astype(U32),
+    "%smid": lambda batch: (batch.place.numbers[:, None] % MULTIPROCESSORS).astype(U32),
     "%nsmid": _constant(MULTIPROCESSORS),
     "%gridid": lambda batch: np.uint64(1),
     "%lanemask_eq": lambda batch: lane_bits(batch.threads),

@@ -7,7 +7,8 @@ import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rawconv.cpu.machine.values import TYPES
+from rawconv.cpu.ptx.types import TYPES
+from rawconv.text import printable
 
 
 class Unsupported(Exception):
@@ -139,6 +140,7 @@ class Instruction(NamedTuple):
     scope: Scope
     line: int
     source: tuple[int, int] | None  # the file's number and the line, from `.loc`
+    site: int  # its place among all the module's instructions
 
     def __str__(self) -> str:
         guard = f"@{self.guard} " if self.guard else ""
@@ -164,6 +166,13 @@ class Unit:
     functions: dict[str, Function] = field(default_factory=dict)
     variables: list[Variable] = field(default_factory=list)
     files: dict[int, str] = field(default_factory=dict)
+    instructions: list[Instruction] = field(default_factory=list)
+
+    def describe(self, site: int) -> str:
+        instruction, source = self.instructions[site], ""
+        if instruction.source and instruction.source[0] in self.files:
+            source = f" ({self.files[instruction.source[0]]}:{instruction.source[1]})"
+        return printable(f"PTX line {instruction.line}{source}: {instruction}")
 
 
 def parse_integer(text: str) -> int:
@@ -190,7 +199,3 @@ def parse_number(text: str) -> Immediate:
         return Immediate(float(text))
     except (ValueError, IndexError, struct.error):
         raise Unsupported(f"{text!r} is not a number") from None
-
-
-def align_up(offset: int, align: int) -> int:
-    return -(-offset // align) * align

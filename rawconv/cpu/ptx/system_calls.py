@@ -11,8 +11,8 @@ from rawconv.cpu.machine.faults import Fault
 from rawconv.cpu.machine.memory import Access
 from rawconv.cpu.machine.values import U32, U64, Value, spread, value_at
 from rawconv.cpu.ptx.batch import Threads
-from rawconv.cpu.ptx.syntax import align_up
 from rawconv.errors import DeviceError, OutOfMemoryError
+from rawconv.objects.formats.binary import align_up
 from rawconv.text import from_c
 
 _CONVERSION = re.compile(r"%([-+ #0]*)(\*|\d*)(?:\.(\*|\d*))?(hh|h|ll|l|z|j|t)?([diuoxXcspfFeEgGaA%])")

@@ -32,5 +32,5 @@ def test_a_debug_build_gives_them_too(cpu, source, kernel):
 
 @pytest.mark.parametrize(("source", "kernel"), ALL, ids=[kernel.name for _, kernel in ALL])
 def test_results_do_not_depend_on_how_blocks_are_batched(cpu, monkeypatch, source, kernel):
-    monkeypatch.setattr("rawconv.cpu.ptx.launch._THREADS_A_BATCH", 64)
+    monkeypatch.setattr("rawconv.cpu.machine.grid._THREADS_A_BATCH", 64)
     assert_recorded(kernel, run_kernel(cpu, source, kernel))

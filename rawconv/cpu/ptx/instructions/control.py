@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from rawconv.cpu.machine.faults import Fault
-from rawconv.cpu.machine.values import PRED, TYPES, U32, U64, first_set
+from rawconv.cpu.machine.values import PRED, U32, U64, first_set
 from rawconv.cpu.ptx.batch import Registers, Step, Threads
 from rawconv.cpu.ptx.instructions.table import Opcode, Semantics, instruction
 from rawconv.cpu.ptx.site import Reader, Site, items
 from rawconv.cpu.ptx.syntax import Instruction, Name, Register, Several, Unsupported, Variable
+from rawconv.cpu.ptx.types import TYPES
 
 
 @dataclass

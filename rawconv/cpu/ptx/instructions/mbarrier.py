@@ -6,9 +6,9 @@ each phase expects, and the phase. To the race check, an arrival is a fence.
 
 import numpy as np
 
+from rawconv.cpu.machine.atomics import update_in_turns
 from rawconv.cpu.machine.values import U32, U64, Value
 from rawconv.cpu.ptx.batch import Registers, Step, Threads
-from rawconv.cpu.ptx.instructions.atomic import update_in_turns
 from rawconv.cpu.ptx.instructions.cp_async import complete_copies
 from rawconv.cpu.ptx.instructions.moves import bind_access, space_of
 from rawconv.cpu.ptx.instructions.table import Opcode, Semantics, instruction, pure
@@ -61,7 +61,9 @@ def _arrive(opcode: Opcode) -> Semantics:
             if races := threads.batch.memory.races:
                 races.publish(threads.mask)
             count = read_count(registers).astype(U64)
-            registers[target] = update_in_turns(threads, access, registers[base], update, count)
+            registers[target] = update_in_turns(
+                threads.batch.memory, access, registers[base], threads.mask, update, count, tracked=False
+            )
 
         return step
 
@@ -79,7 +81,9 @@ def _arrive_after_copies(opcode: Opcode) -> Semantics:
             if races := threads.batch.memory.races:
                 races.publish(threads.mask)
             if opcode.has("noinc"):  # otherwise it adds an arrival to those pending, and makes it at once
-                update_in_turns(threads, access, registers[base], _arrived, np.uint64(1))
+                update_in_turns(
+                    threads.batch.memory, access, registers[base], threads.mask, _arrived, np.uint64(1), tracked=False
+                )
 
         return step
 

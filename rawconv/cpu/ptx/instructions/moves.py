@@ -38,7 +38,7 @@ def bind_access(
     if space == "param":  # a kernel's are in the packed buffer, and a function's on the stack
         is_argument = variable in site.layout.argument_offsets if variable else site.layout.function.is_kernel
         space = "param" if is_argument else "local"
-    return base, Access(space, offset, size, verb, site.instruction.line, synchronizing)
+    return base, Access(space, offset, size, verb, site.instruction.site, synchronizing)
 
 
 @instruction("mov", "pred b16 b32 b64 u16 u32 u64 s16 s32 s64 f16 f16x2 bf16 bf16x2 f32 f64", "v2 v4")

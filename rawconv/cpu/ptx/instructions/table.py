@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rawconv.cpu.machine.values import TYPES, DType, Value, reinterpret, widen
+from rawconv.cpu.machine.values import DType, Value, reinterpret, widen
 from rawconv.cpu.ptx.batch import Registers, Step, Threads
 from rawconv.cpu.ptx.site import Site, items
 from rawconv.cpu.ptx.syntax import Address, Negated, Register, Unsupported
+from rawconv.cpu.ptx.types import TYPES
 
 WHOLE_WARP = -2
 

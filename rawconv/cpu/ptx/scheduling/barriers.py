@@ -110,7 +110,7 @@ class Barriers:
                     what = f"a barrier cannot complete: other threads of this warp wait at another, at PTX line {line}"
                     advice = "All threads of a warp must reach the same __syncthreads."
                     fault = Fault(what, first_set(for_each_lane(torn) & waiter.group.active), advice=advice)
-                    fault.instruction = waiter.barrier.instruction
+                    fault.site = waiter.barrier.instruction.site
                     raise fault
 
     def _reduce(self, waiters: list[_Waiter], passing: Value) -> None:
@@ -150,7 +150,7 @@ class Barriers:
             if count
         ]
         fault = Fault(f"a barrier cannot complete: {'; '.join(waits)}; no other thread of the block is running", where)
-        fault.instruction = stuck[0][1]
+        fault.site = stuck[0][1].site
         return fault
 
 

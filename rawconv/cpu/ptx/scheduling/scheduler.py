@@ -42,13 +42,18 @@ class Scheduler:
             Barrier: self._barrier,
             WarpBarrier: self._warp_barrier,
         }
+        self._block = kernel.program.blocks[0]  # the last that ran
         self.stopped_at: Instruction | None = None  # where an exception, an interrupt included, found it
 
     def run(self) -> None:
         program = self._kernel.program
         self._enqueue(Group(self._batch, self._batch.alive, program, self._enter(program, 0, {})))
-        while self._ready or self._wake():
-            self._advance(self._ready.pop(min(self._ready)))
+        try:
+            while self._ready or self._wake():
+                self._advance(self._ready.pop(min(self._ready)))
+        except BaseException:
+            self.stopped_at = self.stopped_at or _last_instruction(self._block)
+            raise
         if not self._alone():
             raise self._barriers.deadlock(list(self._gathering.values()))
 
@@ -80,29 +85,30 @@ class Scheduler:
         """Run a group for as long as it is the earliest."""
         if self._alone():
             group.mask = self._batch.alive  # the same threads, often in a smaller shape
-        block, step = group.block, None
+        while True:
+            block = group.block
+            if block.members and not self._alone() and not self._gather(group):
+                return
+            self.run_block(group)
+            ending = block.ending
+            following = self._endings[type(ending)](group, ending) if ending else block.successors[0]
+            if following is None:
+                return
+            group.block = following
+            if block.node.polls and self._yields(group):
+                return
+            if self._gathering or (self._ready and min(self._ready) <= group.place):
+                self._enqueue(group)
+                return
+
+    def run_block(self, group: Group) -> None:
+        self._block = block = group.block
+        registers, step = group.registers, None
         try:
-            while True:
-                step = None
-                if block.members and not self._alone() and not self._gather(group):
-                    return
-                registers = group.registers
-                for step in block.steps:
-                    step(registers, group)
-                step = None
-                ending = block.ending
-                following = self._endings[type(ending)](group, ending) if ending else block.successors[0]
-                if following is None:
-                    return
-                group.block = following
-                if block.node.polls and self._yields(group):
-                    return
-                if self._gathering or (self._ready and min(self._ready) <= group.place):
-                    self._enqueue(group)
-                    return
-                block = following
+            for step in block.steps:
+                step(registers, group)
         except BaseException:
-            self.stopped_at = block.instructions[block.steps.index(step)] if step else _last_instruction(block)
+            self.stopped_at = block.instructions[block.steps.index(step)] if step else None
             raise
 
     def _yields(self, group: Group) -> bool:

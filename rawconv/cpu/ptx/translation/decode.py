@@ -90,7 +90,8 @@ def _skip_unless(step: Decoded) -> Decoded:
 
 def build_graph(function: Function) -> Node:
     body = function.body or []
-    closing = Instruction("ret", "", None, Scope(), body[-1].line if body else 0, None)
+    line, site = (body[-1].line, body[-1].site) if body else (0, 0)
+    closing = Instruction("ret", "", None, Scope(), line, None, site)
     code = [_decode(instruction) for instruction in (*body, closing)]
     jumps = {index: _targets(step) for index, step in enumerate(code) if step.opcode.name in ("bra", "brx")}
     labelled = {label.position: Node() for labels in jumps.values() for label in labels}

@@ -9,15 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rawconv.cpu.machine.values import PRED, TYPES, U32, blend, both
+from rawconv.cpu.machine.values import PRED, U32, blend, both
 from rawconv.cpu.ptx.batch import Registers, Step, Threads
 from rawconv.cpu.ptx.instructions.control import Branch, Ending, bind_ending
 from rawconv.cpu.ptx.instructions.table import WHOLE_WARP
 from rawconv.cpu.ptx.site import Layout, Reader, Site
-from rawconv.cpu.ptx.syntax import Function, Immediate, Instruction, Register, Unit, Unsupported, Variable, align_up
+from rawconv.cpu.ptx.syntax import Function, Immediate, Instruction, Register, Unit, Unsupported, Variable
 from rawconv.cpu.ptx.translation.decode import blaming, build_graph, refusal
 from rawconv.cpu.ptx.translation.flow import Decoded, Node, assign_slots, find_live, schedule, set_bits
 from rawconv.cpu.ptx.translation.runs import bind_run, gather_runs
+from rawconv.cpu.ptx.types import TYPES
+from rawconv.objects.formats.binary import align_up
 
 _ARGUMENT_BANK_START = 0x160  # on sm_80; an argument is aligned by its place in the bank, not in the buffer
 FRAME_ALIGN = 16

@@ -4,10 +4,11 @@ import operator
 
 import numpy as np
 
-from rawconv.cpu.machine.values import F32, PRED, TYPES, U16, UNSIGNED, DType, Value
+from rawconv.cpu.machine.values import F32, PRED, U16, UNSIGNED, DType, Value
 from rawconv.cpu.ptx.floats import FORMATS, flush, from_exact, to_single
 from rawconv.cpu.ptx.instructions.arithmetic.half import HALVES, high_half, low_half, pair_of
 from rawconv.cpu.ptx.instructions.table import Opcode, Operation, Semantics, instruction, pure
+from rawconv.cpu.ptx.types import TYPES
 
 _NUMBERS = "b16 b32 b64 u16 u32 u64 s16 s32 s64 f32 f64"
 _COMPARISONS: dict[str, Operation] = {

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from rawconv.cpu.machine.values import F32, F64, S32, TYPES, U32, U64, UNSIGNED, DType, Value, any_set
+from rawconv.cpu.machine.values import F32, F64, S32, U32, U64, UNSIGNED, DType, Value, any_set
 from rawconv.cpu.ptx.floats import FORMATS, SINGLE, canonical, flush, round_to, saturate, to_single
 from rawconv.cpu.ptx.instructions.arithmetic.half import pair_of, relu
 from rawconv.cpu.ptx.instructions.table import Opcode, Operation, Semantics, instruction, pure
 from rawconv.cpu.ptx.syntax import Unsupported
+from rawconv.cpu.ptx.types import TYPES
 from rawconv.numerics.rounding import TO_INTEGER, odd_sum, two_sum
 from rawconv.numerics.types import NumberType
 

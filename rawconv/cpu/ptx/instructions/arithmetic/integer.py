@@ -4,25 +4,10 @@ import operator
 
 import numpy as np
 
-from rawconv.cpu.machine.values import (
-    PRED,
-    S8,
-    S16,
-    S32,
-    S64,
-    SIGNED,
-    TYPES,
-    U8,
-    U16,
-    U32,
-    U64,
-    UNSIGNED,
-    DType,
-    Value,
-    split,
-)
+from rawconv.cpu.machine.values import PRED, S8, S16, S32, S64, SIGNED, U8, U16, U32, U64, UNSIGNED, DType, Value, split
 from rawconv.cpu.ptx.instructions.table import Opcode, Operation, Semantics, instruction, pure
 from rawconv.cpu.ptx.syntax import Unsupported
+from rawconv.cpu.ptx.types import TYPES
 
 INTEGERS = "u16 u32 u64 s16 s32 s64"
 

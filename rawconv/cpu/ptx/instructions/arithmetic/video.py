@@ -4,8 +4,9 @@ import operator
 
 import numpy as np
 
-from rawconv.cpu.machine.values import S32, SIGNED, TYPES, U32, UNSIGNED, Value, join, split
+from rawconv.cpu.machine.values import S32, SIGNED, U32, UNSIGNED, Value, join, split
 from rawconv.cpu.ptx.instructions.table import Opcode, Operation, Semantics, instruction, pure
+from rawconv.cpu.ptx.types import TYPES
 
 _OPERATIONS: dict[str, Operation] = {
     "vadd": operator.add,
