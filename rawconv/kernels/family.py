@@ -75,6 +75,7 @@ class Family(ABC, Generic[ProblemType]):
     problem_type: type[ProblemType]
     # The keys that its configurations have gained since a release, each with the value that does what that one did.
     later_keys: ClassVar[Config] = {}
+    has_wide_sums: ClassVar[bool] = False  # it can keep sums of int8 products in 64 bits
 
     @abstractmethod
     def refusal(self, problem: ProblemType, info: DeviceInfo) -> str | None:

@@ -85,6 +85,12 @@ def _families(algorithm: str | None, name: str | None) -> list[Family[Any]]:
     return chosen
 
 
+def _refusal(family: Family[Any], problem: Problem, info: DeviceInfo) -> str | None:
+    if problem.may_leave_int32 and not family.has_wide_sums:
+        return f"it sums in int32, which {problem.depth:,} int8 products may overflow"
+    return family.refusal(problem, info)
+
+
 def offered(
     problem: Problem, info: DeviceInfo, algorithm: str | None = None, family: str | None = None
 ) -> list[Choice]:
@@ -96,7 +102,7 @@ def offered(
         for form in forms:
             if not isinstance(form.problem, each.problem_type):
                 continue
-            if (reason := each.refusal(form.problem, info)) is not None:
+            if (reason := _refusal(each, form.problem, info)) is not None:
                 reasons.append(f"\n  {each.name}: {reason}")
             else:
                 found += [Choice(each, candidate, form) for candidate in each.candidates(form.problem, info)]
@@ -137,7 +143,7 @@ def configured(problem: Problem, info: DeviceInfo, algorithm: str | None, config
     own = {key: value for key, value in config.items() if key != "family"}
     for family in _families(algorithm, str(config["family"])):
         for form in _forms(problem):
-            if isinstance(form.problem, family.problem_type) and family.refusal(form.problem, info) is None:
+            if isinstance(form.problem, family.problem_type) and _refusal(family, form.problem, info) is None:
                 candidate = family.configured(form.problem, info, {**family.later_keys, **own})
                 if candidate is not None:
                     return Choice(family, candidate, form)

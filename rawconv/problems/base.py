@@ -84,6 +84,11 @@ class Problem(ABC):
         return str(getattr(self, "precision", None) or self.dtype)
 
     @property
+    def may_leave_int32(self) -> bool:
+        """Whether it sums so many int8 products that 32 bits may not hold the total."""
+        return self.math == "int8" and self.depth * 128 * 128 >= 2**31
+
+    @property
     def itemsize(self) -> int:
         return TYPES[self.dtype].size
 

@@ -1,11 +1,17 @@
 // Convolution by its definition, for few channels and for depthwise, where matrix tiles would be nearly empty.
-// A thread sums one pixel's window for one output channel, or for four of the same group. Built with RC_TYPE.
+// A thread sums one pixel's window for one output channel, or for four of the same group. Built with RC_TYPE, and with
+// RC_WIDE_SUMS for int8 sums so long that they may leave int32.
 #include "common/epilogue.h"
 #include "portable/indexing.h"
 
 namespace rc {
 
 using Element = RC_TYPE;
+#ifdef RC_WIDE_SUMS
+using Total = i64;
+#else
+using Total = Sum<Element>;
+#endif
 constexpr int kThreads = 256;
 constexpr int kManyChannels = 4;
 
@@ -40,7 +46,7 @@ template <int Channels> class Window {
   Taps d, h, w;
 
  public:
-  Sum<Element> sums[Channels] = {};
+  Total sums[Channels] = {};
 
   RC_DEVICE Window(const Element* input, const Element* weights, const ConvShape& shape, const DirectBlock& layout,
                    u32 row, u32 channel, u32 count)
@@ -96,6 +102,18 @@ template <int Channels> class Window {
   }
 };
 
+#ifdef RC_WIDE_SUMS
+// A result beyond int32 saturates.
+RC_DEVICE void store_output(const Epilogue& epilogue, void* y, i64 index, i64 sum, u32 channel) {
+  constexpr i64 kLargest = 0x7fffffff;
+  if (sum == i32(sum)) return store_output(epilogue, y, index, i32(sum), channel);
+  if (!stays_integer(epilogue)) return store_output(epilogue, y, index, f32(sum), channel);
+  const i64 biased = sum + from_float<i32>(bias_of(epilogue, channel));
+  static_cast<i32*>(y)[index] =
+      i32(greater(epilogue.activation == kRelu ? 0 : -kLargest - 1, lesser(biased, kLargest)));
+}
+#endif
+
 RC_KERNEL(kThreads, 2)
 RC_NAME(const Element* x, const Element* w, void* y, ConvShape shape, Epilogue epilogue, DirectBlock layout) {
   RC_FIX_SIZES(shape, epilogue);
@@ -110,7 +128,7 @@ RC_NAME(const Element* x, const Element* w, void* y, ConvShape shape, Epilogue e
   const u32 channel = group * product.columns + column;
   const u32 count = lesser(layout.channels_a_thread, product.columns - column);
   x += group * shape.image.group_pitch;
-  Sum<Element> sums[kManyChannels] = {};
+  Total sums[kManyChannels] = {};
   if (layout.channels_a_thread == 1) {
     sums[0] = Window<1>(x, w, shape, layout, row, channel, count).sums[0];
   } else {

@@ -75,11 +75,12 @@ class _Division:
         if specialize:
             shapes = [layout.shape(slab, layout.within(slab, ALIGNED), self.column_tiles) for slab in self.slabs(info)]
             prelude += targets.sizes_prelude(shapes, arguments.epilogue(layout.problem, ALIGNED))
-        return _source(layout.problem.dtype, targets.target_of(info), prelude)
+        return _source(layout.problem.dtype, targets.target_of(info), prelude, wide=layout.problem.may_leave_int32)
 
 
-def _source(dtype: str, target: str, prelude: str = "") -> Source:
-    return targets.make_source("direct", dtype, target, {"RC_TYPE": TYPES[dtype].c}, prelude)
+def _source(dtype: str, target: str, prelude: str = "", *, wide: bool = False) -> Source:
+    defines: dict[str, int | str] = {"RC_TYPE": TYPES[dtype].c} | ({"RC_WIDE_SUMS": 1} if wide else {})
+    return targets.make_source("direct", f"{dtype}_wide" if wide else dtype, target, defines, prelude)
 
 
 class Direct(Family[ConvProblem]):
@@ -88,6 +89,7 @@ class Direct(Family[ConvProblem]):
     name = "portable_direct"
     algorithm: Algorithm = "direct"
     problem_type = ConvProblem
+    has_wide_sums = True
 
     def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
         return conv_refusal(problem, info, needs_matrix_units=False)
@@ -127,4 +129,5 @@ class Direct(Family[ConvProblem]):
         return Program(source.name, bind)
 
     def prebuilt(self) -> Sequence[Source]:
-        return [_source(dtype, target) for target in targets.TARGETS for dtype in ("fp16", "bf16", "fp32", "int8")]
+        usual = [_source(dtype, target) for target in targets.TARGETS for dtype in ("fp16", "bf16", "fp32", "int8")]
+        return usual + [_source("int8", target, wide=True) for target in targets.TARGETS]
