@@ -54,6 +54,7 @@ __all__ = [
     "compare",
     "compile",
     "conv",
+    "conv_transpose",
     "diff",
     "explain",
     "gemm",
@@ -104,7 +105,7 @@ if TYPE_CHECKING:
     from rawconv.objects.explain.explanation import Explanation
     from rawconv.objects.image import CodeObject, Image
     from rawconv.objects.reader import read
-    from rawconv.ops.api import conv, gemm, shift_conv
+    from rawconv.ops.api import conv, conv_transpose, gemm, shift_conv
     from rawconv.ops.plan import Plan
     from rawconv.ops.planner import algorithms, plan
     from rawconv.ops.tables import Tables, build_tables
@@ -170,7 +171,7 @@ else:
         "tuning.trials": "Trial",
         "ops.plan": "Plan",
         "ops.planner": "plan algorithms",
-        "ops.api": "conv shift_conv gemm",
+        "ops.api": "conv conv_transpose shift_conv gemm",
         "ops.tables": "build_tables Tables",
     }
     _HOMES = {name: home for home, names in _EXPORTS.items() for name in names.split()}

@@ -73,9 +73,17 @@ class Family(ABC, Generic[ProblemType]):
     name: str
     algorithm: Algorithm
     problem_type: type[ProblemType]
+    directions: ClassVar[tuple[str, ...]] = ("forward",)
+    takes_residual: ClassVar[bool] = False
     # The keys that its configurations have gained since a release, each with the value that does what that one did.
     later_keys: ClassVar[Config] = {}
     has_wide_sums: ClassVar[bool] = False  # it can keep sums of int8 products in 64 bits
+
+    def takes(self, problem: Problem) -> bool:
+        """Whether it is of the family's kind. The other methods see no problem that is not."""
+        if problem.epilogue.residual and not self.takes_residual:
+            return False
+        return isinstance(problem, self.problem_type) and getattr(problem, "direction", "forward") in self.directions
 
     @abstractmethod
     def refusal(self, problem: ProblemType, info: DeviceInfo) -> str | None:

@@ -15,6 +15,23 @@ class Pitches(NamedTuple):
     inner: int
 
 
+class WeightPitches(NamedTuple):
+    """In elements, for weights without vectors. The taps count as one axis, W fastest."""
+
+    filter: int
+    channel: int
+    tap: int
+
+
+def weight_pitches(problem: ConvProblem) -> WeightPitches:
+    channels, taps = problem.c // problem.groups, math.prod(problem.filter)
+    if problem.filter_layout == "crsk":
+        return WeightPitches(1, taps * problem.k, problem.k)
+    if problem.layout == "nchw":
+        return WeightPitches(channels * taps, taps, 1)
+    return WeightPitches(channels * taps, 1, channels)
+
+
 def dense_pitches(channels: int, size: tuple[int, ...], inner: int) -> Pitches:
     """Of a tensor shaped N, channels / inner, *size, inner."""
     spatial = tuple(math.prod(size[axis + 1 :]) * inner for axis in range(len(size)))

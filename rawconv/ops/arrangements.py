@@ -1,14 +1,15 @@
 """From the shapes and strides of a call's arrays to the problem that runs it with the fewest copies."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rawconv.errors import ArgumentError
 from rawconv.ops.calls import Arrangement, dense
 from rawconv.ops.strides import Layout, axis_order, dense_strides, memory_format
 from rawconv.problems import calls
-from rawconv.problems.conv import layout_name
+from rawconv.problems.conv import ConvProblem, layout_name
 
 Layouts = Mapping[str, Layout]
 
@@ -37,9 +38,19 @@ def _per_channel(name: str, array: Layout, k: int) -> tuple[Layout, Layout]:
     return Layout((k,), (stride,), array.dtype), Layout((k,), (1,), "fp32")
 
 
-def conv(arrays: Layouts, *, layout: str, out_dtype: Any, **options: Any) -> Arrangement:
+def _residual(array: Layout, y: Layout) -> tuple[Layout, Layout]:
+    if array.shape != y.shape:
+        raise ArgumentError(f"residual has shape {array.shape}, but the output {y.shape}")
+    if array.dtype not in (y.dtype, "fp16", "bf16") or y.dtype not in (array.dtype, "fp32"):
+        raise ArgumentError(f"residual is {array.dtype}, but the output {y.dtype}; convert it")
+    return array, y
+
+
+def _convolution(
+    describe: Callable[..., ConvProblem], arrays: Layouts, *, layout: str, out_dtype: Any, **options: Any
+) -> Arrangement:
     x, w, named = arrays["x"], arrays["w"], layout_name(layout)
-    problem = calls.conv_problem(
+    problem = describe(
         _without_zero(x.shape, 0),
         w.shape,
         layout=named,
@@ -47,14 +58,24 @@ def conv(arrays: Layouts, *, layout: str, out_dtype: Any, **options: Any) -> Arr
         out_dtype=_out_dtype(arrays, out_dtype),
         bias="bias" in arrays,
         scaled="scale" in arrays,
+        residual="residual" in arrays,
         **options,
     )
     stored = named if problem.vector > 1 else memory_format(x, named)
     order = axis_order(len(x.shape), named, stored)
+    y = _output(problem.output.shape, 0, x.shape[0], problem.out_dtype, order)
     inputs = {"x": dense(x, order), "w": dense(w, None if problem.filter_layout else order)}
-    inputs |= {name: _per_channel(name, arrays[name], problem.k) for name in ("bias", "scale") if name in arrays}
-    y = _output(problem.y_shape, 0, x.shape[0], problem.out_dtype, order)
-    return Arrangement(dataclasses.replace(problem, layout=stored), inputs, y, empty=x.shape[0] == 0)
+    for name in ("bias", "scale"):
+        if name in arrays:
+            inputs[name] = _per_channel(name, arrays[name], problem.out_channels)
+    if problem.residual:
+        inputs["residual"] = _residual(arrays["residual"], y)
+    names = {"y": "out"} if problem.direction == "forward" else {"x": "out", "y": "x"}
+    return Arrangement(dataclasses.replace(problem, layout=stored), inputs, y, x.shape[0] == 0, names)
+
+
+conv = functools.partial(_convolution, calls.conv_problem)
+conv_transpose = functools.partial(_convolution, calls.conv_transpose_problem)
 
 
 def shift_conv(arrays: Layouts, *, out_dtype: Any, **options: Any) -> Arrangement:

@@ -17,7 +17,7 @@ from rawconv.problems.base import Problem
 from rawconv.runtime.array import DeviceArray, as_device_array
 from rawconv.runtime.device import Device
 
-INPUTS = ("x", "w", "bias", "scale")
+INPUTS = ("x", "w", "bias", "scale", "residual")
 _WORKSPACE_SHARE = 1 / 16  # of a device's memory, for all the workspaces that calls keep
 
 
@@ -125,7 +125,7 @@ class Call:
         if capturing:
             _captured.add(self)
         bindings = self._shared
-        if bindings is None or (inputs[0] | inputs[1] | y) % self._alignment:
+        if bindings is None or (inputs[0] | inputs[1] | inputs[4] | y) % self._alignment:
             bindings = self._with_workspace(framework, stream, capturing)
         bindings.run(addresses, stream)
         if stream in device.captures:

@@ -1,29 +1,21 @@
 """Gathering every family's candidates for a problem, and putting them in order."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.errors import CompileError, ProblemError
 from rawconv.kernels import families, sources
-from rawconv.kernels.family import Algorithm, Buffers, Candidate, Config, Family, Program, Step
+from rawconv.kernels.family import Algorithm, Candidate, Config, Family, Program
+from rawconv.ops.forms import Form, forms
 from rawconv.problems import fields
 from rawconv.problems.base import Problem
-from rawconv.problems.conv import ConvProblem
-from rawconv.problems.gemm import GemmProblem
 from rawconv.runtime.device import Device
 
 ALGORITHMS: tuple[str, ...] = get_args(Algorithm)
 _WORTH_COMPILING = 0.9  # of the best prebuilt kernel's estimate
-
-
-class _Form(NamedTuple):
-    """A problem as one family sees it."""
-
-    problem: Problem
-    swapped: bool = False  # x and w change places
 
 
 @dataclass(frozen=True)
@@ -32,11 +24,11 @@ class Choice:
 
     family: Family[Any]
     candidate: Candidate
-    form: _Form = dataclasses.field(repr=False)
+    form: Form = dataclasses.field(repr=False)
 
     @property
     def config(self) -> dict[str, int | str]:
-        return {"family": self.family.name, **self.candidate.config}
+        return {"family": self.family.name, **self.candidate.config, **self.form.keys}
 
     @property
     def algorithm(self) -> str:
@@ -51,27 +43,13 @@ class Choice:
         return all(map(sources.is_prebuilt, self.candidate.sources))
 
     def build(self, device: Device) -> Program:
-        program = self.family.build(self.form.problem, device, self.candidate.config)
-        if not self.form.swapped:
-            return program
-
-        def bind(buffers: Buffers) -> Sequence[Step]:
-            return program.bind(buffers._replace(x=buffers.w, w=buffers.x))
-
-        return dataclasses.replace(program, bind=bind)
+        return self.form.program(self.family.build(self.form.problem, device, self.candidate.config), device)
 
 
-def _forms(problem: Problem) -> Iterator[_Form]:
-    """Two of a matrix product's transpositions are 1x1 convolutions over the same bytes."""
+def _forms(problem: Problem) -> list[Form]:
     if not isinstance(problem, Problem):
         raise ProblemError(f"expected a ConvProblem, ShiftProblem or GemmProblem, got {fields.quote(problem)}")
-    yield _Form(problem)
-    if isinstance(problem, GemmProblem) and not problem.trans_a:
-        types: dict[str, Any] = {name: getattr(problem, name) for name in ("dtype", "precision", "out_dtype")}
-        if problem.trans_b:
-            yield _Form(ConvProblem(1, problem.k, problem.n, (1, problem.m), (1, 1), layout="nhwc", **types))
-        else:
-            yield _Form(ConvProblem(1, problem.k, problem.m, (1, problem.n), (1, 1), **types), swapped=True)
+    return list(forms(problem))
 
 
 def _families(algorithm: str | None, name: str | None) -> list[Family[Any]]:
@@ -97,15 +75,15 @@ def offered(
     """Every candidate, compiled or not, by estimate. Raises, with each family's reason, if there is none."""
     found: list[Choice] = []
     reasons = []
-    forms = list(_forms(problem))
+    restated = _forms(problem)
     for each in _families(algorithm, family):
-        for form in forms:
-            if not isinstance(form.problem, each.problem_type):
+        for form in restated:
+            if not each.takes(form.problem):
                 continue
             if (reason := _refusal(each, form.problem, info)) is not None:
                 reasons.append(f"\n  {each.name}: {reason}")
             else:
-                found += [Choice(each, candidate, form) for candidate in each.candidates(form.problem, info)]
+                found += [Choice(each, form.candidate(own, info), form) for own in each.candidates(form.problem, info)]
     if not found:
         limits = "".join(f" of {kind} {name}" for kind, name in (("family", family), ("algorithm", algorithm)) if name)
         raise ProblemError(f"no kernel{limits} runs {problem.label} in {problem.math} on {info.name}{''.join(reasons)}")
@@ -140,13 +118,14 @@ def preferred(found: Sequence[Choice], info: DeviceInfo) -> list[Choice]:
 
 def configured(problem: Problem, info: DeviceInfo, algorithm: str | None, config: Config) -> Choice | None:
     """The choice that a whole configuration names, whatever the cost models would offer; None for a partial one."""
-    own = {key: value for key, value in config.items() if key != "family"}
     for family in _families(algorithm, str(config["family"])):
         for form in _forms(problem):
-            if isinstance(form.problem, family.problem_type) and _refusal(family, form.problem, info) is None:
-                candidate = family.configured(form.problem, info, {**family.later_keys, **own})
-                if candidate is not None:
-                    return Choice(family, candidate, form)
+            in_form = all(config.get(key) == value for key, value in form.keys.items())
+            if not in_form or not family.takes(form.problem) or family.refusal(form.problem, info) is not None:
+                continue
+            own = {key: value for key, value in config.items() if key != "family" and key not in form.keys}
+            if candidate := family.configured(form.problem, info, {**family.later_keys, **own}):
+                return Choice(family, form.candidate(candidate, info), form)
     return None
 
 

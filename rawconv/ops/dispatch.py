@@ -39,8 +39,8 @@ _load = functools.lru_cache(_REMEMBERED_CALLS)(planner.load)
 
 
 def run(operation: Operation, options: tuple[Any, ...], arrays: Sequence[Any], device: Any, stream: Any) -> Any:
-    """`arrays` is x, w, bias, scale and out, with None for those absent."""
-    x, w, bias, scale, out = arrays
+    """`arrays` is x, w, bias, scale, residual and out, with None for those absent."""
+    x, w, bias, scale, residual, out = arrays
     framework = framework_of(x)
     if framework is None:
         return _run_from_host(operation, options, arrays, Device(device), stream)
@@ -52,6 +52,7 @@ def run(operation: Operation, options: tuple[Any, ...], arrays: Sequence[Any], d
         _w, w_address, w_key = read(w)
         _bias, bias_address, bias_key = (None, 0, bias) if isinstance(bias, _CONSTANTS) else read(bias)
         _scale, scale_address, scale_key = (None, 0, scale) if isinstance(scale, _CONSTANTS) else read(scale)
+        _residual, residual_address, residual_key = (None, 0, None) if residual is None else read(residual)
         _out, out_address, out_key = (None, None, None) if out is None else read(out)
     except ArgumentError:
         on_host = [slot for slot, array in enumerate(arrays) if _is_host_array(slot, array)]
@@ -63,7 +64,18 @@ def run(operation: Operation, options: tuple[Any, ...], arrays: Sequence[Any], d
         refuse_flag("bias", bias)
         refuse_flag("scale", scale)
 
-    key: tuple[Any, ...] = (operation.arrange, options, device, x_key, w_key, bias_key, scale_key, out_key)
+    key: tuple[Any, ...]
+    key = (
+        operation.arrange,
+        options,
+        device,
+        x_key,
+        w_key,
+        bias_key,
+        scale_key,
+        residual_key,
+        out_key,
+    )
     try:
         call = _calls.get(key)
     except TypeError:
@@ -71,7 +83,7 @@ def run(operation: Operation, options: tuple[Any, ...], arrays: Sequence[Any], d
     if call is None:
         call = _remember(key, _prepare(operation, options, arrays, device))
 
-    inputs = [x_address, w_address, bias_address, scale_address]
+    inputs = [x_address, w_address, bias_address, scale_address, residual_address]
     if stream is None:
         handle = framework.current_stream(x)
         result = call.run(framework, inputs, out_address, handle)
@@ -172,14 +184,16 @@ def _uploaded(name: str, array: Any, device: Device) -> Any:
 def _run_from_host(
     operation: Operation, options: tuple[Any, ...], arrays: Sequence[Any], device: Device, stream: Any
 ) -> Any:
-    x, w, bias, scale, out = arrays
+    x, w, bias, scale, residual, out = arrays
     host_out = out is not None and framework_of(out) is None
     if host_out and not (isinstance(out, np.ndarray) and out.flags.writeable):
         raise ArgumentError("out must be a NumPy array that can be written to, or a device array")
     staged = device.empty(out.shape, out.dtype) if host_out else out
     x_name, w_name = operation.operands
     x, w = _uploaded(x_name, x, device), w if framework_of(w) else _uploaded(w_name, w, device)
-    result = run(operation, options, [x, w, bias, scale, staged], device, stream)
+    if residual is not None and framework_of(residual) is None:
+        residual = _uploaded("residual", residual, device)
+    result = run(operation, options, [x, w, bias, scale, residual, staged], device, stream)
     if out is not None and not host_out:
         return out
     order, back = memory_order(result.strides)

@@ -58,11 +58,13 @@ def matching_executable(problem: Problem, device: Device, algorithm: str | None,
 
 
 def check_addresses(problem: Problem, addresses: Sequence[int]) -> None:
-    """Each operand must be aligned for its type, and no output may overlap another operand."""
+    """Each operand must be aligned for its type, and no output may overlap another operand, but be its own residual."""
     placed = list(zip(problem.operands, addresses, strict=True))
     for operand, start in placed:
         if not start or start % operand.itemsize:
             raise ArgumentError(f"{operand.name} is at address {start:#x}, where no {operand.dtype} element can lie")
     for (output, output_start), (other, start) in itertools.permutations(placed, 2):
-        if output.role == "output" and start < output_start + output.nbytes and output_start < start + other.nbytes:
+        if output.role != "output" or (other.name == "residual" and start == output_start):
+            continue
+        if start < output_start + output.nbytes and output_start < start + other.nbytes:
             raise ArgumentError(f"the output overlaps {other.name}; the operation cannot run in place")

@@ -48,7 +48,7 @@ class Workspaces:
 
 
 class Plan:
-    """`plan(x, w, y, stream=None)`, with `bias=` and `scale=` if the problem has them, as fp32 arrays of k values.
+    """`plan(x, w, y, stream=None)`, with `bias=`, `scale=` and `residual=` if the problem has them.
 
     A call neither allocates nor waits. A plan owns its workspace, so it serves one stream at a time.
     """
@@ -98,9 +98,17 @@ class Plan:
         return f"<Plan {self.problem.label} on {self.device}: {self.kernel}>"
 
     def __call__(
-        self, x: Any, w: Any, y: Any, *more: Any, stream: Any = None, bias: Any = None, scale: Any = None
+        self,
+        x: Any,
+        w: Any,
+        y: Any,
+        *more: Any,
+        stream: Any = None,
+        bias: Any = None,
+        scale: Any = None,
+        residual: Any = None,
     ) -> None:
-        values = {"x": x, "w": w, "y": y, "bias": bias, "scale": scale, "stream": stream}
+        values = {"x": x, "w": w, "y": y, "bias": bias, "scale": scale, "residual": residual, "stream": stream}
         if more:
             self._take_positional(more, values)
         addresses = tuple([self._address(tensor, values.pop(tensor.name)) for tensor in self._tensors])
@@ -118,7 +126,9 @@ class Plan:
         handle = stream_handle(stream, self.device)
         self._bindings.run(addresses, handle)
         if handle in self.device.captures:
-            self.device.captures[handle].append((self, x, w, y, more, bias, scale))  # the graph keeps them alive
+            self.device.captures[handle].append(
+                (self, x, w, y, more, bias, scale, residual)
+            )  # the graph keeps them alive
         elif any(framework.must_wait for framework, _ in owners):
             self.device.backend.synchronize_stream(handle)
 

@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rawconv import reference, storage
+from rawconv import storage
 from rawconv.kernels import sources
 from rawconv.ops.choices import Choice
 from rawconv.ops.executable import Executable
 from rawconv.ops.plan import Plan
 from rawconv.problems.base import Problem
 from rawconv.reference import data
+from rawconv.reference.api import expect_all
 from rawconv.runtime.device import Device
 from rawconv.tuning import search
 
@@ -61,7 +62,7 @@ def fastest(problem: Problem, device: Device, found: Sequence[Choice]) -> Choice
         return Plan(Executable(problem, device, [by_name[_name(config)]], None))
 
     host = data.operands(problem)
-    expected = reference.expect(problem, **host, sample=data.affordable_sample(problem))  # type: ignore[arg-type]
+    expected = expect_all(problem, host, data.affordable_sample(problem))
     args = [
         device.empty(operand.shape, operand.dtype) if operand.role == "output" else device.array(host[operand.name])
         for operand in problem.operands

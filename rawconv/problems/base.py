@@ -33,7 +33,7 @@ class Problem(ABC):
     @property
     @abstractmethod
     def depth(self) -> int:
-        """How many products make one output."""
+        """How many products make one output, at most."""
 
     @property
     @abstractmethod
@@ -46,9 +46,9 @@ class Problem(ABC):
         return "y"
 
     @property
+    @abstractmethod
     def out_channels(self) -> int:
-        """How many values a bias or a scale has."""
-        return 1
+        """The extent of the output along which a bias or a scale runs."""
 
     @cached_property
     def epilogue(self) -> Epilogue:

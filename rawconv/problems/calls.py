@@ -65,6 +65,21 @@ def _split(shape: Shape, layout: str, vector: int) -> tuple[int, int, Shape]:
     return (shape[0], shape[1], shape[2:]) if layout == "nchw" else (shape[0], shape[-1], shape[1:-1])
 
 
+def _extents(
+    x_shape: Shape, w_shape: Shape, layout: str, vector: int, filter_layout: str | None
+) -> tuple[tuple[int, int, Shape], tuple[int, int, Shape]]:
+    """The batch, channels and size of x; and the filters, channels and taps of w."""
+    lanes = int(vector > 1)
+    shapes = f"x has shape {x_shape} and w {w_shape}"
+    if len(x_shape) != len(w_shape) or not 1 <= len(x_shape) - 2 - lanes <= MAX_DIMENSIONS:
+        raise ProblemError(f"{shapes}, but both need {3 + lanes}, {4 + lanes} or {5 + lanes} axes, the batch included")
+    if lanes and (x_shape[-1], w_shape[-1]) != (vector, vector):
+        raise ProblemError(f"{shapes}, but with vector={vector} both must end in an axis of {vector}")
+    if filter_layout is None:
+        return _split(x_shape, layout, vector), _split(w_shape, layout, vector)
+    return _split(x_shape, layout, vector), (w_shape[-1 - lanes], w_shape[0] * vector, w_shape[1 : -1 - lanes])
+
+
 def conv_problem(
     x_shape: Shape,
     w_shape: Shape,
@@ -79,24 +94,70 @@ def conv_problem(
     **options: Any,
 ) -> ConvProblem:
     layout, vector = layout_name(layout), fields.integer("vector", vector)
-    lanes = int(vector > 1)
-    shapes = f"x has shape {x_shape} and w {w_shape}"
-    if len(x_shape) != len(w_shape) or not 1 <= len(x_shape) - 2 - lanes <= MAX_DIMENSIONS:
-        raise ProblemError(f"{shapes}, but both need {3 + lanes}, {4 + lanes} or {5 + lanes} axes, the batch included")
-    if lanes and (x_shape[-1], w_shape[-1]) != (vector, vector):
-        raise ProblemError(f"{shapes}, but with vector={vector} both must end in an axis of {vector}")
-    n, c, size = _split(x_shape, layout, vector)
-    if filter_layout is None:
-        k, channels, taps = _split(w_shape, layout, vector)
-    else:
-        k, channels, taps = w_shape[-1 - lanes], w_shape[0] * vector, w_shape[1 : -1 - lanes]
+    (n, c, size), (k, channels, taps) = _extents(x_shape, w_shape, layout, vector, filter_layout)
     if channels * fields.integer("groups", groups) != c:
         raise ProblemError(
-            f"{shapes}: in layout {layout}, x has {c} channels, but w takes {channels} in each of {groups} group(s)"
+            f"x has shape {x_shape} and w {w_shape}: in layout {layout}, x has {c} channels, but w takes {channels} "
+            f"in each of {groups} group(s)"
         )
     left, right = padding_sides(padding, size, taps, stride, dilation)
     options |= {"layout": layout, "vector": vector, "filter_layout": filter_layout}
     return ConvProblem(n, c, k, size, taps, stride, dilation, left, right, groups, **options)
+
+
+def transposed_geometry(
+    inputs: Shape, taps: Shape, stride: Any, padding: Any, output_padding: Any, dilation: Any
+) -> dict[str, Shape]:
+    """The fields of the layer whose data gradient is a transposed convolution of an image of size `inputs`."""
+    dims = len(inputs)
+    steps, gaps = fields.integers("stride", stride, dims), fields.integers("dilation", dilation, dims)
+    extras = fields.integers("output_padding", output_padding, dims, 0)
+    if any(extra >= max(step, gap) for extra, step, gap in zip(extras, steps, gaps, strict=True)):
+        raise ProblemError(f"output_padding {extras} must be below the stride {steps} or the dilation {gaps}")
+    scaled_up = tuple(extent * step for extent, step in zip(fields.integers("size", inputs, dims), steps, strict=True))
+    left, right = padding_sides(padding, scaled_up, taps, steps, gaps)
+    geometry = {"filter": taps, "stride": steps, "dilation": gaps, "pad_left": left}
+    if isinstance(padding, str) and padding.strip().lower() == "same":
+        if any(extras):
+            raise ProblemError('padding="same" fixes the size of the output, so it takes no output_padding')
+        return geometry | {"size": scaled_up, "pad_right": right}
+    size, pad_right = [], []
+    for axis, name in enumerate("DHW"[-dims:]):
+        full = (inputs[axis] - 1) * steps[axis] + (taps[axis] - 1) * gaps[axis] + 1 + extras[axis]
+        if left[axis] + right[axis] >= full:
+            raise ProblemError(f"the output is empty along {name}: the padding takes away all {full} elements")
+        size.append(full - left[axis] - right[axis])
+        pad_right.append(right[axis] - max(0, extras[axis] - steps[axis] + 1))
+    return geometry | {"size": tuple(size), "pad_right": tuple(pad_right)}
+
+
+def conv_transpose_problem(
+    x_shape: Shape,
+    w_shape: Shape,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    layout: str = "nchw",
+    vector: int = 1,
+    filter_layout: str | None = None,
+    **options: Any,
+) -> ConvProblem:
+    """The data gradient whose y is the call's x."""
+    layout, vector = layout_name(layout), fields.integer("vector", vector)
+    (n, k, inputs), (filters, channels, taps) = _extents(x_shape, w_shape, layout, vector, filter_layout)
+    if filters != k:
+        raise ProblemError(
+            f"x has shape {x_shape} and w {w_shape}: in layout {layout}, x has {k} channels, but w takes {filters}. "
+            "A transposed convolution's w starts with its input channels"
+        )
+    if k % fields.integer("groups", groups):
+        raise ProblemError(f"x has {k} channels, which is not a multiple of groups = {groups}")
+    options |= transposed_geometry(inputs, taps, stride, padding, output_padding, dilation)
+    options |= {"layout": layout, "vector": vector, "filter_layout": filter_layout}
+    return ConvProblem(n, channels * groups, k, groups=groups, direction="data", **options)
 
 
 def shift_problem(x_shape: Shape, w_shape: Shape, shift_h: Any, shift_w: Any, **options: Any) -> ShiftProblem:

@@ -1,4 +1,4 @@
-"""A forward convolution in one, two or three dimensions."""
+"""A convolution in one, two or three dimensions, or one of its gradients."""
 
 import dataclasses
 import math
@@ -10,15 +10,18 @@ from rawconv.errors import ProblemError
 from rawconv.problems import fields
 from rawconv.problems.base import Problem
 from rawconv.problems.fields import quote
-from rawconv.problems.operands import Epilogue
+from rawconv.problems.operands import Epilogue, Operand
+from rawconv.problems.phases import Phase, axis_phases, most_taps
 
 LAYOUTS = ("nchw", "nhwc")
+DIRECTIONS = ("forward", "data", "weights")
 ACTIVATIONS = ("relu", "silu", "gelu")
 ROUNDINGS = ("even", "away")
 VECTORS = (1, 4, 16, 32)
 MAX_DIMENSIONS = 3
 
 _LAYOUT_NAMES = {"ncw": "nchw", "ncdhw": "nchw", "nwc": "nhwc", "ndhwc": "nhwc"}
+_WRITTEN = dict(zip(DIRECTIONS, "yxw", strict=True))
 _UNSET: Any = None
 
 
@@ -31,10 +34,14 @@ def layout_name(layout: Any) -> str:
 
 @dataclass(frozen=True)
 class ConvProblem(Problem):
-    """y = round(output_op(activation(sum(input_op(x) * weight_op(w)) * scale[k] + bias[k]))).
+    """y = round(output_op(activation(sum(input_op(x) * weight_op(w)) * scale[k] + bias[k] + residual))).
 
     `c` and `k` are totals over the groups, and lists run D, H, W. A single number serves every dimension, and
     `pad_right` defaults to `pad_left`.
+
+    The sizes are those of that forward layer in every `direction`. "data" writes the gradient of x from w and the
+    gradient of y, and the epilogue then applies to x: it is also the transposed convolution. "weights" writes the
+    gradient of w from x and the gradient of y, and with `bias` the bias's too. `out_dtype` is the written tensor's.
     """
 
     op: ClassVar[str] = "conv"
@@ -63,18 +70,25 @@ class ConvProblem(Problem):
     input_op: str | None = None
     weight_op: str | None = None
     output_op: str | None = None
+    direction: str = "forward"
+    residual: bool = False  # a tensor like the output
 
     def __post_init__(self) -> None:
+        self._set(direction=fields.choice("direction", self.direction, DIRECTIONS))
         self._normalise_shape()
         self._normalise_options()
         self._check_channels()
         self._check_windows()
+        self._check_direction()
 
     def _normalise_shape(self) -> None:
         dims = len(fields.listed(self.size) or [self.size])
         if dims > MAX_DIMENSIONS:
             raise ProblemError(f"size has {dims} values, but a convolution has 1, 2 or 3 spatial dimensions")
         pad_left = 0 if self.pad_left is None else self.pad_left
+        # A transposed convolution's output_padding can reach past the last window, which crops the layer's input.
+        least_right = -fields.LARGEST_EXTENT if self.direction == "data" else 0
+        pad_right = pad_left if self.pad_right is None else self.pad_right
         self._set(
             n=fields.integer("n", self.n),
             c=fields.integer("c", self.c),
@@ -85,7 +99,7 @@ class ConvProblem(Problem):
             stride=fields.integers("stride", 1 if self.stride is None else self.stride, dims),
             dilation=fields.integers("dilation", 1 if self.dilation is None else self.dilation, dims),
             pad_left=fields.integers("pad_left", pad_left, dims, 0),
-            pad_right=fields.integers("pad_right", pad_left if self.pad_right is None else self.pad_right, dims, 0),
+            pad_right=fields.integers("pad_right", pad_right, dims, least_right),
         )
 
     def _normalise_options(self) -> None:
@@ -94,6 +108,7 @@ class ConvProblem(Problem):
             layout=layout_name(self.layout),
             bias=fields.flag("bias", self.bias),
             scaled=fields.flag("scaled", self.scaled),
+            residual=fields.flag("residual", self.residual),
             rounding=fields.choice("rounding", "even" if self.rounding is None else self.rounding, ROUNDINGS),
             vector=fields.integer("vector", self.vector),
         )
@@ -106,6 +121,8 @@ class ConvProblem(Problem):
             text = getattr(self, name)
             if text is not None and not (isinstance(text, str) and text.strip()):
                 raise ProblemError(f"{name} must be a C expression in v, such as 'v * v'; got {quote(text)}")
+        if self.residual and self.out_dtype in ("int8", "int32"):
+            raise ProblemError(f"a residual needs a floating-point output, not {self.out_dtype}")
 
     def _check_channels(self) -> None:
         for name, channels in (("c", self.c), ("k", self.k)):
@@ -131,6 +148,17 @@ class ConvProblem(Problem):
                     f"{self.dilation[axis]}), but the padded input is only {padded}"
                 )
             fields.integer(f"the padded input along {name}", padded)
+
+    def _check_direction(self) -> None:
+        if self.direction != "forward" and self.vector > 1:
+            raise ProblemError("vectorised channels are for forward convolutions only")
+        if self.direction != "weights":
+            return
+        if "int8" in (self.dtype, self.out_dtype):
+            raise ProblemError("a weight gradient takes fp16, bf16, tf32 or fp32, and writes that type or fp32")
+        for name in ("scaled", "residual", "activation", "input_op", "weight_op", "output_op"):
+            if getattr(self, name):
+                raise ProblemError(f"a weight gradient has no epilogue and no expressions, but {name} is set")
 
     @property
     def dims(self) -> int:
@@ -167,17 +195,49 @@ class ConvProblem(Problem):
 
     @property
     def depth(self) -> int:
+        if self.direction == "weights":
+            return self.n * math.prod(self.out_size)
+        if self.direction == "data":
+            return self.k // self.groups * math.prod(map(most_taps, self.filter, self.stride, self.dilation))
         return self.c // self.groups * math.prod(self.filter)
 
     @property
+    def flop(self) -> int:
+        return 2 * self.n * math.prod(self.out_size) * math.prod(self.w_shape)
+
+    @property
+    def written(self) -> str:
+        return _WRITTEN[self.direction]
+
+    @property
     def out_channels(self) -> int:
-        return self.k
+        return self.c if self.direction == "data" else self.k
 
     @cached_property
     def epilogue(self) -> Epilogue:
+        if self.direction == "weights":
+            return Epilogue(str(self.out_dtype))
         return Epilogue(
-            str(self.out_dtype), self.scaled, self.bias, False, self.activation, self.output_op, self.rounding
+            str(self.out_dtype), self.scaled, self.bias, self.residual, self.activation, self.output_op, self.rounding
         )
+
+    def _further_operands(self, output: Operand) -> list[Operand]:
+        if self.direction == "weights" and self.bias:
+            return [Operand("bias", "output", (self.k,), "fp32")]
+        return super()._further_operands(output)
+
+    def phases(self, axis: int) -> list[Phase]:
+        """How its data gradient falls apart along an axis."""
+        fields_of_axis = (self.size, self.filter, self.stride, self.dilation, self.pad_left)
+        return axis_phases(*(values[axis] for values in fields_of_axis))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields, ready for JSON. Later ones are left out at their defaults, so that any release can read it."""
+        values = super().to_dict()
+        for name, default in (("direction", "forward"), ("residual", False)):
+            if values[name] == default:
+                del values[name]
+        return values
 
     @property
     def has_ops(self) -> bool:
@@ -187,6 +247,8 @@ class ConvProblem(Problem):
     @cached_property
     def min_bytes(self) -> int:
         """The least that any kernel must read and write: inputs that a stride skips do not count."""
+        if self.direction == "data":
+            return self.tensor_bytes
         read = math.prod(self._positions_read(axis) for axis in range(self.dims))
         return self.tensor_bytes - self.n * self.c * (math.prod(self.size) - read) * self.itemsize
 
@@ -221,6 +283,8 @@ class ConvProblem(Problem):
             parts.append(f"p{_brief(self.pad_left)}")
         if self.groups > 1:
             parts.append(f"g{self.groups}")
+        if self.direction != "forward":
+            parts.append(self.direction)
         return "_".join(parts)
 
     def as_3d(self) -> "ConvProblem":

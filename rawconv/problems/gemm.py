@@ -58,6 +58,10 @@ class GemmProblem(Problem):
         return self.k
 
     @property
+    def out_channels(self) -> int:
+        return self.n
+
+    @property
     def label(self) -> str:
         transpositions = "".join("t" if transposed else "n" for transposed in (self.trans_a, self.trans_b))
         return f"gemm_m{self.m}_n{self.n}_k{self.k}_{transpositions}"

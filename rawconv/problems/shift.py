@@ -75,5 +75,9 @@ class ShiftProblem(Problem):
         return self.c
 
     @property
+    def out_channels(self) -> int:
+        return self.k
+
+    @property
     def label(self) -> str:
         return f"shift_n{self.n}_c{self.c}_k{self.k}_{self.size[0]}x{self.size[1]}_{self.border}"

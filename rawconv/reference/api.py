@@ -3,7 +3,7 @@
 `algorithm`, `device` and `stream` change no result. They are taken so that one dict of options serves both.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,16 +16,23 @@ from rawconv.problems import calls, fields
 from rawconv.problems.base import Problem
 from rawconv.problems.conv import ConvProblem
 from rawconv.problems.gemm import GemmProblem
+from rawconv.problems.operands import Operand
 from rawconv.problems.shift import ShiftProblem
-from rawconv.reference import products
+from rawconv.reference import gradients, products
 from rawconv.reference.epilogue import Epilogue
 from rawconv.reference.evaluation import Widen, evaluate
 from rawconv.reference.expected import Expected
 from rawconv.reference.expressions import Function, as_function
-from rawconv.reference.products import Array
+from rawconv.reference.products import Array, Product
 from rawconv.reference.sums import Arithmetic
 
 _OPS = ("input_op", "weight_op", "output_op")
+_EPILOGUE_ARRAYS = {"bias": "bias", "scale": "scaled", "residual": "residual"}  # and the field that announces each
+_CONV_PRODUCTS: dict[str, Callable[[ConvProblem, Array, Array], Product]] = {
+    "forward": products.conv_product,
+    "data": gradients.data_product,
+    "weights": gradients.weights_product,
+}
 _LEAST_OPERAND_ERROR = 2.0**-20  # of a device's fp32 functions
 
 
@@ -46,9 +53,7 @@ def _stored_type(x: Array, w: Array, names: str = "x and w") -> str:
     return "fp32" if x.dtype == w.dtype == np.float64 else calls.common_type(x.dtype, w.dtype, names)
 
 
-def _per_channel(name: str, values: Any, wanted: bool, k: int, wide: bool) -> Floats | None:
-    if (values is not None) != wanted:
-        raise ProblemError(f"the problem has {'a' if wanted else 'no'} {name}, but {'none' if wanted else 'one'} came")
+def _per_channel(name: str, values: Any, k: int, wide: bool) -> Floats | None:
     if values is None:
         return None
     calls.refuse_flag(name, values)
@@ -65,17 +70,36 @@ def _widener(op: str | Function | None, stored: str) -> Widen:
     return lambda values: round_to(round_to(function(values.astype(np.float64)), held), stored).astype(np.float64)
 
 
+def _product(problem: Problem, first: Array, second: Array) -> Product:
+    """Of the problem's two factors, in the order of its operands."""
+    if isinstance(problem, ShiftProblem):
+        return products.shift_product(problem, first, second)
+    if isinstance(problem, GemmProblem):
+        return products.gemm_product(problem, first, second)
+    assert isinstance(problem, ConvProblem)
+    return _CONV_PRODUCTS[problem.direction](problem, first, second)
+
+
+def _residual(values: Any, product: Product, shape: tuple[int, ...]) -> Array | None:
+    if values is None:
+        return None
+    host = host_array(values)
+    if host.shape != shape:
+        raise ProblemError(f"residual has shape {host.shape}, but the output {shape}")
+    return product.by_position(host)
+
+
 def _expect(
     problem: Problem,
-    x: Array,
-    w: Array,
+    first: Array,
+    second: Array,
     accumulate: str | None,
     sample: int | None,
-    bias: Any = None,
-    scale: Any = None,
-    ops: Mapping[str, str | Function | None] | None = None,
+    extras: Mapping[str, Any] | None = None,
 ) -> Expected:
-    wide = x.dtype == np.float64 and problem.dtype == "fp32"
+    """`extras` has the epilogue's arrays and the expressions, by name."""
+    extras = extras or {}
+    wide = first.dtype == np.float64 and problem.dtype == "fp32"
     stored = "fp64" if wide else problem.dtype
     out_dtype = "fp64" if wide and isinstance(problem.out_dtype, fields.Implied) else str(problem.out_dtype)
     sums = type_name(accumulate or ("fp64" if wide else "fp32"))
@@ -84,55 +108,95 @@ def _expect(
     elif accumulate is not None:
         fields.choice("accumulate for int8", sums, ("int32",))
 
-    input_op, weight_op, output_op = ((ops or {}).get(name) for name in _OPS)
+    input_op, weight_op, output_op = (extras.get(name) for name in _OPS)
     operand_error = 0.0
     if stored != "int8":
         rounding_step = max(2.0 ** (1 - FLOATS[stored].precision), _LEAST_OPERAND_ERROR)
         operand_error = rounding_step * sum(op is not None for op in (input_op, weight_op))
 
-    epilogue = Epilogue(out_dtype)
-    if isinstance(problem, ConvProblem):
-        product = products.conv_product(problem, x, w)
-        epilogue = Epilogue(
-            out_dtype,
-            problem.rounding,
-            _per_channel("scale", scale, problem.scaled, problem.k, wide),
-            _per_channel("bias", bias, problem.bias, problem.k, wide),
-            problem.activation,
-            None if output_op is None else as_function(output_op),
-        )
-    elif bias is not None or scale is not None:
-        raise ProblemError("only a convolution takes a bias or a scale")
-    elif isinstance(problem, ShiftProblem):
-        product = products.shift_product(problem, x, w)
-    else:
-        assert isinstance(problem, GemmProblem)
-        product = products.gemm_product(problem, x, w)
-
+    product, shape = _product(problem, first, second), problem.output.shape
+    epilogue = Epilogue(
+        out_dtype,
+        problem.epilogue.rounding,
+        _per_channel("scale", extras.get("scale"), problem.out_channels, wide),
+        _per_channel("bias", extras.get("bias"), problem.out_channels, wide),
+        problem.epilogue.activation,
+        None if output_op is None else as_function(output_op),
+        _residual(extras.get("residual"), product, shape),
+    )
     arithmetic = Arithmetic(stored if wide and problem.math != "tf32" else problem.math, sums, operand_error)
     widen = _widener(input_op, stored), _widener(weight_op, stored)
     count = None if sample is None else fields.integer("sample", sample)
-    return evaluate(product, problem.y_shape, arithmetic, epilogue, widen, count)
+    return evaluate(product, shape, arithmetic, epilogue, widen, count)
+
+
+def _factor(operand: Operand, values: Any) -> Array:
+    if values is None:
+        raise ProblemError(f"the problem reads {operand.name}, but none came")
+    array = host_array(values)
+    if array.shape != operand.shape or type_name(array.dtype) != operand.dtype:
+        raise ProblemError(
+            f"{operand.name} must be {operand.dtype} of shape {operand.shape}, got {array.dtype} of {array.shape}"
+        )
+    return array
+
+
+def _bias_gradient(problem: ConvProblem, y: Array) -> Expected:
+    widen = _widener(None, problem.dtype)
+    product = gradients.bias_product(problem, y)
+    return evaluate(product, (problem.k,), Arithmetic(problem.math), Epilogue("fp32"), (widen, widen), None)
 
 
 def expect(
     problem: Problem,
-    x: Any,
-    w: Any,
+    x: Any = None,
+    w: Any = None,
+    y: Any = None,
     *,
     bias: Any = None,
     scale: Any = None,
+    residual: Any = None,
+    output: str | None = None,
     accumulate: str | None = None,
     sample: int | None = None,
 ) -> Expected:
-    """What a plan for `problem` should write, given these arguments."""
-    x, w = host_array(x), host_array(w)
-    for name, array, shape in (("x", x, problem.x_shape), ("w", w, problem.w_shape)):
-        if array.shape != shape or type_name(array.dtype) != problem.dtype:
-            raise ProblemError(f"{name} must be {problem.dtype} of shape {shape}, got {array.dtype} of {array.shape}")
-    return _expect(
-        problem, x, w, accumulate, sample, bias, scale, {name: getattr(problem, name, None) for name in _OPS}
-    )
+    """What a plan for `problem` should write, given these arguments. Those that it writes are not looked at.
+
+    `output="bias"` asks for a weight gradient's second output, the gradient of the bias.
+    """
+    given = {"x": x, "w": w, "y": y, "bias": bias, "scale": scale, "residual": residual}
+    roles = {operand.name: operand.role for operand in problem.operands}
+    first, second = (_factor(operand, given[operand.name]) for operand in problem.inputs[:2])
+    if output is not None:
+        output = fields.choice("output", output, [operand.name for operand in problem.outputs])
+    if output == "bias" and isinstance(problem, ConvProblem):
+        return _bias_gradient(problem, second)
+    extras = {name: given[name] for name in _EPILOGUE_ARRAYS if roles.get(name) != "output"}
+    for name, values in extras.items():
+        if values is not None and not isinstance(problem, ConvProblem):
+            raise ProblemError("only a convolution takes a bias, a scale or a residual")
+        if (wanted := name in roles) != (values is not None):
+            raise ProblemError(
+                f"the problem has {'a' if wanted else 'no'} {name}, but {'none' if wanted else 'one'} came"
+            )
+    ops = {name: getattr(problem, name, None) for name in _OPS}
+    return _expect(problem, first, second, accumulate, sample, extras | ops)
+
+
+def expect_all(problem: Problem, inputs: Mapping[str, Any], sample: int | None = None) -> dict[str, Expected]:
+    """Each of the problem's outputs, by name."""
+    return {output.name: expect(problem, **inputs, output=output.name, sample=sample) for output in problem.outputs}
+
+
+def _convolution(describe: Callable[..., ConvProblem], given: Mapping[str, Any], *own_options: str) -> Expected:
+    """From the arguments of `conv` or `conv_transpose`."""
+    # A problem holds no Python functions, so the expressions go round it.
+    options = {name: given[name] for name in (*calls.CONV_OPTIONS, *own_options) if name not in _OPS}
+    options |= {field: given[name] is not None for name, field in _EPILOGUE_ARRAYS.items()}
+    x, w = host_array(given["x"]), host_array(given["w"])
+    problem = describe(x.shape, w.shape, dtype=_stored_type(x, w), **options)
+    factors = (x, w) if problem.direction == "forward" else (w, x)
+    return _expect(problem, *factors, given["accumulate"], given["sample"], given)
 
 
 def conv(
@@ -145,6 +209,7 @@ def conv(
     layout: str = "nchw",
     *,
     bias: Any = None,
+    residual: Any = None,
     activation: str | None = None,
     precision: str | None = None,
     out_dtype: Any = None,
@@ -166,14 +231,39 @@ def conv(
     `accumulate` is the type in which the kernel under test keeps its sums, fp32 by default; it changes only the bound.
     `sample` limits the work to about that many outputs, which include the borders and the first and last tiles.
     """
-    given = locals()
-    options = {name: given[name] for name in calls.CONV_OPTIONS}
-    ops = {name: options.pop(name) for name in _OPS}  # a problem holds no Python functions
-    x, w = host_array(x), host_array(w)
-    problem = calls.conv_problem(
-        x.shape, w.shape, dtype=_stored_type(x, w), bias=bias is not None, scaled=scale is not None, **options
-    )
-    return _expect(problem, x, w, accumulate, sample, bias, scale, ops)
+    return _convolution(calls.conv_problem, locals())
+
+
+def conv_transpose(
+    x: Any,
+    w: Any,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    layout: str = "nchw",
+    *,
+    bias: Any = None,
+    residual: Any = None,
+    activation: str | None = None,
+    precision: str | None = None,
+    out_dtype: Any = None,
+    scale: Any = None,
+    rounding: str = "even",
+    vector: int = 1,
+    filter_layout: str | None = None,
+    input_op: str | Function | None = None,
+    weight_op: str | Function | None = None,
+    output_op: str | Function | None = None,
+    algorithm: str | None = None,
+    device: Any = None,
+    stream: Any = None,
+    accumulate: str | None = None,
+    sample: int | None = None,
+) -> Expected:
+    """The reference for `rawconv.conv_transpose`."""
+    return _convolution(calls.conv_transpose_problem, locals(), "output_padding")
 
 
 def shift_conv(

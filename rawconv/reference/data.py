@@ -54,20 +54,29 @@ def make(shape: tuple[int, ...], dtype: str, kind: str = "reals", seed: Any = 0,
     return np.tile(values.astype(stored), -(-size // max(count, 1)))[:size].reshape(shape)
 
 
+def factor_names(problem: Problem) -> tuple[str, str]:
+    """The factor in the place of a forward convolution's x, and the one in the place of its w."""
+    return {"y": ("x", "w"), "x": ("y", "w"), "w": ("x", "y")}[problem.written]
+
+
 def operands(problem: Problem, x_kind: str = "reals", w_kind: str = "reals", seed: int = 0) -> dict[str, NDArray[Any]]:
-    """x and w, and the bias and scale if the problem has them. The scale keeps most int8 outputs from saturating."""
+    """All that the problem reads, by name. The scale keeps most int8 outputs from saturating."""
+    shapes = {operand.name: operand.shape for operand in problem.inputs}
+    first, second = factor_names(problem)
     arrays = {
-        "x": make(problem.x_shape, problem.dtype, x_kind, (seed, 0), wide=problem.math == "fp32"),
-        "w": make(problem.w_shape, problem.dtype, w_kind, (seed, 1)),
+        first: make(shapes[first], problem.dtype, x_kind, (seed, 0), wide=problem.math == "fp32"),
+        second: make(shapes[second], problem.dtype, w_kind, (seed, 1)),
     }
-    channels = (getattr(problem, "k", 0),)
-    if getattr(problem, "bias", False):
+    channels = (problem.out_channels,)
+    if problem.epilogue.bias:
         arrays["bias"] = make(channels, "fp32", "integers" if problem.dtype == "int8" else w_kind, (seed, 2))
-    if getattr(problem, "scaled", False):
-        x_rms, w_rms = (_rms(arrays[name]) for name in "xw")
+    if problem.epilogue.scaled:
+        x_rms, w_rms = _rms(arrays[first]), _rms(arrays[second])
         target = _INT8_RMS / 2 if problem.out_dtype == "int8" else 1.0
         typical = 2.0 ** round(math.log2(target / (x_rms * w_rms * math.sqrt(problem.depth))))
         arrays["scale"] = np.random.default_rng((seed, 3)).integers(4, 9, channels).astype(np.float32) * (typical / 8)
+    if problem.epilogue.residual:
+        arrays["residual"] = make(shapes["residual"], problem.output.dtype, x_kind, (seed, 4))
     return arrays
 
 
@@ -77,7 +86,7 @@ def _rms(array: NDArray[Any]) -> float:
 
 def affordable_sample(problem: Problem) -> int | None:
     """How many outputs the reference can give in about a second; None if it can give them all."""
-    outputs = math.prod(problem.y_shape)
-    sharing = getattr(problem, "n" if problem.op == "gemm" else "k") // getattr(problem, "groups", 1)
+    outputs = problem.output.size
+    sharing = problem.out_channels // getattr(problem, "groups", 1)
     count = int(min(_SAMPLE_OUTPUTS, _SAMPLE_FLOP / (2 * problem.depth), _SAMPLE_INPUTS * sharing / problem.depth))
     return None if count >= outputs else max(count, 1)

@@ -29,7 +29,7 @@ def gelu(values: Floats) -> Floats:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """round(output_op(activation(sum * scale + bias)))."""
+    """round(output_op(activation(sum * scale + bias + residual)))."""
 
     out_dtype: str
     rounding: str = "even"
@@ -37,10 +37,15 @@ class Epilogue:
     bias: Floats | None = None
     activation: str | None = None
     output_op: Callable[[Any], Any] | None = None
+    residual: NDArray[Any] | None = None  # (positions, channels)
 
-    def apply(self, sums: Estimate, channels: slice) -> tuple[NDArray[Any], Estimate]:
+    def apply(self, sums: Estimate, positions: NDArray[np.int64], channels: slice) -> tuple[NDArray[Any], Estimate]:
         """The rounded values and their estimate, from sums of shape (positions, channels)."""
-        result = self._activate(self._scale_and_bias(sums, channels))
+        result = self._scale_and_bias(sums, channels)
+        if self.residual is not None:
+            result = _in_fp32(result)
+            result = _in_fp32(result._replace(value=result.value + self.residual[positions, channels].astype(float)))
+        result = self._activate(result)
         if self.output_op is not None:
             result = _through(self.output_op, result)
         return self._round_float(result) if self.out_dtype in FLOATS else self._round_integer(result)

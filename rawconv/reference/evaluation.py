@@ -19,12 +19,19 @@ Widen = Callable[[Array], Floats]
 _WEIGHT_BLOCK = 1 << 21  # elements
 _ROW_BLOCK = 1 << 20
 _OUTPUT_BLOCK = 1 << 17
+_LARGEST_BLOCK = 1 << 23
+_FEWEST_WORTH_MULTIPLYING = 16
+
+
+def _at_once(block: int, length: int) -> int:
+    """How many rows of this length to take. A weight gradient's are so long that a usual block would hold too few."""
+    return max(block // length, min(_FEWEST_WORTH_MULTIPLYING, _LARGEST_BLOCK // length), 1)
 
 
 def _weight_blocks(groups: int, channels: int, depth: int) -> Iterator[tuple[slice, slice]]:
     """Several whole groups, or a part of one: either way a run of output channels."""
-    channel_step = max(1, _WEIGHT_BLOCK // depth)
-    group_step = max(1, channel_step // channels)
+    channel_step = _at_once(_WEIGHT_BLOCK, depth)
+    group_step = max(1, _WEIGHT_BLOCK // (channels * depth))
     for group in range(0, groups, group_step):
         for channel in range(0, channels, channel_step):
             yield slice(group, min(group + group_step, groups)), slice(channel, min(channel + channel_step, channels))
@@ -40,6 +47,23 @@ def _rows(product: Product, positions: Indices, groups: slice, widen: Widen) -> 
     return by_group.reshape(len(by_group), count, -1)
 
 
+def _sum_blocks(
+    product: Product, positions: Indices, arithmetic: Arithmetic, widen: tuple[Widen, Widen]
+) -> Iterator[tuple[slice, slice, Estimate]]:
+    """The sums for a run of the positions and a run of the channels, as (positions, channels)."""
+    group_count, per_group, taps, inputs = product.weights.shape
+    for groups, channels in _weight_blocks(group_count, per_group, taps * inputs):
+        weights = Weights(widen[1](product.weights[groups, channels]))
+        run = slice(groups.start * per_group + channels.start, (groups.stop - 1) * per_group + channels.stop)
+        row_size = (groups.stop - groups.start) * taps * inputs
+        step = min(_at_once(_ROW_BLOCK, row_size), max(_OUTPUT_BLOCK // (run.stop - run.start), 1))
+        for start in range(0, len(positions), step):
+            block = positions[start : start + step]
+            sums = sum_products(_rows(product, block, groups, widen[0]), weights, arithmetic)
+            by_position = Estimate(*(part.transpose(1, 0, 2).reshape(len(block), -1) for part in sums))
+            yield slice(start, start + step), run, by_position
+
+
 def evaluate(
     product: Product,
     shape: tuple[int, ...],
@@ -48,25 +72,18 @@ def evaluate(
     widen: tuple[Widen, Widen],
     sample: int | None,
 ) -> Expected:
-    group_count, per_group, taps, inputs = product.weights.shape
-    k, total = group_count * per_group, math.prod(product.grid)
+    k, total = math.prod(product.weights.shape[:2]), math.prod(product.grid)
     positions = np.arange(total) if sample is None else sample_positions(product.grid, -(-sample // k))
     dtypes: list[Any] = [resolve(epilogue.out_dtype), float, float, float]
     results = [np.empty((len(positions), k), dtype) for dtype in dtypes]
 
+    parts = product.parts(positions) if product.parts else [(np.arange(len(positions)), product)]
     with np.errstate(all="ignore"):
-        for groups, channels in _weight_blocks(group_count, per_group, taps * inputs):
-            weights = Weights(widen[1](product.weights[groups, channels]))
-            run = slice(groups.start * per_group + channels.start, (groups.stop - 1) * per_group + channels.stop)
-            row_size = (groups.stop - groups.start) * taps * inputs
-            step = max(1, min(_ROW_BLOCK // row_size, _OUTPUT_BLOCK // (run.stop - run.start)))
-            for start in range(0, len(positions), step):
-                block = positions[start : start + step]
-                sums = sum_products(_rows(product, block, groups, widen[0]), weights, arithmetic)
-                by_position = Estimate(*(part.transpose(1, 0, 2).reshape(len(block), -1) for part in sums))
-                rounded, estimate = epilogue.apply(by_position, run)
-                for result, part in zip(results, (rounded, *estimate), strict=True):
-                    result[start : start + step, run] = part
+        for members, part in parts:
+            for block, channels, sums in _sum_blocks(part, positions[members], arithmetic, widen):
+                rounded, estimate = epilogue.apply(sums, positions[members[block]], channels)
+                for result, values in zip(results, (rounded, *estimate), strict=True):
+                    result[members[block], channels] = values
 
     inner, lanes = total // product.outer, product.lanes
     indices = None

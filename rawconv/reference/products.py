@@ -1,9 +1,8 @@
 """Each operation as a matrix product whose rows are gathered on demand, one for each output position."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,14 +17,20 @@ Array = NDArray[Any]
 Gathered = tuple[Array, NDArray[np.bool_] | None]
 
 
-@dataclass(frozen=True)
-class Product:
+class Product(NamedTuple):
     grid: tuple[int, ...]  # of output positions
     weights: Array  # (groups, channels, taps, inputs)
     gather: Callable[[Indices, slice], Gathered]  # (positions, taps, inputs of those groups), and where it is padding
     outer: int  # y is (outer, channels / lanes, the other positions, lanes)
     lanes: int
     axes: tuple[str, ...]
+    # Where positions differ in their weights: which of some positions belong to each product of the same grid.
+    parts: "Callable[[Indices], Iterator[tuple[Indices, Product]]] | None" = None
+
+    def by_position(self, output: Array) -> Array:
+        """A tensor like the output, as (positions, channels)."""
+        inner = math.prod(self.grid) // self.outer
+        return output.reshape(self.outer, -1, inner, self.lanes).transpose(0, 2, 1, 3).reshape(self.outer * inner, -1)
 
 
 def conv_product(problem: ConvProblem, x: Array, w: Array) -> Product:

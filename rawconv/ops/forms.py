@@ -1,0 +1,134 @@
+"""A problem restated as another, so that it can run on the families that take that one."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rawconv.drivers.backend import DeviceInfo
+from rawconv.kernels.arguments import round_up
+from rawconv.kernels.family import Buffers, Candidate, Config, Program, Step
+from rawconv.kernels.pitches import weight_pitches
+from rawconv.kernels.portable import copy, targets
+from rawconv.problems.base import Problem
+from rawconv.problems.conv import ConvProblem
+from rawconv.problems.gemm import GemmProblem
+from rawconv.runtime.device import Device
+
+_WORKSPACE_ALIGNMENT = 256
+_COPY_US = 2.5  # on an H100, as is the next
+_COPY_BYTES_A_US = 0.5e6
+
+
+@dataclass(frozen=True)
+class Form:
+    """The problem as it was given."""
+
+    problem: Problem
+
+    @property
+    def keys(self) -> Config:
+        """What it adds to a configuration."""
+        return {}
+
+    def candidate(self, inner: Candidate, info: DeviceInfo) -> Candidate:
+        return inner
+
+    def program(self, inner: Program, device: Device) -> Program:
+        return inner
+
+
+@dataclass(frozen=True)
+class Swapped(Form):
+    """x and w change places."""
+
+    def program(self, inner: Program, device: Device) -> Program:
+        def bind(buffers: Buffers) -> Sequence[Step]:
+            return inner.bind(buffers._replace(x=buffers.w, w=buffers.x))
+
+        return dataclasses.replace(inner, bind=bind)
+
+
+@dataclass(frozen=True)
+class Flipped(Form):
+    """A data gradient of stride 1 is a forward convolution of y, after a copy transposes and reverses the filters."""
+
+    problem: ConvProblem
+    gradient: ConvProblem
+
+    @classmethod
+    def of(cls, gradient: ConvProblem) -> "Flipped | None":
+        """None with a stride, or with so much padding that the forward convolution would have to crop y."""
+        axes = list(zip(gradient.filter, gradient.dilation, gradient.pad_left, strict=True))
+        left = tuple((taps - 1) * dilation - pad for taps, dilation, pad in axes)
+        sides = zip(gradient.size, gradient.out_size, gradient.pad_left, strict=True)
+        right = tuple(size - outputs + pad for size, outputs, pad in sides)
+        if max(gradient.stride) > 1 or min(left + right) < 0:
+            return None
+        forward = dataclasses.replace(
+            gradient,
+            direction="forward",
+            c=gradient.k,
+            k=gradient.c,
+            size=gradient.out_size,
+            pad_left=left,
+            pad_right=right,
+            filter_layout=None,
+        )
+        return cls(forward, gradient)
+
+    @property
+    def keys(self) -> Config:
+        return {"flipped": 1}
+
+    @property
+    def _weight_bytes(self) -> int:
+        return math.prod(self.problem.w_shape) * self.problem.itemsize
+
+    def candidate(self, inner: Candidate, info: DeviceInfo) -> Candidate:
+        estimate = inner.estimate_us + _COPY_US + self._weight_bytes / _COPY_BYTES_A_US
+        needed = (copy.source_for(targets.target_of(info)), *inner.sources)
+        return Candidate(inner.config, estimate, needed, inner.alignment)
+
+    def program(self, inner: Program, device: Device) -> Program:
+        gradient, taps = self.gradient, math.prod(self.gradient.filter)
+        filters, channels = gradient.k // gradient.groups, gradient.c // gradient.groups
+        source, target = weight_pitches(gradient), weight_pitches(self.problem)
+        flip = copy.copy_program(
+            device,
+            (gradient.groups, filters, channels, taps),
+            (filters * source.filter, source.filter, source.channel, -source.tap),
+            (channels * target.filter, target.channel, target.filter, target.tap),
+            gradient.dtype,
+            gradient.dtype,
+        )
+        last_tap = (taps - 1) * source.tap * gradient.itemsize
+        own_bytes = round_up(self._weight_bytes, _WORKSPACE_ALIGNMENT)
+
+        def bind(buffers: Buffers) -> Sequence[Step]:
+            flipped, rest = buffers.workspace, buffers.workspace + own_bytes if inner.workspace_size else 0
+            first = flip.bind(Buffers(x=buffers.w + last_tap, w=0, y=flipped))
+            return [*first, *inner.bind(buffers._replace(x=buffers.y, w=flipped, y=buffers.x, workspace=rest))]
+
+        return dataclasses.replace(inner, bind=bind, workspace_size=own_bytes + inner.workspace_size)
+
+
+def forms(problem: Problem) -> Iterator[Form]:
+    yield Form(problem)
+    if isinstance(problem, GemmProblem) and not problem.trans_a:
+        yield _pointwise(problem)
+    if isinstance(problem, ConvProblem) and problem.direction == "data" and (flipped := Flipped.of(problem)):
+        yield flipped
+
+
+def _pointwise(problem: GemmProblem) -> Form:
+    """Two of a matrix product's transpositions are 1x1 convolutions over the same bytes."""
+    pixels, filters, layout = (problem.m, problem.n, "nhwc") if problem.trans_b else (problem.n, problem.m, "nchw")
+    convolution = ConvProblem(
+        *(1, problem.k, filters, (1, pixels), (1, 1)),
+        layout=layout,
+        dtype=problem.dtype,
+        precision=problem.precision,
+        out_dtype=problem.out_dtype,
+    )
+    return Form(convolution) if problem.trans_b else Swapped(convolution)
