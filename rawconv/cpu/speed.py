@@ -1,11 +1,8 @@
 """How long the CPU device takes, roughly, for callers that would rather refuse a problem than wait for it."""
 
-import math
-
 from rawconv.objects.formats.binary import align_up
 from rawconv.problems.base import Problem
 from rawconv.problems.conv import ConvProblem
-from rawconv.problems.shift import ShiftProblem
 
 # Fitted to the prebuilt kernels. `tools/bench_cpu.py --estimates` shows how well.
 _STEP_SECONDS = 3e-4  # a step of a sum, which no number of threads shortens
@@ -18,8 +15,8 @@ _BYTE_SECONDS = 5e-8
 
 def emulation_seconds(problem: Problem) -> float:
     groups = problem.groups if isinstance(problem, ConvProblem) else 1
-    channels = problem.k if isinstance(problem, ConvProblem | ShiftProblem) else problem.y_shape[-1]
-    pixels = align_up(math.prod(problem.y_shape) // channels, _TILE_PIXELS)
+    channels = problem.out_channels
+    pixels = align_up(problem.output.size // channels, _TILE_PIXELS)
     product = _PRODUCT_SECONDS if problem.math == "fp32" else _TENSOR_PRODUCT_SECONDS
     step = _STEP_SECONDS + pixels * (groups * _PIXEL_SECONDS + channels * product)
     return problem.depth * step + problem.min_bytes * _BYTE_SECONDS

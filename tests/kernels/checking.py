@@ -12,6 +12,7 @@ from rawconv.kernels import sources
 from rawconv.kernels.families import FAMILIES
 from rawconv.kernels.family import Buffers
 from rawconv.reference import data
+from rawconv.reference.api import expect_all
 
 H100 = DeviceInfo(
     "cuda",
@@ -42,7 +43,7 @@ def prebuilt_candidates(problem, info, families=FAMILIES):
     return [
         (family, candidate)
         for family in families
-        if isinstance(problem, family.problem_type) and family.refusal(problem, info) is None
+        if family.takes(problem) and family.refusal(problem, info) is None
         for candidate in family.candidates(problem, info)
         if all(map(sources.is_prebuilt, candidate.sources))
     ]
@@ -105,10 +106,11 @@ class Case:
         values = "integers" if self.kind == "integers" else "reals"
         self.arrays = data.operands(self.problem, values, values, self.seed)
         if self.kind == "non-finite" and self.problem.dtype != "int8":
-            x = self.arrays["x"].reshape(-1)
+            x = self.arrays[data.factor_names(self.problem)[0]].reshape(-1)
             places = [0, x.size - 1, *np.random.default_rng(self.seed).integers(x.size, size=2)]
             x[places] = np.roll([np.nan, np.inf, -np.inf, np.nan], self.seed)
-        self.expected = rc.reference.expect(self.problem, **self.arrays)
+        self.references = expect_all(self.problem, self.arrays)
+        self.expected = self.references[self.problem.written]
 
     def check(self, device, family, config=None, skew=0):
         """`config` defaults to the best prebuilt one. A `skew` suits only candidates whose alignment is 1."""
@@ -148,29 +150,33 @@ class Run:
     def place(self, program, arena):
         """Each output starts as the complement of its right bits, which is wrong in any type."""
         self.program = program
-        right = np.ascontiguousarray(self.case.expected.values)
-        self.inputs = {name: arena.add(array, self.skew * (name in "xw")) for name, array in self.case.arrays.items()}
-        self.y = arena.add((~right.view(np.uint8)).view(right.dtype), self.skew)
+        self.inputs = {name: arena.add(array, self.skew * (array.ndim > 1)) for name, array in self.case.arrays.items()}
+        self.outputs = {}
+        for name, expected in self.case.references.items():
+            right = np.ascontiguousarray(expected.values)
+            self.outputs[name] = arena.add((~right.view(np.uint8)).view(right.dtype), self.skew)
         self.workspace = arena.add(np.zeros(self.program.workspace_size, np.uint8))
 
     def launch(self):
-        addresses = {name: buffer.address for name, buffer in self.inputs.items()}
+        addresses = {name: buffer.address for name, buffer in (self.inputs | self.outputs).items()}
         workspace = self.workspace.address if self.program.workspace_size else 0
-        for step in self.program.bind(Buffers(y=self.y.address, workspace=workspace, **addresses)):
+        for step in self.program.bind(Buffers(workspace=workspace, **addresses)):
             step.launcher(*step.args)
 
     def output(self):
         for name, buffer in self.inputs.items():
             assert buffer.read(name).tobytes() == buffer.array.tobytes(), f"{name} was written"
         self.workspace.read("the workspace")
-        return self.y.read("y")
+        written = self.case.problem.written
+        return self.outputs[written].read(written)
 
     def verdict(self):
         result = self.output()
         with warnings.catch_warnings():
             # A reference of only zeros or non-finite values is a real check here, since the output starts poisoned.
             warnings.filterwarnings("ignore", "(?s)passed, but inconclusive.*(zero|nan)-reference")
-            rc.assert_close(result, self.case.expected)
+            for name, expected in self.case.references.items():
+                rc.assert_close(self.outputs[name].read(name), expected)
         return result
 
 

@@ -88,6 +88,22 @@ def random_conv(rng, most_flop=2e8, **fixed):
     return problem
 
 
+def random_gradient(rng, direction, most_flop=2e8, **fixed):
+    """Two in three are any convolution's, and the rest a layer's. Some data gradients have an epilogue."""
+    while True:
+        dtype = fixed.get("dtype") or pick(rng, *MATHS[:-1])
+        if fixed or rng.random() < 2 / 3:
+            layer = random_conv(rng, most_flop, **fixed | {"dtype": dtype})
+        else:
+            layer = random_layer(rng, most_flop)
+        options = {"direction": direction, "out_dtype": pick(rng, None, None, "fp32"), "rounding": "even"}
+        if direction == "weights" or rng.random() < 0.6:
+            options |= {"bias": direction == "weights" and rng.random() < 0.3, "activation": None, "scaled": False}
+        problem = dataclasses.replace(layer, **options | {name: fixed[name] for name in options if name in fixed})
+        if problem.output.size <= most_flop / 8:
+            return problem
+
+
 def random_layer(rng, most_flop=2e8):
     """A 16-bit layer of an image network, which is what the specialised families ship objects for."""
     while True:

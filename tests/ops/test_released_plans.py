@@ -50,7 +50,7 @@ def test_whatever_a_family_offers_is_valid():
         (family, problem, candidate)
         for problem in (random_problem(seed, 1e8) for seed in range(20))
         for family in FAMILIES
-        if isinstance(problem, family.problem_type) and family.refusal(problem, H100) is None
+        if family.takes(problem) and family.refusal(problem, H100) is None
         for candidate in family.candidates(problem, H100)[:8]
     ]
     assert offered
