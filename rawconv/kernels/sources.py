@@ -22,8 +22,6 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 ROOT = _PACKAGE if (_PACKAGE / "ptx").is_dir() else _PACKAGE.parent  # a wheel, or a checkout
 
 PTX_VERSION = compiler.OLDEST_PTX
-_NVRTC_MAJOR = 13
-_NEWEST_CUBIN = 121  # the last SM that the pinned NVRTC knows
 _CACHE_SECTION = "kernels-v1"
 _SCALAR_VARIABLE = re.compile(rb"(?m)^\.global \.align \d+ \.\w+ (\w+)(?: = \S+)?;\n")
 _STRING = r'"(?:\\.|[^"\\\n])*"'
@@ -161,7 +159,8 @@ def _compile(source: Source, info: DeviceInfo) -> bytes:
     if is_amd(source):
         return _built(source, info.target, "hsaco")
     # A cubin saves the driver's own compilation, but loads only in a driver as new as NVRTC.
-    if info.kind != "cuda" or int(info.driver.partition(".")[0]) < _NVRTC_MAJOR or sm_number(info) > _NEWEST_CUBIN:
+    loads_cubins = info.kind == "cuda" and int(info.driver.partition(".")[0]) >= nvrtc.version()[0]
+    if not loads_cubins or sm_number(info) not in nvrtc.known_sms():
         return compile_ptx(source)
     target = source.target if source.target.endswith("a") else info.target
     return _built(source, target, "cubin")

@@ -124,6 +124,8 @@ def _prepare(operation: Operation, options: tuple[Any, ...], arrays: Sequence[An
         raise ArgumentError(f"the arrays are on {device}, but device={Device(asked)}. Move them, or pass NumPy arrays.")
     if (out := foreign.describe(arrays[-1])) is not None and out.framework == "jax":
         raise ArgumentError("out is a JAX array, which must not be written to; use the result instead")
+    if out is not None and out.read_only:
+        raise ArgumentError("out is marked read-only by its library")
     numbers = {slot: value for slot, value in enumerate(arrays) if isinstance(value, float | int)}
     layouts = {
         name: layout_of(name, array, device)

@@ -18,6 +18,7 @@ from rawconv.problems.base import Problem
 from rawconv.problems.operands import Operand
 from rawconv.runtime.array import DeviceArray, as_device_array
 from rawconv.runtime.device import Device
+from rawconv.runtime.interop import foreign
 from rawconv.runtime.pointers import ptr
 from rawconv.runtime.streams import stream_handle
 
@@ -160,6 +161,8 @@ class Plan:
         if array.freed:
             raise self._refusal(tensor, "the array was freed")
         if not waived:
+            if tensor.role == "output" and (found := foreign.describe(value)) and found.read_only:
+                raise self._refusal(tensor, "got a read-only array")
             self._check(tensor, array)
             self._accepted[tensor.name] = key
         return array.address

@@ -50,6 +50,9 @@ class Arguments:
         if found is None:
             return None
         if not waived:
+            if found.read_only and kind.pointee is not None and not kind.const:
+                advice = "Declare the parameter const, or pass rc.ptr({name}) if the kernel only reads it."
+                raise Refusal("a read-only array", "one that may be written to", advice)
             _check_layout(found, kind.pointee)
             _remember(found)
         return found.address

@@ -293,14 +293,16 @@ class DeviceArray(foreign.OwnArray):
             raise AttributeError("an array of the CPU device has no __cuda_array_interface__")
         address = self.address if self.size else 0
         self.device.synchronize()
+        # The protocol has no names for ml_dtypes' types, so those go out as bytes of their size.
+        exported = np.dtype(f"V{self.itemsize}") if self.dtype.type.__module__ == "ml_dtypes" else self.dtype
         self._exported = True  # the consumer holds this object and never says when it is done
         return {
             "version": 3,
             "data": (address, False),
             "shape": self.shape,
             "strides": None if self.contiguous else self.strides,
-            "typestr": self.dtype.str,
-            "descr": self.dtype.descr,
+            "typestr": exported.str,
+            "descr": exported.descr,
             "stream": None,
         }
 

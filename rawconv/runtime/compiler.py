@@ -17,6 +17,7 @@ from rawconv.drivers.cuda import nvrtc
 from rawconv.errors import ArgumentError, CompileError, FormatError
 from rawconv.objects.image import CodeObject
 from rawconv.objects.reader import read
+from rawconv.runtime.core import base
 from rawconv.runtime.device import Device
 from rawconv.text import decode
 
@@ -50,6 +51,8 @@ def compile(
     device = Device(target) if on_device else None
     architecture = device.info.target if device else str(target).replace("compute_", "sm_")
     output = _check_output(architecture, output)
+    if output != "hsaco":
+        architecture = nvrtc.nearest_target(architecture, output)
     folders = [Path(folder).absolute() for folder in _several(include_dirs)]
     if isinstance(source, os.PathLike):
         folders.insert(0, Path(source).absolute().parent)
@@ -64,8 +67,9 @@ def compile(
     data, aliases, log = _cached(source, filename, architecture, output, flags, instances)
     if log and warn:
         warnings.warn(f"compiling {filename} for {architecture}:\n{log}", stacklevel=2)
-    if device and device.info.kind == "cuda" and output == "ptx":
-        data = _for_driver(data, device.info.driver)
+    loader = device or base.opened.get("cuda:0")  # a target that was only named is likely meant for the GPU in use
+    if loader and loader.info.kind == "cuda" and output == "ptx":
+        data = _for_driver(data, loader.info.driver)
     try:
         return dataclasses.replace(read(data), origin=filename, aliases=aliases)
     except FormatError as error:
@@ -114,7 +118,7 @@ def _cached(
 
         build, identity = hiprtc.compile_source, f"hiprtc {hiprtc.version()}"
     else:
-        identity = f"nvrtc {nvrtc.version()} {nvrtc.toolkit_includes()} {nvrtc.HEADERS}"
+        identity = f"nvrtc {nvrtc.version()} {nvrtc.toolkit_includes()} {nvrtc.stand_in_headers()}"
         build = functools.partial(nvrtc.compile_source, output=output)
     headers = _user_headers(source, flags)
     key = storage.cache_key(identity, source, json.dumps([filename, target, output, flags, names]), *headers or ())
@@ -152,7 +156,8 @@ def _for_driver(ptx: bytes, driver: str) -> bytes:
     """NVRTC stamps its own PTX version whatever instructions it used, and an older driver would refuse that."""
     if tuple(map(int, driver.split("."))) >= nvrtc.version():
         return ptx
-    version = _PTX_VERSIONS.get(driver, OLDEST_PTX) if driver.startswith("12.") else "9.0"
+    major, minor = driver.split(".")
+    version = _PTX_VERSIONS.get(driver, OLDEST_PTX) if major == "12" else f"9.{minor}"
     return restamped(ptx, version)
 
 

@@ -19,7 +19,7 @@ def nothing_installed(monkeypatch, tmp_path):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setattr(hip_library, "already_loaded", lambda stem: [])
     monkeypatch.setattr(hip_library, "_USUAL_ROOT", tmp_path / "opt")
-    monkeypatch.setattr(hip_library, "_pytorch_folders", lambda: [tmp_path / "torch"])
+    monkeypatch.setattr(hip_library, "_package_folders", lambda: [tmp_path / "torch"])
 
 
 def touch(folder, *names):
@@ -47,6 +47,21 @@ def test_the_order_on_windows(nothing_installed, monkeypatch, tmp_path):
     assert list(hip_library.candidates("hiprtc", "win32")) == [*compilers, "hiprtc.dll"]
 
 
+def test_rocm_from_pip_is_searched(monkeypatch, tmp_path):
+    (library,) = touch(tmp_path / "_rocm_sdk_core/lib", "libamdhip64.so.7")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert library in hip_library.candidates("amdhip64", "linux")
+
+
+def test_a_translated_message_still_means_absent(nothing_installed, monkeypatch):
+    def in_german(name):
+        raise OSError(f"{name}: Kann die Shared-Object-Datei nicht öffnen: Datei oder Verzeichnis nicht gefunden")
+
+    monkeypatch.setattr(hip_library.ctypes, "CDLL", in_german)
+    with pytest.raises(FileNotFoundError):
+        hip_library.load("amdhip64")
+
+
 def test_a_missing_library_and_a_damaged_one_are_told_apart(nothing_installed, monkeypatch, tmp_path):
     with pytest.raises(FileNotFoundError, match=r"libabsent.* was not found .* ROCM_PATH"):
         hip_library.load("absent")
@@ -69,7 +84,7 @@ def test_a_copy_that_is_already_loaded_wins_and_brings_its_compiler(tmp_path):
     touch(tmp_path / "lib", "libamdhip64.so.7", "libhiprtc.so.7")
     code = f"""
 import ctypes
-from rawconv.drivers import hip_library
+from rawconv.drivers.hip import library as hip_library
 ctypes.CDLL({str(libraries / "libamdhip64.so")!r})
 print(next(hip_library.candidates("amdhip64")), next(hip_library.candidates("hiprtc")))"""
     assert [Path(path).parent for path in python(code, ROCM_PATH=str(tmp_path)).split()] == [libraries.resolve()] * 2

@@ -43,7 +43,7 @@ def test_hiprtc_builds_the_shipped_sources(tmp_path):
 
 def test_hip_5(tmp_path):
     paths = ("tests/amd/on_hip", "tests/amd/on_stand_in/hip_5.py", "tests/runtime/test_array.py")
-    too_new = "(cooperative and hidden) or another_target or from_the_shipped_source"
+    too_new = "(cooperative and hidden) or another_librarys or another_target or from_the_shipped_source"
     output, passed, failed = on_the_rig(
         tmp_path, *paths, "-k", f"not ({too_new})", environment=installation.hip_5_environment()
     )

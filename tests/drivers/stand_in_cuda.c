@@ -59,7 +59,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
   return 0;
 }
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { *context = PRIMARY; return 0; }
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { *context = PRIMARY; return setting("STAND_IN_BUSY", 0); }
 CUresult cuCtxGetCurrent(CUcontext *context) { *context = stack[depth]; return 0; }
 CUresult cuCtxSetCurrent(CUcontext context) { stack[depth] = context; return 0; }
 CUresult cuCtxPushCurrent(CUcontext context) { pushes++; stack[++depth] = context; return 0; }

@@ -137,6 +137,28 @@ def test_errors_have_their_classes(gpu, monkeypatch):
         gpu.synchronize()
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_narrow_floats_are_exported_as_bytes_of_their_size(gpu, dtype):
+    x = gpu.empty(4, dtype)
+    interface = x.__cuda_array_interface__
+    assert np.dtype(interface["typestr"]) == np.dtype(interface["descr"][0][1]) == f"V{x.itemsize}"
+
+
+def test_a_read_only_array_goes_only_to_a_const_pointer(library_path):
+    code = f"""
+import rawconv as rc
+class ReadOnly:
+    __cuda_array_interface__ = dict(version=3, data=(1 << 40, True), shape=(4,), typestr="<f4")
+from rawconv.drivers.cuda import backend
+backend.device_of = lambda address: 0
+launch = rc.Device("cuda").load({PTX!r}).kernel(None, "const float* a, float* b")[1, 1]
+launch(ReadOnly(), None)
+launch(None, rc.ptr(ReadOnly()))
+launch(None, ReadOnly())"""
+    refusal = run(library_path, "-c", code).stderr
+    assert "argument 2" in refusal and "got a read-only array" in refusal
+
+
 def test_a_small_number_is_not_taken_for_a_stream(gpu):
     with pytest.raises(rc.ArgumentError, match="4096 is not a stream's handle"):
         gpu.load(PTX).kernel()[1, 1, 0, 4096]
@@ -186,7 +208,7 @@ def test_a_failing_driver_or_a_named_device_never_falls_back(library_path, code,
 
 
 def test_the_devices_command_reports_each_back_end(library_path):
-    working = run(library_path, "-m", "rawconv", "devices", "--json")
+    working = run(library_path, "-m", "rawconv", "devices", "--json", STAND_IN_BUSY="46")  # no context
     first = json.loads(working.stdout)["devices"][0]
     assert (working.returncode, first["device"], first["name"], first["target"]) == (0, "cuda:0", "Stand-in", "sm_90")
     broken = run(library_path, "-m", "rawconv", "devices", STAND_IN_INIT="803")

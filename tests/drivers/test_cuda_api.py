@@ -68,6 +68,12 @@ def header():
     return (nvrtc.toolkit_includes()[0] / "cuda.h").read_text(encoding="utf-8")
 
 
+def test_every_error_that_ends_the_context_is_a_fault(header):
+    comments = re.findall(r"/\*\*((?:(?!\*/).)*)\*/\s*CUDA_ERROR_\w+\s*=\s*(\d+)", header, re.S)
+    final = {int(number) for comment, number in comments if "relaunched" in comment}
+    assert {700, 721} <= final <= api.KERNEL_FAULTS
+
+
 def width(c_type):
     if c_type.endswith("*") or c_type in EIGHT_BYTES | HANDLES:
         return 8

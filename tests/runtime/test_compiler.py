@@ -1,3 +1,4 @@
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -118,3 +119,35 @@ def test_a_host_header_gets_advice():
 def test_source_is_not_taken_for_a_path(device):
     with pytest.raises(rc.ArgumentError, match=r"rc\.compile"):
         device.load(VALUE)
+
+
+WITH_HOST_TYPES = """
+struct Job { int n; CUtensorMap map; };
+__global__ void k(const __grid_constant__ Job job, int64_t* a, uint64_t b, uintptr_t c, intmax_t d, int_fast16_t e,
+                  std::int_least64_t f, CUdeviceptr g, int8_t h) { *a = INT64_MAX - UINT32_MAX + INT8_MIN; }"""
+TOOLKIT_HEADERS = ["cuda/std/cstdint", "cuda_pipeline.h", "cuda_awbarrier.h", "cooperative_groups.h", "cuda/barrier"]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_stand_in_headers_give_nvccs_abi(order):
+    """The symbol and the places are those that nvcc 13.0 gives this source on Linux."""
+    includes = "".join(f"#include <{name}>\n" for name in ["cuda.h", "cstdint", *TOOLKIT_HEADERS][::order])
+    with warnings.catch_warnings(action="error"):
+        code = rc.compile(includes + WITH_HOST_TYPES, target="sm_90", output="cubin")
+    ((symbol, kernel),) = code.images[0].kernels.items()
+    assert symbol == "_Z1k3JobPlmmlllya"
+    assert [(param.offset, param.size) for param in kernel.params[:2]] == [(112, 256), (368, 8)]
+
+
+def test_source_that_needs_int64_t_to_be_long_long_still_compiles():
+    source = "#include <stdint.h>\n__global__ void f(uint64_t* sum) { atomicAdd(sum, (uint64_t)1); }"
+    with pytest.warns(UserWarning, match="only with int64_t as long long"):
+        assert list(rc.compile(source, target="sm_80").images[0].kernels) == ["_Z1fPy"]
+
+
+def test_a_chip_that_nvrtc_does_not_know_gets_older_ptx():
+    source, newest = "__global__ void f() {}", nvrtc.known_sms()[-1]
+    assert rc.compile(source, target=f"sm_{newest + 6}").images[0].target == f"sm_{newest}"
+    for target, output in [(f"sm_{newest + 6}", "cubin"), (f"sm_{newest + 6}a", "ptx"), ("sm_35", "ptx")]:
+        with pytest.raises(rc.CompileError, match=f"does not know {target}: its targets are sm_"):
+            rc.compile(source, target=target, output=output)

@@ -24,6 +24,7 @@ class Status(IntEnum):
     NO_DEVICE = 100
     INVALID_CONTEXT = 201
     UNSUPPORTED_PTX_VERSION = 222
+    CONTAINED = 226
     INVALID_HANDLE = 400
     NOT_FOUND = 500
     NOT_READY = 600
@@ -38,10 +39,13 @@ class Status(IntEnum):
     INVALID_PC = 718
     LAUNCH_FAILED = 719
     COOPERATIVE_LAUNCH_TOO_LARGE = 720
+    TENSOR_MEMORY_LEAK = 721
     SYSTEM_DRIVER_MISMATCH = 803
+    MPS_CLIENT_TERMINATED = 810
     STREAM_CAPTURE_UNSUPPORTED = 900
     STREAM_CAPTURE_INVALIDATED = 901
     STREAM_CAPTURE_IMPLICIT = 906
+    EXTERNAL_DEVICE = 911
     INVALID_CLUSTER_SIZE = 912
 
 
@@ -226,8 +230,12 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuTensorMapEncodeIm2col": (*_MAP_HEAD, POINTER(c_int), POINTER(c_int), c_uint, c_uint, *_MAP_TAIL),
 }
 
-KERNEL_FAULTS = frozenset(
+KERNEL_FAULTS = frozenset(  # all that end the context
     {
+        Status.CONTAINED,
+        Status.TENSOR_MEMORY_LEAK,
+        Status.MPS_CLIENT_TERMINATED,
+        Status.EXTERNAL_DEVICE,
         Status.ILLEGAL_ADDRESS,
         Status.LAUNCH_TIMEOUT,
         Status.ASSERT,

@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 
+from rawconv.drivers.loading import is_absent
 from rawconv.errors import DeviceError, NoDeviceError
 
 OVERRIDE = "RAWCONV_CUDA_LIBRARY"
@@ -26,16 +27,6 @@ def load_cuda() -> ctypes.CDLL:
         try:
             return ctypes.CDLL(name)
         except OSError as error:
-            if not _is_absent(name, error):
+            if not is_absent(name, error):
                 raise DeviceError(f"the NVIDIA driver {name} is installed but does not load: {error}") from None
     raise NoDeviceError(f"no NVIDIA driver was found (looked for {', '.join(candidates)})")
-
-
-def _is_absent(name: str, error: OSError) -> bool:
-    if os.path.isabs(name):
-        return not os.path.exists(name)
-    if isinstance(error, FileNotFoundError):
-        return True
-    # dlopen reports only in words, which may be translated. It starts with the bare name if it found no such file,
-    # and with the file's path, or the name of a missing dependency, if it did. macOS has no driver at all.
-    return sys.platform == "darwin" or str(error).startswith((f"{name}:", f"Error loading shared library {name}:"))

@@ -1,43 +1,25 @@
 """NVRTC, through cuda-python. It needs no driver and no GPU."""
 
+import contextlib
 import functools
 import os
 import re
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from rawconv.drivers.backend import Compiled
+from rawconv.drivers.cuda import headers
 from rawconv.errors import CompileError
 from rawconv.text import from_c
 
 INSTALL = "pip install '.[cuda]' in rawconv's source folder"
 _HOST_HEADER = re.compile(r'cannot open source file "c?(stdio|stdlib|math|assert|string|iostream|vector)(\.h)?"')
+_LONG_LONG_NOTE = "It compiles only with int64_t as long long. Under nvcc that is long, so mangled names will differ."
 _HOST_HEADER_ADVICE = (
     "NVRTC compiles device code only, and has no host headers. Remove the #include: printf, assert, memcpy and the "
     "math functions are built in."
 )
-
-# Nearly every kernel includes one of these, and the real ones are host headers that NVRTC cannot compile.
-_INTEGERS = """#pragma once
-typedef signed char int8_t; typedef short int16_t; typedef int int32_t; typedef long long int64_t;
-typedef unsigned char uint8_t; typedef unsigned short uint16_t; typedef unsigned int uint32_t;
-typedef unsigned long long uint64_t; typedef long long intptr_t; typedef unsigned long long uintptr_t;
-"""
-_INTEGERS_IN_STD = """#pragma once
-#include <stdint.h>
-namespace std {
-using ::int8_t; using ::int16_t; using ::int32_t; using ::int64_t; using ::intptr_t;
-using ::uint8_t; using ::uint16_t; using ::uint32_t; using ::uint64_t; using ::uintptr_t;
-}
-"""
-_TENSOR_MAP = """#pragma once
-#include <stdint.h>
-struct alignas(64) CUtensorMap_st { unsigned long long opaque[16]; };
-typedef CUtensorMap_st CUtensorMap;
-"""
-HEADERS = {"stdint.h": _INTEGERS, "cstdint": _INTEGERS_IN_STD, "cuda.h": _TENSOR_MAP}
 
 
 @functools.cache
@@ -67,24 +49,30 @@ def version() -> tuple[int, int]:
 
 
 @functools.cache
+def known_sms() -> tuple[int, ...]:
+    """The SM numbers that this NVRTC compiles for."""
+    return tuple(sorted(_call("nvrtcGetSupportedArchs")[0]))
+
+
+def nearest_target(target: str, output: str) -> str:
+    """The target itself if NVRTC knows it; else, for plain PTX, the newest before it, whose PTX runs there too."""
+    number, known = int(target.removeprefix("sm_").rstrip("af")), known_sms()
+    if number in known:
+        return target
+    older = [sm for sm in known if sm < number]
+    if older and output == "ptx" and target[-1].isdigit():
+        return f"sm_{older[-1]}"
+    advice = "A newer one may; plain PTX needs none" if older else "Chips before sm_75 need the NVRTC of CUDA 12"
+    release, listed = ".".join(map(str, version())), ", ".join(map(str, known))
+    raise CompileError(f"NVRTC {release} does not know {target}: its targets are sm_{listed}.\n  {advice}.")
+
+
 def toolkit_includes() -> tuple[Path, ...]:
-    """Where cuda_fp16.h, cooperative_groups.h and libcu++ are."""
-    for folder in _possible_includes():
-        if (folder / "cuda_fp16.h").is_file() and (folder / "crt").is_dir():
-            return tuple(path for path in (folder, folder / "cccl") if path.is_dir())
-    return tuple(folder for folder in _possible_includes() if (folder / "cuda_fp16.h").is_file())[:1]
+    return headers.toolkit_includes(version()[0])
 
 
-def _possible_includes() -> Iterator[Path]:
-    for packages in filter(None, sys.path):
-        yield Path(packages, "nvidia", f"cu{version()[0]}", "include")
-    for variable in ("CUDA_HOME", "CUDA_PATH"):
-        if home := os.environ.get(variable):
-            yield Path(home, "include")
-    yield from Path(sys.prefix).glob("targets/*/include")  # conda
-    yield Path("/usr/local/cuda/include")
-    for packages in filter(None, sys.path):
-        yield Path(packages, "nvidia", "cuda_runtime", "include")  # the wheels of CUDA 12
+def stand_in_headers(int64: str = headers.HOST_INT64) -> dict[str, str]:
+    return headers.stand_ins(version()[0], int64)
 
 
 def compile_source(
@@ -97,10 +85,31 @@ def compile_source(
     filename: str = "kernel.cu",
 ) -> Compiled:
     """Compile for a target such as "sm_90a". `names` are instances of templates, whose symbols come back as aliases."""
+    build = functools.partial(_compile, source, target, output, options, names, filename)
+    try:
+        return build(stand_in_headers())
+    except CompileError as error:
+        # Source that was written for NVRTC alone may count on int64_t being long long, as libcu++ makes it there.
+        if headers.HOST_INT64 != "long long" and re.search(r"int(64|ptr)_t", str(error)):
+            with contextlib.suppress(CompileError):
+                compiled = build(stand_in_headers("long long"))
+                return compiled._replace(log=f"{compiled.log}\n{_LONG_LONG_NOTE}".strip())
+        raise
+
+
+def _compile(
+    source: str,
+    target: str,
+    output: str,
+    options: Sequence[str],
+    names: Sequence[str],
+    filename: str,
+    stand_ins: dict[str, str],
+) -> Compiled:
     architecture = target if output == "cubin" else target.replace("sm_", "compute_")
     flags = [f"-arch={architecture}", *options, *(f"-I{folder}" for folder in toolkit_includes())]
-    contents, header_names = [text.encode() for text in HEADERS.values()], [name.encode() for name in HEADERS]
-    (program,) = _call("nvrtcCreateProgram", source.encode(), filename.encode(), len(HEADERS), contents, header_names)
+    contents, header_names = [text.encode() for text in stand_ins.values()], [name.encode() for name in stand_ins]
+    (program,) = _call("nvrtcCreateProgram", source.encode(), filename.encode(), len(stand_ins), contents, header_names)
     try:
         for name in names:
             _call("nvrtcAddNameExpression", program, name.encode())

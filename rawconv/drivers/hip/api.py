@@ -105,6 +105,7 @@ PROTOTYPES: Mapping[str, tuple[Any, ...]] = {
     "hipEventQuery": (c_int, c_void_p),
     "hipEventElapsedTime": (c_int, POINTER(c_float), c_void_p, c_void_p),
     "hipStreamBeginCapture": (c_int, c_void_p, c_int),
+    "hipThreadExchangeStreamCaptureMode": (c_int, _int_out),
     "hipStreamEndCapture": (c_int, c_void_p, _handle_out),
     "hipGraphInstantiateWithFlags": (c_int, _handle_out, c_void_p, c_ulonglong),
     "hipGraphLaunch": (c_int, c_void_p, c_void_p),
@@ -119,7 +120,7 @@ PROTOTYPES: Mapping[str, tuple[Any, ...]] = {
     "hipModuleLaunchCooperativeKernel": (c_int, *_launch),
 }
 NAMES_IN_HIP_5 = {"hipGetDevicePropertiesR0000": "hipGetDeviceProperties"}
-ABSENT_FROM_EARLY_HIP_5 = frozenset({"hipModuleLaunchCooperativeKernel"})
+ABSENT_FROM_EARLY_HIP_5 = frozenset({"hipModuleLaunchCooperativeKernel", "hipThreadExchangeStreamCaptureMode"})
 
 _ERROR_CLASSES: Mapping[int, type[Error]] = {
     Status.hipErrorOutOfMemory: OutOfMemoryError,

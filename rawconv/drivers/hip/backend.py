@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 from collections.abc import Iterator
-from ctypes import byref, c_size_t, c_void_p
+from ctypes import byref, c_int, c_size_t, c_void_p
 from typing import Any
 
 from rawconv.abi.signature import Signature
@@ -105,12 +105,28 @@ class HipBackend(Backend):
         with self._current():
             return int(self._api.get(name, *args, doing=doing) or 0)
 
+    @contextlib.contextmanager
+    def _beside_captures(self) -> Iterator[None]:
+        """Allocate or release without spoiling a graph that a framework is capturing, as the collector might."""
+        exchange = self._api.functions.get("hipThreadExchangeStreamCaptureMode", lambda mode: 0)
+        mode = c_int(Constant.hipStreamCaptureModeRelaxed)
+        exchange(byref(mode))
+        try:
+            yield
+        finally:
+            exchange(byref(mode))
+
+    def _release(self, name: str, handle: int) -> None:
+        with self._beside_captures():
+            self._call(name, handle)
+
     def free_memory(self) -> int:
         return self._get("hipMemGetInfo", byref(c_size_t()))
 
     def allocate(self, size: int) -> int:
         try:
-            return self._get("hipMalloc", min(size, _MAX_ALLOCATION), doing=f"allocating {size:,} bytes")
+            with self._beside_captures():
+                return self._get("hipMalloc", min(size, _MAX_ALLOCATION), doing=f"allocating {size:,} bytes")
         except OutOfMemoryError:
             raise OutOfMemoryError(
                 f"hip:{self.info.index} is out of memory: {size:,} bytes were asked for, "
@@ -118,14 +134,15 @@ class HipBackend(Backend):
             ) from None
 
     def free(self, address: int) -> None:
-        self._call("hipFree", address)
+        self._release("hipFree", address)
 
     def allocate_pinned(self, size: int) -> int:
         doing = f"allocating {size:,} bytes of pinned memory"
-        return self._get("hipHostMalloc", min(size, _MAX_ALLOCATION), Constant.hipHostMallocPortable, doing=doing)
+        with self._beside_captures():
+            return self._get("hipHostMalloc", min(size, _MAX_ALLOCATION), Constant.hipHostMallocPortable, doing=doing)
 
     def free_pinned(self, address: int) -> None:
-        self._call("hipHostFree", address)
+        self._release("hipHostFree", address)
 
     def upload(self, to: int, host: int, size: int, stream: int) -> None:
         self._call("hipMemcpyHtoDAsync", to, host, size, stream)
@@ -146,7 +163,7 @@ class HipBackend(Backend):
         return self._get("hipStreamCreateWithFlags", Constant.hipStreamDefault)
 
     def destroy_stream(self, stream: int) -> None:
-        self._call("hipStreamDestroy", stream)
+        self._release("hipStreamDestroy", stream)
 
     def synchronize_stream(self, stream: int) -> None:
         self._call("hipStreamSynchronize", stream)
@@ -158,7 +175,7 @@ class HipBackend(Backend):
         return self._get("hipEventCreate")
 
     def destroy_event(self, event: int) -> None:
-        self._call("hipEventDestroy", event)
+        self._release("hipEventDestroy", event)
 
     def record_event(self, event: int, stream: int) -> None:
         self._call("hipEventRecord", event, stream)
@@ -201,21 +218,24 @@ class HipBackend(Backend):
 
     def destroy_graph(self, graph: int) -> None:
         source = self._graphs.pop(graph)
-        self._call("hipGraphExecDestroy", graph)
+        self._release("hipGraphExecDestroy", graph)
         self._call("hipGraphDestroy", source)
 
     def load(self, image: Image) -> int:
         if image.format != "hsaco":
             raise LoadError(f"{self.info.name} runs HSACO for {self.info.target}, not {image.format}")
         doing = f"loading a version {image.version} code object for {image.target} with HIP {self.info.driver}"
-        module = self._get("hipModuleLoadData", image.data, doing=doing)
+        with self._beside_captures():
+            module = self._get("hipModuleLoadData", image.data, doing=doing)
         self._images[module] = image.data
         return module
 
     def unload(self, module: int) -> None:
         image = self._images.pop(module)
-        self.synchronize()  # unlike hipFree, hipModuleUnload does not wait for the kernels that still need it
-        self._call("hipModuleUnload", module)
+        # hipModuleUnload does not wait for the kernels that still need the module. hipFree waits for them, and unlike
+        # hipDeviceSynchronize it can do so beside a capture.
+        self.free(self.allocate(1))
+        self._release("hipModuleUnload", module)
         del image
 
     def variable(self, module: int, name: str) -> tuple[int, int]:

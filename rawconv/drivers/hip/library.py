@@ -9,8 +9,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from rawconv.drivers.loading import is_absent
+
 MAJOR_VERSIONS = (7, 6, 5)
 ROOT_VARIABLES = ("ROCM_PATH", "HIP_PATH")
+_PACKAGES = ("_rocm_sdk_core", "torch")
 _USUAL_ROOT = Path("/opt/rocm")
 
 
@@ -49,12 +52,15 @@ def _loaded_on_windows(stem: str) -> list[Path]:
     return found
 
 
-def _pytorch_folders() -> list[Path]:
-    """Where a ROCm build of PyTorch keeps its libraries, found without importing it."""
-    with contextlib.suppress(ImportError, ValueError):
-        if (spec := importlib.util.find_spec("torch")) and spec.origin:
-            return [Path(spec.origin).parent / "lib"]
-    return []
+def _package_folders() -> list[Path]:
+    """Where AMD's own wheels and a ROCm build of PyTorch keep their libraries, found without importing them."""
+    folders: list[Path] = []
+    for package in _PACKAGES:
+        with contextlib.suppress(ImportError, ValueError):
+            spec = importlib.util.find_spec(package)
+            homes = (spec and spec.submodule_search_locations) or ()
+            folders += (Path(home, subfolder) for home in homes for subfolder in ("lib", "bin"))
+    return folders
 
 
 def candidates(stem: str, platform: str = sys.platform) -> Iterator[str]:
@@ -75,7 +81,7 @@ def candidates(stem: str, platform: str = sys.platform) -> Iterator[str]:
     roots = [Path(root) for variable in ROOT_VARIABLES if (root := os.environ.get(variable))]
     yield from within([root / subfolder for root in roots for subfolder in subfolders])
     yield from (pattern for pattern in patterns if "[" not in pattern)
-    yield from within([*(_USUAL_ROOT / subfolder for subfolder in subfolders), *_pytorch_folders()])
+    yield from within([*(_USUAL_ROOT / subfolder for subfolder in subfolders), *_package_folders()])
 
 
 def load(stem: str) -> ctypes.CDLL:
@@ -85,13 +91,11 @@ def load(stem: str) -> ctypes.CDLL:
         try:
             return ctypes.CDLL(candidate)
         except OSError as error:
-            # The loader names the file that it missed, which may be a dependency of the one asked for.
-            absent = isinstance(error, FileNotFoundError) or str(error).startswith(f"{candidate}: cannot open")
-            if os.path.isabs(candidate) or not (absent or sys.platform == "darwin"):
+            if not is_absent(candidate, error):
                 failures.append(f"{candidate} did not load: {error}")
     if failures:
         raise OSError("; ".join(failures))
     raise FileNotFoundError(
         f"{file_patterns(stem)[-1]} (ROCm 5, 6 or 7) was not found in this process, under ROCM_PATH or HIP_PATH, "
-        "on the loader's path, or in PyTorch"
+        "on the loader's path, or in the pip packages of ROCm and PyTorch"
     )

@@ -31,6 +31,7 @@ class ArrayInfo(NamedTuple):
     device: str  # as `Device` takes it, where it is one of ours
     stream: int | None  # the framework's current stream
     source: Any
+    read_only: bool = False  # by its exporter's word
 
     def is_on(self, device: BaseDevice) -> bool:
         """A host tensor serves every CPU device, whichever chip it presents: they share one memory."""
@@ -198,4 +199,6 @@ def _by_protocol(array: Any) -> ArrayInfo | None:
     dtype = dtypes.resolve(interface["descr"] if is_record else interface["typestr"])
     strides = tuple(interface.get("strides") or shapes.dense_strides(shape, dtype.itemsize))
     device = f"cuda:{cuda.device_of(address) if address else 0}"
-    return ArrayInfo(address, shape, strides, dtype, "other", device, interface.get("stream"), array)
+    return ArrayInfo(
+        address, shape, strides, dtype, "other", device, interface.get("stream"), array, bool(interface["data"][1])
+    )

@@ -86,7 +86,9 @@ class Call:
             self.arrays.append(Found(name, position, const, value, self._upload(value, name)))
             return self.arrays[-1].array
         elif (found := foreign.describe(value)) and found.is_on(self.device):
-            self.arrays.append(Found(name, position, const, value, as_device_array(value, self.device)))
+            self.arrays.append(
+                Found(name, position, const or found.read_only, value, as_device_array(value, self.device))
+            )
         return value
 
     def _upload(self, host: NDArray[Any], name: str) -> DeviceArray:

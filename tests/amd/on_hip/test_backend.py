@@ -131,3 +131,15 @@ def test_the_four_pointer_example(device, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert f"four_pointers.co on {device.info.name}" in printed
     assert "all 3136 outputs match the reference; each is a sum of 64 to 144 products" in printed
+
+
+@pytest.mark.parametrize("thing", ["array", "pinned", "module", "stream"])
+def test_a_release_leaves_another_librarys_capture_alone(device, thing):
+    hip, global_mode = hip_api.load().functions, 0
+    make = {"array": device.empty, "pinned": device.pinned, "stream": lambda _: device.stream()}
+    make["module"] = lambda _: device.load(rc.compile(SOURCE, target=device))
+    kept, stream, graph = [make[thing](16)], ctypes.c_void_p(), ctypes.c_void_p()
+    assert not hip["hipStreamCreateWithFlags"](ctypes.byref(stream), 1)
+    assert not hip["hipStreamBeginCapture"](stream, global_mode)
+    kept.clear()
+    assert hip["hipStreamEndCapture"](stream, ctypes.byref(graph)) == 0
