@@ -1,5 +1,8 @@
 """Load a code object by path, pass its kernel a struct of four pointers, time it, and check every output.
 
+On AMD the kernel lists only three pointers, as hand-written ones often do. The struct's fields are matched to them by
+offset, and the spare one is left out with a warning.
+
     python examples/four_pointers.py [OBJECT]
 
 OBJECT is four_pointers.cu built for your GPU: a .co on AMD, a .ptx or .cubin on NVIDIA.
@@ -14,7 +17,7 @@ import numpy as np
 
 import rawconv as rc
 
-KERNEL = "_Z47gridwise_convolution_forward_nchw_kcyx_nkhw_f16ILi16ELi8ELi14ELi14EEv13ConvArguments"
+KERNEL = "conv3x3_nchw_f16"
 PROTOTYPE = """
     struct ConvArguments { const half* input; const half* weights; half* output; int* debug; };
     ConvArguments arguments
@@ -32,7 +35,8 @@ def build(device: rc.Device, folder: Path) -> Path:
 
 
 def run(device: rc.Device, path: Path) -> None:
-    launch = device.load(path).kernel(KERNEL, PROTOTYPE).launcher((K, N), THREADS)
+    module = device.load(path)
+    launch = module.kernel(KERNEL, PROTOTYPE).launcher((K, N), THREADS)
 
     rng = np.random.default_rng(0)
     x = rng.standard_normal((N, C, H, W)).astype("float16")
@@ -47,9 +51,9 @@ def run(device: rc.Device, path: Path) -> None:
     milliseconds = start.elapsed_ms(device.event().record()) / REPEATS
 
     rc.assert_close(y, rc.reference.conv(x, w, padding=1))
-    products = debug.numpy()
+    print(f"the kernel lists {len(module.kernels[KERNEL].explicit)} pointers, and was given {len(arguments)}")
     print(f"{path.name} on {device.info.name}: {milliseconds:.3f} ms a launch")
-    print(f"all {y.size} outputs match the reference; each is a sum of {products.min()} to {products.max()} products")
+    print(f"all {y.size} outputs match the reference")
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 import ctypes
 from typing import Any
 
-from rawconv.abi.types import Array, Field, Opaque, Pointer, Scalar, Struct, Type
+from rawconv.abi.types import Array, BitField, Field, Opaque, Pointer, Scalar, Struct, Type
 from rawconv.errors import ArgumentError
 
 _SCALAR_KINDS = {"?": "bool", **dict.fromkeys("bhilq", "int"), **dict.fromkeys("BHILQ", "uint"), "c": "int"}
@@ -11,21 +11,41 @@ _FLOAT_CODES = "fd"
 _POINTER_CODES = "PzZ"
 
 
-def from_ctypes(structure: type[ctypes.Structure]) -> Struct:
+def from_ctypes(structure: type[ctypes.Structure | ctypes.Union]) -> Struct:
     fields = []
     for base in reversed(structure.__mro__):
-        for name, field_type, *bit_width in vars(base).get("_fields_", ()):
-            if bit_width:
-                raise ArgumentError(f"{structure.__name__}.{name} is a bit field, which cannot be a kernel's argument")
-            fields.append(Field(name, vars(base)[name].offset, _ctypes_type(field_type)))
+        for name, field_type, *width in vars(base).get("_fields_", ()):
+            place, kind = vars(base)[name], _ctypes_type(field_type)
+            if width and isinstance(kind, Scalar):
+                shift = getattr(place, "bit_offset", None)  # before Python 3.14, it is the low half of `size`
+                first = 8 * place.offset + (place.size & 0xFFFF if shift is None else shift)
+                fields.append(Field(name, first // 8, BitField(kind, first % 8, width[0])))
+            else:
+                fields.append(Field(name, place.offset, kind))
     return Struct(structure.__name__, tuple(fields), ctypes.sizeof(structure), ctypes.alignment(structure))
+
+
+def type_of(value: Any) -> Type | None:
+    """What a ctypes or NumPy value says of its own bytes. Plain bytes and arrays of integers say nothing."""
+    if isinstance(value, ctypes.Structure | ctypes.Union):
+        return from_ctypes(type(value))
+    if isinstance(value, ctypes.Array):
+        kind = _ctypes_type(type(value))
+    elif hasattr(value, "dtype"):
+        kind = _numpy_type(value.dtype.newbyteorder("="))
+        kind = kind if value.size == 1 else Array(kind, value.size)
+    else:
+        return None
+    element = kind
+    while isinstance(element, Array):
+        element = element.element
+    return None if isinstance(element, Scalar) and element.dtype.startswith(("int", "uint")) else kind
 
 
 def _ctypes_type(field_type: Any) -> Type:
     size = ctypes.sizeof(field_type)
-    if issubclass(field_type, ctypes.Structure):
-        has_bit_fields = any(len(field) > 2 for field in getattr(field_type, "_fields_", ()))
-        return Opaque(size) if has_bit_fields else from_ctypes(field_type)
+    if issubclass(field_type, ctypes.Structure | ctypes.Union):
+        return from_ctypes(field_type)
     if issubclass(field_type, ctypes.Array):
         array: Any = field_type
         return Array(_ctypes_type(array._type_), array._length_)

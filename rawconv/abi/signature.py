@@ -1,6 +1,6 @@
 """A kernel's parameters and resources, as its code object states them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from rawconv.abi.mangled import demangled_name, demangled_text
@@ -25,6 +25,7 @@ class Param:
     hidden: bool = False  # the runtime fills it
     kind: str | None = None  # HSACO's value kind ("global_buffer", "hidden_block_count_x"), or TRITON_SCRATCH
     declared: str | None = None  # the type as the source spelled it, where the object or the mangled name says
+    parts: tuple["Param", ...] = ()  # the object's own parameters, if this is a struct that stands for a run of them
 
     @property
     def is_pad(self) -> bool:
@@ -93,6 +94,18 @@ class Signature:
     def explicit(self) -> tuple[Param, ...]:
         """The parameters that the caller packs."""
         return tuple(param for param in self.params if not param.hidden)
+
+    @property
+    def is_for_hip(self) -> bool:
+        """Only an HSACO gives its arguments a kind, or counts scalar registers."""
+        has_kinds = any(param.kind and not param.is_scratch for param in self.params)
+        return has_kinds or self.resources.scalar_registers is not None
+
+    def as_stated(self) -> "Signature":
+        """With the parameters that the driver knows, where a struct stands for several."""
+        if not any(param.parts for param in self.params):
+            return self
+        return replace(self, params=tuple(part for param in self.params for part in param.parts or (param,)))
 
     @property
     def size(self) -> int | None:

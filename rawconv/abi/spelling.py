@@ -1,7 +1,7 @@
 """Types as C text, for messages and listings."""
 
 from rawconv.abi.signature import Param
-from rawconv.abi.types import Array, Integer, Opaque, Pointer, Scalar, Struct, TensorMapType, Type, Vector
+from rawconv.abi.types import Array, BitField, Integer, Opaque, Pointer, Scalar, Struct, TensorMapType, Type, Vector
 
 _C_NAMES = {
     "int32": "int",
@@ -35,6 +35,8 @@ def spell(type_: Type) -> str:
             return _C_NAMES.get(dtype, dtype)
         case Integer(size=size, maybe_pointer=maybe_pointer):
             return f"pointer or {8 * size}-bit integer" if maybe_pointer else f"{8 * size}-bit integer"
+        case BitField(base=base, width=width):
+            return f"{spell(base)} : {width}"
         case Pointer(pointee=Pointer() as pointee, const=const):
             return f"{spell(pointee)}{' const' if const else ''}*"
         case Pointer(pointee=pointee, const=const):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -14,11 +16,32 @@ class Scalar:
 
 
 @dataclass(frozen=True)
+class Enumeration(Scalar):
+    """An integer whose values have names."""
+
+    name: str
+    members: tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
 class Integer:
     """An integer whose sign the object does not record. With `maybe_pointer`, PTX's `.u64`."""
 
     size: int
     maybe_pointer: bool = False
+
+
+@dataclass(frozen=True)
+class BitField:
+    """`width` bits, from bit `shift` of the byte at its field's offset."""
+
+    base: Scalar | Integer
+    shift: int
+    width: int
+
+    @property
+    def size(self) -> int:
+        return -(-(self.shift + self.width) // 8)
 
 
 @dataclass(frozen=True)
@@ -60,15 +83,37 @@ class Field:
     offset: int
     type: Type
 
+    @property
+    def bits(self) -> range:
+        """Its place in the struct."""
+        first = 8 * self.offset
+        if isinstance(self.type, BitField):
+            return range(first + self.type.shift, first + self.type.shift + self.type.width)
+        return range(first, first + 8 * self.type.size)
+
 
 @dataclass(frozen=True)
 class Struct:
-    """A struct whose fields are known."""
+    """A struct, class or union whose fields are known. Those of its bases and anonymous members are its own."""
 
     name: str
     fields: tuple[Field, ...]
     size: int
     align: int
+    whole: Struct | None = field(default=None, repr=False)  # what the caller packs, if the kernel takes only a part
+
+    @functools.cached_property
+    def alternatives(self) -> dict[str, set[str]]:
+        """For each field that shares bits with others, as in a union, their names."""
+        shared: dict[str, set[str]] = {}
+        open_fields: list[Field] = []
+        for each in sorted((each for each in self.fields if not is_empty(each.type)), key=lambda f: f.bits.start):
+            open_fields = [other for other in open_fields if other.bits.stop > each.bits.start]
+            for other in open_fields:
+                shared.setdefault(each.name, set()).add(other.name)
+                shared.setdefault(other.name, set()).add(each.name)
+            open_fields.append(each)
+        return shared
 
 
 @dataclass(frozen=True)
@@ -86,4 +131,18 @@ class Opaque:
     name: str | None = None
 
 
-Type = Scalar | Integer | Pointer | Array | Vector | Struct | TensorMapType | Opaque
+Type = Scalar | Integer | BitField | Pointer | Array | Vector | Struct | TensorMapType | Opaque
+
+
+def members(kind: Struct | Array | Vector) -> Iterator[tuple[str, int, Type]]:
+    """Each field or element: the step to it (".name" or "[2]"), its offset and its type."""
+    if isinstance(kind, Struct):
+        return ((f".{each.name}", each.offset, each.type) for each in kind.fields)
+    return ((f"[{index}]", index * kind.element.size, kind.element) for index in range(kind.count))
+
+
+def is_empty(kind: Type) -> bool:
+    """Whether it holds no value, as a tag or a compile-time constant does not."""
+    if isinstance(kind, Array):
+        return not kind.count or is_empty(kind.element)
+    return isinstance(kind, Struct) and all(is_empty(each.type) for each in kind.fields)

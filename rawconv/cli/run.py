@@ -79,7 +79,7 @@ def command(ctx: click.Context, /, file: Path, kernel: str, words: tuple[str, ..
         option = unknown.partition("=")[0]
         raise click.NoSuchOption(option, possibilities=difflib.get_close_matches(option, names), ctx=ctx)
     device = Device(options["device"])
-    code = compiler.compile(file, target=device) if file.suffix in SOURCE_SUFFIXES else file
+    code = compiler.compile(file, target=device) if file.suffix.lower() in SOURCE_SUFFIXES else file
     launch = (
         device.load(code)
         .kernel(kernel, options["prototype"])

@@ -11,6 +11,7 @@ from rawconv.text import shortened
 _SHOWN = 8
 _COMPARED_LENGTH = 200
 _WEST_CONST = re.compile(r"\bconst\s+((?:(?:unsigned|signed|long|short)\s+)*[\w:]+)\s*(?=[*&])")
+_ABI_TAG = re.compile(r"\[abi:[^\]]*\]")
 _LITERAL_SUFFIX = re.compile(r"(?<![\w.])(\d+)(?:ull|ul|ll|u|l)\b")
 
 
@@ -93,10 +94,11 @@ def _normalised(name: str) -> str:
 
 
 def _forms(symbol: str) -> tuple[str, ...]:
-    """The name with its parameters, without them, and without template arguments too."""
+    """The name with its parameters, without them, and without template arguments too; with its ABI tags and without."""
     demangled = demangled_name(symbol)
     name = _normalised(demangled.qualified)
-    return _normalised(demangled.text), name, without_template_arguments(name)
+    forms = _normalised(demangled.text), name, without_template_arguments(name)
+    return (*forms, *(_ABI_TAG.sub("", form) for form in forms)) if "[abi:" in demangled.text else forms
 
 
 def _unscoped(name: str) -> str:

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from rawconv.abi import host_structs
 from rawconv.abi.c import type_names
+from rawconv.abi.comparison import first_difference
 from rawconv.abi.packing.refusal import Refusal, with_article
 from rawconv.abi.spelling import spell
 from rawconv.abi.types import Array, Integer, Opaque, Pointer, Scalar, Type, Vector
@@ -23,6 +25,9 @@ from rawconv.runtime.tensor_maps import TensorMap
 known_types: dict[tuple[str, str], set[type]] = collections.defaultdict(set)  # by device and framework
 known_dtypes: dict[str, set[Any]] = collections.defaultdict(set)  # a framework's own dtype objects, by name
 ANY_DTYPE = "any"
+# A struct is slow to hash, so it goes by its id, which holding it here keeps unique.
+_approved_records: dict[tuple[np.dtype[Any], int], Type] = {}
+_MOST_APPROVED = 1024
 
 _HOW_TO_CONVERT = {"torch": "{name}.to(torch.%s)"}
 _HOW_TO_COMPACT = {"torch": "{name}.contiguous()", "cupy": "cupy.ascontiguousarray({name})"}
@@ -104,9 +109,21 @@ def _check_layout(found: ArrayInfo, pointee: Type | None) -> None:
             expected = f"elements of {element.size} bytes, for {spell(element)}"
             advice = "Pass rc.ptr({name}) to waive this check, or declare the parameter as void*."
         raise Refusal(f"{with_article(str(found.dtype))} array", expected, advice)
+    if found.dtype.names is not None:
+        _check_records(found.dtype, pointee)
     needed = type_names.alignment(pointee)
     if needed and found.address % needed:
         raise Refusal(f"an array at {found.address:#x}", f"one aligned to {needed} bytes, for {spell(pointee)}")
+
+
+def _check_records(dtype: np.dtype[Any], pointee: Type) -> None:
+    key = dtype, id(pointee)
+    if key not in _approved_records:
+        if difference := first_difference(host_structs.from_dtype(dtype), pointee, "the dtype"):
+            raise Refusal("an array of records", f"the layout of {spell(pointee)}", f"Here {difference}.")
+        if len(_approved_records) >= _MOST_APPROVED:
+            _approved_records.clear()
+        _approved_records[key] = pointee
 
 
 def _element(kind: Type) -> Type:

@@ -59,7 +59,7 @@ def compile(
         filename, source = filename or Path(source).name, _read_source(Path(source))
     if not isinstance(source, str) or "\0" in source:
         raise ArgumentError(f"got {type(source).__name__} to compile, expected source text with no NUL, or a Path")
-    if re.fullmatch(r"[^\n;{#]+\.(cu|hip|cpp)", source):
+    if re.fullmatch(r"[^\n;{#]+\.(cu|hip|cpp)", source, re.IGNORECASE):
         raise ArgumentError(f"a string is taken as source text; to compile a file, pass pathlib.Path({source!r})")
     filename = filename or ("kernel.hip" if output == "hsaco" else "kernel.cu")
     flags = [*_define_flags(defines or {}), *(f"-I{folder}" for folder in folders), *map(str, _several(options))]

@@ -18,7 +18,8 @@ import numpy as np
 
 from rawconv.abi.c import type_names
 from rawconv.abi.packing import scalars
-from rawconv.abi.packing.packer import Encoder, Packer
+from rawconv.abi.packing.encoders import Encoder
+from rawconv.abi.packing.packer import Packer
 from rawconv.abi.types import Array, Integer, Opaque, Pointer, Scalar, Struct, TensorMapType, Type, Vector
 from rawconv.runtime import arguments
 from rawconv.runtime.array import DeviceArray

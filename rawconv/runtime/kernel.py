@@ -2,14 +2,16 @@
 
 import functools
 import operator
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from rawconv.abi.c import prototype as prototypes
+from rawconv.abi.comparison import is_padding_name
 from rawconv.abi.packing.packer import Packer
 from rawconv.abi.signature import Dim3, Param, Signature
 from rawconv.abi.spelling import declare
-from rawconv.abi.types import Integer, Opaque, Pointer
+from rawconv.abi.types import Integer, Opaque, Pointer, Struct
 from rawconv.drivers.backend import FunctionInfo, LaunchConfig
 from rawconv.errors import ArgumentError
 from rawconv.runtime import arguments, fast_call
@@ -43,6 +45,9 @@ class Kernel(BaseKernel):
         self.signature = signature if prototype is None else prototypes.apply(signature, prototype)
         self.packer = Packer(self.signature)
         self.params, self.size = self.packer.params, self.packer.size
+        self._has_warned = False
+        if spare := _spare_fields(self.params):
+            self.warn_of_spare_bytes(spare)
         if strict:
             self._demand_types()
         triton = signature.triton
@@ -135,6 +140,12 @@ class Kernel(BaseKernel):
     def __call__(self, /, *args: Any, **named: Any) -> None:
         raise ArgumentError(f"{self.packer.name}: a launch needs a grid and a block, as in kernel[grid, block](...).")
 
+    def warn_of_spare_bytes(self, what: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            message = f"{self.packer.name} takes {self.size} bytes, so it never sees {what}: HIP ignores the rest"
+            warnings.warn(message, stacklevel=4)
+
     def dependencies(self, args: tuple[Any, ...] | None) -> list[object]:
         """What a graph that holds a launch with these arguments must keep alive."""
         return [*self.module.resources, *arguments.owners(args)]
@@ -191,6 +202,16 @@ class Kernel(BaseKernel):
 
     def __repr__(self) -> str:
         return f"<Kernel {self.packer.name}({', '.join(map(declare, self.params))}) on {self.device}>"
+
+
+def _spare_fields(params: Sequence[Param]) -> str:
+    """The fields of a struct that reach past the kernel's last parameter."""
+    last = params[-1].type if params else None
+    if not isinstance(last, Struct) or last.whole is None:
+        return ""
+    beyond = [field for field in last.whole.fields if field.offset + field.type.size > last.size]
+    names = [("the end of " if each.offset < last.size else "") + each.name for each in beyond]
+    return ", ".join(name for name in names if not is_padding_name(name))
 
 
 def _is_plain(extent: Any) -> bool:

@@ -17,6 +17,8 @@ from rawconv.runtime.launching.loaded import BaseKernel
 from rawconv.runtime.launching.site import Site
 from rawconv.runtime.streams import Event, StreamLike, stream_handle
 
+_POINTER_SIZE = 8
+
 
 class Launcher:
     """Made by `kernel.launcher(...)` or `kernel[grid, block]`. Any number of threads may call it at once."""
@@ -115,14 +117,18 @@ class Launcher:
             given = memoryview(data).tobytes()
         except (TypeError, ValueError):
             raise ArgumentError(f"{name}: got {mention(data)} as a raw buffer, expected bytes.") from None
-        longest = kernel.size
-        if kernel.device.info.kind == "hip":  # the runtime overwrites the hidden arguments
-            longest = max(longest, kernel.signature.segment_size or 0)
-        if not kernel.size <= len(given) <= longest:
-            expected = f"{kernel.size} to {longest}" if longest > kernel.size else f"exactly {longest}"
-            padded = 0 < len(given) - longest < max((param.size for param in kernel.params), default=0)
+        is_hip, spare = kernel.device.info.kind == "hip", given[kernel.size :]
+        if len(given) < kernel.size or (spare and not is_hip):
+            expected = f"{'at least' if is_hip else 'exactly'} {kernel.size}"
+            padded = 0 < len(spare) < max((param.size for param in kernel.params), default=0)
             advice = "\n  The buffer ends with the last argument: leave out a C struct's tail padding." * padded
             raise ArgumentError(f"{name}: got a raw buffer of {len(given)} bytes, expected {expected}.{advice}")
+        # Tail padding holds no argument, and nor does room for the hidden ones, which the runtime fills.
+        segment = kernel.signature.segment_size or 0
+        is_padding = len(spare) <= -kernel.size % _POINTER_SIZE
+        is_room = len(given) == segment or (len(given) < segment and not any(spare))
+        if not is_padding and not is_room:
+            kernel.warn_of_spare_bytes(f"the last {len(spare)} bytes of the buffer")
         return given[: kernel.size]
 
     def _with_scratch(self, data: bytes | bytearray, stream: int) -> bytearray:

@@ -133,10 +133,10 @@ def _dtype(name: str) -> np.dtype[Any]:
     )
 
 
-def _number(text: str) -> int | float:
-    for parse in (lambda: int(text), lambda: int(text, 0), lambda: float(text)):
+def _number(text: str) -> int | float | complex:
+    for parse in (lambda: int(text), lambda: int(text, 0), lambda: float(text), lambda: complex(text)):
         try:
-            number: int | float = parse()
+            number: int | float | complex = parse()
         except ValueError:
             continue
         return number
@@ -148,10 +148,13 @@ def _number(text: str) -> int | float:
 
 def _typed_number(dtype: np.dtype[Any], text: str) -> Any:
     number = _number(text)
+    is_inexact = dtype.kind == "c" or (dtypes.is_float(dtype) and not isinstance(number, complex))
+    if isinstance(number, complex) and not is_inexact:
+        raise ArgumentError(f"{text} does not fit {dtype}")
     try:
         with np.errstate(over="ignore"):
-            value = np.array(number).astype(dtype)[()] if dtypes.is_float(dtype) else np.array(number, dtype)[()]
-        fits = np.isfinite(value) == math.isfinite(number) if dtypes.is_float(dtype) else value == number
+            value = np.array(number).astype(dtype)[()] if is_inexact else np.array(number, dtype)[()]
+        fits = np.isfinite(value) == np.isfinite(complex(number)) if is_inexact else value == number
     except (OverflowError, ValueError, TypeError):
         fits = False
     if not fits:

@@ -4,8 +4,10 @@ import demangle
 import pytest
 
 import rawconv as rc
+from rawconv.abi.c import prototype
 from rawconv.abi.c.mangled_types import with_mangled_types
 from rawconv.abi.mangled import demangled_name
+from rawconv.abi.signature import Param, Signature
 from rawconv.abi.spelling import spell
 from rawconv.abi.types import Integer, Opaque, Scalar
 
@@ -60,3 +62,9 @@ def test_symbols_that_would_explode_stay_mangled():
     for symbol in (doubling, "_Z1k" + "P" * 60000 + "i"):
         assert demangled_name(symbol) == (symbol, symbol, None)
     assert demangled_name(doubling[:30]).text.startswith("k(A<int, int>, A<A<int, int>, A<int, int>>, A<")
+
+
+def test_long_has_four_bytes_where_the_object_shows_it():
+    signature = with_mangled_types(Signature("_Z1klPm", (Param(0, 4, Opaque(4)), Param(8, 8, Opaque(8)))))
+    for typed in (signature, prototype.apply(signature, "long n, unsigned long* p")):
+        assert [spell(param.type) for param in typed.params] == ["int", "unsigned*"]

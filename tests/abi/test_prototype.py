@@ -1,15 +1,18 @@
 import contextlib
 import random
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import rawconv as rc
-from rawconv.abi.c import prototype
+from rawconv.abi.c import parser, plain, prototype
+from rawconv.abi.c.type_names import Dialect
 from rawconv.abi.signature import Param, Signature
 from rawconv.abi.spelling import spell
 from rawconv.abi.types import Integer, Opaque, Pointer, Scalar
+from rawconv.kernels import sources
 
 
 @pytest.mark.parametrize(
@@ -31,6 +34,14 @@ from rawconv.abi.types import Integer, Opaque, Pointer, Scalar
         ("using In = const float; using Row = const int*; In* x, Row* rows", "const float* x, const int** rows"),
         ("typedef const struct S T; struct S { int a; }; T s, T* p", "S s, const S* p"),
         ("float x[][2][3], int y[][5 + -7 / 2]", "float[2][3]* x, int[2]* y"),
+        ("__global__ void k(float (*rows)[3], void (*f)(int), int n = 1 << 2)", "float[3]* rows, void* f, int n"),
+        ("complex<float> a, thrust::complex<double>* b", "complex<float> a, complex<double>* b"),
+        ("float _Complex a, cuda::std::complex<float> b", "complex<float> a, complex<float> b"),
+        ("double4_32a* x, c10::Half h, std::byte* b, unsigned __int128 q", "double4* x, half h, uint8_t* b, uint128 q"),
+        ("namespace a::b { struct P { int n; }; } using namespace a; b::P p, ::a::b::P* q", "a::b::P p, a::b::P* q"),
+        ("struct P { int a; } p, int n$1;", "P p, int n$1"),
+        ('#ifndef H\n#define H\n#ifdef __cplusplus\nextern "C" {\n#endif\nvoid k(int n);\n}\n#endif', "int n"),
+        ("template <class T> struct V { T t; }; struct P { V<int>* v; }; P p", "P p"),
         ("\ufeffint a,\r\n  int b", "int a, int b"),
     ],
 )
@@ -45,14 +56,17 @@ def test_what_people_write(text, expected):
         ("int a b", "at 'b': expected a comma"),
         ("int a, int a", "two parameters are named a"),
         ("int& n", "declare it as a pointer"),
-        ("long double x", "expected a comma"),
+        ("long double x", "is not a type"),
         ("short long x", "is not a type"),
-        ("struct S { int a : 3; }; S s", "bit-fields"),
+        ("struct S { float a : 3; }; S s", "needs an integer type"),
         ("struct S { int a[N]; }; S s", "'N' is not an integer constant"),
         ("struct S { int a[1 << 40]; }; S s", "cannot have"),
         ("struct alignas(3) S { int a; }; S s", "not a power of two"),
-        ("struct __attribute__((packed)) S { int a; }; S s", "'packed' is not supported"),
-        ("#pragma pack(1)\nint a", "not supported"),
+        ("struct S { virtual void f(); int a; }; S s", "virtual function, needs a compiler.*header="),
+        ("template <class T> struct S { T a; }; S<int> s", "the template S needs a compiler.*header="),
+        ("#if WIDE\nlong a\n#endif", "#if needs a compiler.*header="),
+        ("#ifdef WIDE\nlong a\n#endif", "#ifdef WIDE needs a compiler"),
+        ("struct B { double d = 1; char c; }; struct S : B { char e; }; S s", "tail padding needs a compiler"),
         ("struct __align__(8) S { float4 a; }; S s", "lay out differently"),
         ("struct S s", "no definition"),
         ("struct S { int a;", "at its end"),
@@ -130,3 +144,78 @@ def test_a_tensor_map_in_a_struct_is_aligned_as_the_object_implies(size):
 def test_a_prototype_that_disagrees_is_an_error(types, text, words):
     with pytest.raises(rc.ArgumentError, match=f"^k.*{words}"):
         prototype.apply(signature(*types), text)
+
+
+@pytest.mark.parametrize(
+    ("definition", "expected"),
+    [
+        ("struct P { static const int all; static constexpr int N = 2; int a[N]; double d; };", "a 0, d 8"),
+        ("struct P { static P one; int a = 0; P() {} int f() const { return a; } private: char b{}; };", "a 0, b 4"),
+        ("struct B { int a; char b; }; struct P : B { char a; };", "B::a 0, b 4, a 8"),
+        ("struct B { B(); int a; char b; }; struct E {}; struct P : E, B { char c; };", "a 0, b 4, c 5"),
+        ("struct P { char a; int b; } __attribute__((packed));", "a 0, b 1"),
+        ("#pragma pack(push, 2)\nstruct P { char a; int b; };\n#pragma pack(pop)\n", "a 0, b 2"),
+        ("struct P { char a; union { int i; struct { short x, y; }; }; };", "a 0, i 4, x 4, y 6"),
+        ("struct P { char a; std::complex<float> b; char c; thrust::complex<float> d; };", "a 0, b 4, c 12, d 16"),
+    ],
+)
+def test_pasted_structs(definition, expected):
+    (param,) = prototype.parse(f"{definition} P p").params
+    assert ", ".join(f"{field.name} {field.offset}" for field in param.type.fields) == expected
+
+
+def test_the_kernels_own_declaration_is_chosen_from_several():
+    text = "__global__ void k(int n) { if (n) { other(); } }\n__global__ void other(float x) {}"
+    assert prototype.apply(signature(Opaque(4)), text).params[0].name == "n"
+
+
+@pytest.mark.parametrize("folder", ["hopper", "direct", "portable"])
+def test_the_shipped_kernels_need_no_parser(folder):
+    """Importing it would slow a first call, so their headers keep to what the short cut reads."""
+    text = sources.declarations("common/arguments.h", f"{folder}/arguments.h")
+    text += ", ".join(f"const {name}* p{name}, {name} v{name}" for name in re.findall(r"struct (\w+)", text))
+    assert plain.parse(text, Dialect()) == parser.parse(text, Dialect())
+
+
+PLAIN_WORDS = "const unsigned long int float4 void S * a b [2] , ; { } struct"
+
+
+@given(st.lists(st.sampled_from(PLAIN_WORDS.split()), max_size=8))
+def test_the_short_cut_agrees_with_the_parser(words):
+    text = "struct S { char c; double d[2]; }; " + " ".join(words)
+    found = plain.parse(text, Dialect())
+    assert found is None or found == parser.parse(text, Dialect())
+
+
+def pointers(count, kind=None):
+    params = tuple(Param(8 * index, 8, Pointer(), "object", kind=kind) for index in range(count))
+    return Signature("k", params)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "struct A { int *a, *b, *c, *spare; }; A a",
+        "struct A { int* p[4]; }; A a",
+        "struct A { int *b, *c, *d; }; int* a, A r",
+    ],
+)
+def test_a_struct_stands_for_a_run_of_parameters(text):
+    stated = pointers(3, "global_buffer")
+    applied = prototype.apply(stated, text)
+    assert applied.size == 24 and [param.offset for param in applied.as_stated().params] == [0, 8, 16]
+    assert rc.explain(stated, text)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "words"),
+    [
+        (None, "int *a, *b, *c, *spare;", "spare is past the last one, which only HIP allows"),
+        ("global_buffer", "int *a, *b;", "has 1 parameters, and the object has 3"),
+        ("global_buffer", "int* a; int n; int* c;", "no 4-byte parameter at n's offset"),
+        ("global_buffer", "int* a; double d; int* c;", "for d, the prototype makes it a float"),
+    ],
+)
+def test_a_struct_that_is_no_run_is_refused(kind, fields, words):
+    with pytest.raises(rc.ArgumentError, match=words):
+        prototype.apply(pointers(3, kind), f"struct A {{ {fields} }}; A a")

@@ -54,3 +54,11 @@ def test_a_static_kernel_in_relocatable_code_has_its_name_and_types():
     kernel = find_kernel(rc.read(ptx_text(f"{symbol}(.param .u64 y, .param .u32 b)")).images[0].kernels, "same")
     assert (kernel.name, kernel.demangled) == (symbol, "same(float*, int)")
     assert [param.declared for param in kernel.params] == ["float*", "int"]
+
+
+@pytest.mark.parametrize(
+    "query", ["bump", "__main__::bump", "bump(unsigned char*, unsigned int)", "bu*", "*[[]abi:v1]*"]
+)
+def test_abi_tags_may_be_left_out(query):
+    symbol = "_ZN8__main__4bumpB2v1B8cw51cXTLEPhj"
+    assert match_symbols([symbol, "other"], query) == [symbol]

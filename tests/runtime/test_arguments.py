@@ -269,7 +269,8 @@ def test_a_raw_buffer_must_have_the_right_length(device, saxpy):
     assert data == struct.pack("f4xQQi", 1.0, x.address, x.address, 4)
     longest = saxpy.signature.segment_size if device.info.kind == "hip" else len(data)
     saxpy[1, 4].raw(bytearray(data.ljust(longest, b"\0")))
-    for wrong in (data[:-1], data.ljust(longest + 4, b"\0"), b""):
+    too_long = [] if device.info.kind == "hip" else [data + bytes(4)]
+    for wrong in (data[:-1], b"", *too_long):
         with pytest.raises(rc.ArgumentError, match=f"saxpy: got a raw buffer of {len(wrong)} bytes, expected .*28"):
             saxpy[1, 4].raw(wrong)
     with pytest.raises(rc.ArgumentError, match="got the int 28 as a raw buffer"):

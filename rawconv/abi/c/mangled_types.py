@@ -2,65 +2,19 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
+from rawconv.abi.c import type_names
+from rawconv.abi.c.type_names import Dialect
 from rawconv.abi.mangled import demangled_name
 from rawconv.abi.signature import Param, Signature
-from rawconv.abi.types import Integer, Opaque, Pointer, Scalar, TensorMapType, Type, Vector
+from rawconv.abi.types import Integer, Opaque, Pointer, Scalar, Type
 
-_SPELLINGS = {
-    Scalar("bool", 1): "bool",
-    Scalar("int8", 1): "char, signed char",
-    Scalar("uint8", 1): "unsigned char, char8_t, std::byte",
-    Scalar("int16", 2): "short",
-    Scalar("uint16", 2): "unsigned short, char16_t",
-    Scalar("int32", 4): "int, wchar_t",
-    Scalar("uint32", 4): "unsigned int, char32_t",
-    Scalar("int64", 8): "long, long long",
-    Scalar("uint64", 8): "unsigned long, unsigned long long",
-    Scalar("float16", 2): "__half, half, _Float16, c10::Half, cutlass::half_t",
-    Scalar("bfloat16", 2): (
-        "__nv_bfloat16, __hip_bfloat16, hip_bfloat16, __bf16, std::bfloat16_t, c10::BFloat16, cutlass::bfloat16_t"
-    ),
-    Scalar("float32", 4): "float, _Float32",
-    Scalar("float64", 8): "double, _Float64",
-    Scalar("float8_e4m3fn", 1): "__nv_fp8_e4m3, __hip_fp8_e4m3, c10::Float8_e4m3fn, cutlass::float_e4m3_t",
-    Scalar("float8_e5m2", 1): "__nv_fp8_e5m2, __hip_fp8_e5m2, c10::Float8_e5m2, cutlass::float_e5m2_t",
-    Scalar("float8_e4m3fnuz", 1): "__hip_fp8_e4m3_fnuz, c10::Float8_e4m3fnuz",
-    Scalar("float8_e5m2fnuz", 1): "__hip_fp8_e5m2_fnuz, c10::Float8_e5m2fnuz",
-}
-_SCALARS = {name: scalar for scalar, names in _SPELLINGS.items() for name in names.split(", ")}
-_VECTOR_STEMS = {
-    "char": "char",
-    "uchar": "unsigned char",
-    "short": "short",
-    "ushort": "unsigned short",
-    "int": "int",
-    "uint": "unsigned int",
-    "long": "long",
-    "ulong": "unsigned long",
-    "longlong": "long long",
-    "ulonglong": "unsigned long long",
-    "float": "float",
-    "double": "double",
-}
-_NAMED: dict[str, Type] = {
-    **_SCALARS,
-    **{f"{stem}{n}": Vector(_SCALARS[name], n) for stem, name in _VECTOR_STEMS.items() for n in (1, 2, 3, 4)},
-    "dim3": Vector(_SCALARS["unsigned int"], 3),
-    "__half2": Vector(_SCALARS["__half"], 2),
-    "__nv_bfloat162": Vector(_SCALARS["__nv_bfloat16"], 2),
-    "__hip_bfloat162": Vector(_SCALARS["__nv_bfloat16"], 2),
-    "CUtensorMap_st": TensorMapType(),
-    "CUtensorMap": TensorMapType(),
-}
-_COMPLEX_TYPES = {"float": Scalar("complex64", 8), "double": Scalar("complex128", 16)}
-_WINDOWS_LONGS = {"long": _SCALARS["int"], "unsigned long": _SCALARS["unsigned int"]}
-
+# In a mangled name these are the language's own types. Any other name is a class, whatever we know by that name.
+_BUILT_IN = re.compile(r"bool|float|double|(?:(?:un)?signed )?(?:char|short|int|long|long long)")
+_LONGS = {"long": 1, "unsigned long": 1, **{f"{sign}long{n}": n for sign in ("", "u") for n in (1, 2, 3, 4)}}
 _QUALIFIER = re.compile(r"const|volatile|restrict|__restrict|AS\d+|CL[a-z]+|CU[a-z]+")
-_VECTOR = re.compile(r"HIP_vector_type<([\w ]+), (\d{1,2})u?>|([\w ]+) vector\[(\d{1,2})\]")
-_ALIGNED_VECTOR = re.compile(r"([a-z]+4)_(?:16|32)a")
-_COMPLEX = re.compile(r"(?:std|cuda::std|thrust|c10|cutlass)(?:::\w+)*::complex<(float|double)>")
 _ARRAY_POINTER = re.compile(r"([^()]+) \([*&]\) (?:\[\d*\])+")
 _FUNCTION_POINTER = re.compile(r"[^()<]+ \([*&]+\)\(.*\)")
 
@@ -71,15 +25,26 @@ def with_mangled_types(signature: Signature) -> Signature:
     return signature if declared is None else replace(signature, params=_typed_params(declared, signature.params))
 
 
+def dialect_of(signature: Signature) -> Dialect:
+    """The platform that the kernel was built on, as far as its types tell; else this one."""
+    return _dialect((param.declared or "", param.size) for param in signature.params)
+
+
+def _dialect(sized: Iterable[tuple[str, int]]) -> Dialect:
+    longs = {size // _LONGS[spelling] for spelling, size in sized if spelling in _LONGS}
+    return Dialect(long=longs.pop()) if longs in ({4}, {8}) else Dialect()
+
+
 @functools.lru_cache(maxsize=1 << 12)  # a template's instances mostly share their parameters
 def _typed_params(declared: tuple[str, ...], params: tuple[Param, ...]) -> tuple[Param, ...]:
     slots = [index for index, param in enumerate(params) if not param.hidden and not param.is_automatic]
     if len(declared) != len(slots):
         return params
     typed = list(params)
+    dialect = _dialect(zip(declared, (params[index].size for index in slots), strict=True))
     for index, spelling in zip(slots, declared, strict=True):
         param = params[index]
-        found = _parameter_type(spelling, param.size)
+        found = _parameter_type(spelling, param.size, dialect)
         if isinstance(found, Opaque) and not isinstance(param.type, Opaque):
             typed[index] = replace(param, declared=spelling)  # an enum or a typedef: the object knows more
         elif _contradicts(found, param):
@@ -101,42 +66,33 @@ def _contradicts(found: Type, param: Param) -> bool:
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _parameter_type(spelling: str, size: int) -> Type:
-    found = _type_of(spelling)
+def _parameter_type(spelling: str, size: int, dialect: Dialect) -> Type:
+    found = _type_of(spelling, dialect)
     if isinstance(found, Pointer) and size in (4, 8):
         return replace(found, size=size)
-    if size == 4 and spelling in _WINDOWS_LONGS:
-        return _WINDOWS_LONGS[spelling]
     # A class may share its name with one that we know, and a vector of three may be padded to four.
-    is_builtin = isinstance(found, Scalar) and "::" not in spelling and spelling != "half"
-    if isinstance(found, Opaque) or (found.size != size and not is_builtin):
+    if isinstance(found, Opaque) or (found.size != size and not _BUILT_IN.fullmatch(spelling)):
         return Opaque(size, spelling)
     return found
 
 
-def _type_of(spelling: str, depth: int = 0) -> Type:
+def _type_of(spelling: str, dialect: Dialect, depth: int = 0) -> Type:
     name, _ = _unqualified(spelling)
     if name.endswith(("*", "&")) and not name.endswith("::*"):
-        return _pointer_to(name.removesuffix("&&") if name.endswith("&&") else name[:-1], depth)
-    if name in _NAMED:
-        return _NAMED[name]
+        return _pointer_to(name.removesuffix("&&") if name.endswith("&&") else name[:-1], dialect, depth)
+    if known := type_names.find(name, dialect):
+        return type_names.integer(1) if name == "char" else known.type
     if match := _ARRAY_POINTER.fullmatch(name):
-        return _pointer_to(match[1], depth)
+        return _pointer_to(match[1], dialect, depth)
     if _FUNCTION_POINTER.fullmatch(name) or name == "std::nullptr_t":
         return Pointer()
-    if (match := _VECTOR.fullmatch(name)) and (element := _SCALARS.get(match[1] or match[3])):
-        return Vector(element, int(match[2] or match[4]))
-    if (match := _ALIGNED_VECTOR.fullmatch(name)) and match[1] in _NAMED:
-        return _NAMED[match[1]]
-    if match := _COMPLEX.fullmatch(name):
-        return _COMPLEX_TYPES[match[1]]
     return Opaque(0, name)
 
 
-def _pointer_to(spelling: str, depth: int) -> Pointer:
+def _pointer_to(spelling: str, dialect: Dialect, depth: int) -> Pointer:
     name, const = _unqualified(spelling)
     # No check looks past a pointer to a pointer.
-    return Pointer(None if name == "void" or depth > 1 else _type_of(name, depth + 1), const=const)
+    return Pointer(None if name == "void" or depth > 1 else _type_of(name, dialect, depth + 1), const=const)
 
 
 def _unqualified(spelling: str) -> tuple[str, bool]:

@@ -1,351 +1,338 @@
-"""A parser for a kernel's parameter list, with the definitions that go before it."""
+"""Pasted C++ as a kernel's parameters. cxxheaderparser reads the declarations, and this gives them their meaning."""
 
-import ast
-import operator
+import functools
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from fractions import Fraction
-from typing import NamedTuple, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
-from rawconv.abi.c import type_names
-from rawconv.abi.types import Array, Opaque, Pointer, Type
-from rawconv.errors import ArgumentError
+from cxxheaderparser import types as cxx
+from cxxheaderparser.errors import CxxParseError
+from cxxheaderparser.parser import CxxParser
+from cxxheaderparser.visitor import NullVisitor
 
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
-_TOKEN = re.compile(r'[A-Za-z_$][\w$]*(?:::[A-Za-z_$][\w$]*)*|\d\w*|"[^"]*"|<<|>>|\S', re.ASCII)
-_NAME = re.compile(r"[A-Za-z_$]")
-_STANDARD_NAMESPACE = re.compile(r"^(cuda::)?std::")
-_ALIGNERS = frozenset({"alignas", "_Alignas", "__align__"})
-_IGNORED = frozenset(
-    {"volatile", "restrict", "__restrict", "__restrict__", "__grid_constant__", "__global__", "extern", '"C"', "static"}
-)
-_IGNORED_CALLS = frozenset({"__launch_bounds__", "__cluster_dims__", "__maxnreg__"})
-_OPERATORS: dict[type, Callable[[int, int], int]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: lambda a, b: int(Fraction(a, b)),  # C rounds towards zero
-    ast.BitOr: operator.or_,
-    ast.LShift: lambda value, bits: value << min(bits, 64),
-    ast.RShift: operator.rshift,
-}
+from rawconv.abi.c import source, type_names
+from rawconv.abi.c.declared import Declared, Prototype
+from rawconv.abi.c.records import CType, Member, NeedsCompiler, Record, Unreadable
+from rawconv.abi.c.scope import VOID, Scope
+from rawconv.abi.types import Array, Enumeration, Integer, Opaque, Pointer, Scalar, Struct
+
 _LARGEST_TYPE = 2**31
-_VOID = Opaque(0, "void")
+_LARGEST_ALIGNMENT = 16  # what `aligned` with no number asks for
+_NEEDING_A_COMPILER = frozenset({"vector_size", "ext_vector_type", "mode", "ms_struct"})
+_UNEXPECTED = re.compile(r"unexpected '([^']*)'(, expected ',')?")
 
 
-class Declared(NamedTuple):
-    name: str | None
-    type: Type
-    align: int
+def parse(text: str, dialect: type_names.Dialect, kernel: str | None = None) -> Prototype:
+    """The parameters of the function named `kernel`, or else of the last one."""
+    visitor = _Visitor(Scope(dialect))
+    try:
+        CxxParser("prototype", source.standard_cpp(text), visitor).parse()
+    except CxxParseError as error:
+        raise _reason(error) from None
+    if not visitor.functions:
+        return Prototype(())
+    last = visitor.functions[-1]
+    named = [] if last[0] == source.PARAMETERS else [each for each in visitor.functions if each[0] == kernel]
+    name, params = (named or [last])[-1]
+    if isinstance(params, Unreadable):
+        raise params
+    return Prototype(params, None if name == source.PARAMETERS else name)
 
 
-@dataclass(frozen=True)
-class Prototype:
-    params: tuple[Declared, ...]
-    name: str | None = None  # the function's, if a whole declaration was given
+def _reason(error: CxxParseError) -> Exception:
+    if isinstance(error.__cause__, Unreadable | RecursionError):
+        return error.__cause__
+    if found := _UNEXPECTED.search(str(error)):
+        return Unreadable(f"at {found[1]!r}: " + ("expected a comma or the end" if found[2] else "that is not C++"))
+    return Unreadable(f"it is not C++ ({str(error.__cause__ or error)[:100]})")
 
 
-class _Base(NamedTuple):
-    """What the words before a declarator say."""
-
-    type: Type
-    align: int
-    const: bool = False
-    forced_align: int = 1
-
-    def alias(self, kind: Type, align: int) -> "_Base":
-        """What a `typedef` or `using` of these words stands for. A pointer has taken the `const` for its pointee."""
-        return _Base(kind, align, self.const and not isinstance(kind, Pointer))
+def _as_written(name: str | None) -> str | None:
+    return name and name.replace(source.DOLLAR, "$")
 
 
-class Parser:
-    def __init__(self, text: str, tensor_map_align: int) -> None:
-        self._types = {
-            name: _Base(kind, type_names.alignment(kind, tensor_map_align))
-            for name, kind in type_names.BUILT_IN.items()
-        }
-        self._types["void"] = _Base(_VOID, 1)
-        self._constants: dict[str, int] = {}
-        self._tokens: list[str] = []
-        self._at = 0
-        self._tokenise(text)
+def _words(value: cxx.Value) -> list[str]:
+    return [token.value for token in value.tokens]
 
-    def _tokenise(self, text: str) -> None:
-        macros: dict[str, list[str]] = {}
-        for line in _COMMENT.sub(" ", text.removeprefix("\ufeff")).splitlines():
-            words = _TOKEN.findall(line)
-            expanded = [token for word in words for token in macros.get(word, [word])]
-            if words[:2] == ["#", "define"] and len(words) > 2:
-                macros[words[2]] = [token for word in words[3:] for token in macros.get(word, [word])][:64]
-            elif words[:1] != ["#"]:
-                self._tokens += expanded
-            elif words[1:2] != ["include"] and words[1:] != ["pragma", "once"]:
-                raise ArgumentError(f"cannot read the prototype: {line.strip()!r} is not supported")
 
-    def parse(self) -> Prototype:
-        while self._definition():
-            pass
-        start = self._at
-        name = self._function_name()
-        if name is None:
-            self._at = start
-        enclosed = self._take("(")
-        params = self._parameters()
-        if enclosed:
-            self._expect(")")
-        self._take(";")
-        if self._next and not (enclosed and self._next == "{"):
-            self._fail("expected a comma or the end")
-        return Prototype(params, name)
+def _name(name: cxx.PQName) -> str:
+    def spelled(segment: cxx.PQNameSegment) -> str:
+        if isinstance(segment, cxx.AnonymousName):
+            return f"#{segment.id}"
+        if isinstance(segment, cxx.DecltypeSpecifier | cxx.AutoSpecifier):
+            raise NeedsCompiler(segment.format())
+        return segment.format()
 
-    def _definition(self) -> bool:
-        """Read one definition that ends with a semicolon, if one comes next."""
-        ahead = self._tokens[self._at :]
-        if self._take("typedef"):
-            base = self._base()
-            for name, kind, align in self._declarators(base):
-                self._types[name] = base.alias(kind, align)
-        elif self._take("using"):
-            name = self._name()
-            self._expect("=")
-            base = self._base()
-            _, kind, align = self._declarator(base)
-            self._types[name] = base.alias(kind, align)
-        elif "constexpr" in ahead[:2]:
-            self._at += ahead.index("constexpr") + 1
-            self._base()
-            name = self._name()
-            self._expect("=")
-            self._constants[name] = self._constant()
-        elif self._next in ("struct", "class", "union", "enum"):
-            start = self._at
-            self._base()
-            if self._next != ";":
-                self._at = start
-                return False
+    return "::".join(map(spelled, name.segments))
+
+
+class _Class:
+    """A class whose definition has begun."""
+
+    def __init__(self, name: str, record: Record) -> None:
+        self.name, self.record = name, record
+        self.reason: Unreadable | None = None
+
+    def attempt(self, step: Callable[[], object]) -> None:
+        try:
+            step()
+        except Unreadable as reason:
+            self.reason = self.reason or reason
+
+    def finish(self) -> CType:
+        if self.reason:
+            raise self.reason
+        return self.record.laid_out()
+
+
+class _Visitor(NullVisitor):
+    def __init__(self, scope: Scope) -> None:
+        self.functions: list[tuple[str, tuple[Declared, ...] | Unreadable]] = []
+        self._scope = scope
+        self._classes: list[_Class] = []
+        self._packs: list[int | None] = [None]
+
+    def on_pragma(self, state: Any, content: cxx.Value) -> None:
+        words = _words(content)
+        if "push" in words:
+            self._packs.append(self._packs[-1])
+        elif "pop" in words and len(self._packs) > 1:
+            self._packs.pop()
+        elif words == ["pack", "(", ")"]:
+            self._packs[-1] = None
+        for number in filter(str.isdecimal, words):
+            self._packs[-1] = self._alignment([number])
+
+    def on_namespace_start(self, state: Any) -> None:
+        outer = self._scope.qualified("").removesuffix("::")
+        for name in state.namespace.names:
+            self._scope.path.append(self._scope.qualified(name))
+        if state.namespace.inline:
+            self._scope.include(outer, f"::{self._scope.path[-1]}")
+
+    def on_namespace_end(self, state: Any) -> None:
+        del self._scope.path[len(self._scope.path) - len(state.namespace.names) :]
+
+    def on_namespace_alias(self, state: Any, alias: cxx.NamespaceAlias) -> None:
+        self._scope.include(self._scope.qualified(alias.alias), "::".join(alias.names))
+
+    def on_using_namespace(self, state: Any, namespace: list[str]) -> None:
+        self._scope.include(self._scope.qualified("").removesuffix("::"), "::".join(namespace))
+
+    def on_using_declaration(self, state: Any, using: cxx.UsingDecl) -> None:
+        name = _name(using.typename)
+        self._define(name.rpartition("::")[2], lambda: self._scope.type(name))
+
+    def on_forward_decl(self, state: Any, fdecl: cxx.ForwardDecl) -> None:
+        name, base = _name(fdecl.typename), fdecl.enum_base
+        if (fdecl.typename.classkey or "").startswith("enum"):
+            self._define(name, lambda: self._scope.type(_name(base) if base else "int"))
+        elif not self._scope.has(name):
+            self._declare(self._scope.qualified(name))
+
+    def on_typedef(self, state: Any, typedef: cxx.Typedef) -> None:
+        self._define(typedef.name, lambda: self._alias(typedef.name, typedef.type, typedef.attributes))
+
+    def on_using_alias(self, state: Any, using: cxx.UsingAlias) -> None:
+        self._define(using.alias, lambda: self._alias(using.alias, using.type, using.attributes))
+
+    def on_variable(self, state: Any, v: cxx.Variable) -> None:
+        self._constant(_name(v.name), v.value)
+
+    def on_enum(self, state: Any, enum: cxx.EnumDecl) -> None:
+        self._define(_name(enum.typename), lambda: self._enumeration(enum))
+
+    def on_function(self, state: Any, fn: cxx.Function) -> None:
+        name = _as_written(_name(fn.name).rpartition("::")[2].partition("<")[0]) or ""
+        try:
+            self.functions.append((name, tuple(self._parameters(fn))))
+        except Unreadable as reason:
+            self.functions.append((name, reason))
+
+    def on_class_start(self, state: Any) -> None:
+        declaration: cxx.ClassDecl = state.class_decl
+        name = self._scope.qualified(_name(declaration.typename))
+        opened = _Class(name, Record(name, union=declaration.typename.classkey == "union", pack=self._packs[-1]))
+        self._declare(name)  # so that it may point to its own kind
+        opened.attempt(lambda: self._begin(opened, declaration))
+        self._classes.append(opened)
+        self._scope.path.append(name)
+
+    def on_class_field(self, state: Any, f: cxx.Field) -> None:
+        if f.static:
+            self._constant(f.name or "", f.value)
         else:
-            return False
-        self._expect(";")
-        return True
+            self._classes[-1].attempt(lambda: self._add_field(self._classes[-1].record, f))
 
-    def _function_name(self) -> str | None:
-        """Read up to the parenthesis of `__global__ void name(`, if that comes next."""
-        self._attributes()
-        if not self._take("void"):
-            return None
-        self._attributes()
-        return self._name() if self._tokens[self._at + 1 : self._at + 2] == ["("] else None
+    def on_class_method(self, state: Any, method: cxx.Method) -> None:
+        opened = self._classes[-1]
+        if method.virtual or method.pure_virtual or method.override:
+            opened.reason = NeedsCompiler(f"{opened.name}, which has a virtual function,")
+        elif (method.constructor or method.destructor) and not (method.default or method.deleted):
+            opened.record.plain = False
+        elif (method.constructor or method.destructor or method.operator == "=") and opened.record.plain:
+            opened.record.plain = None
 
-    def _parameters(self) -> tuple[Declared, ...]:
-        if self._tokens[self._at : self._at + 2] in (["void"], ["void", ")"]):
-            self._at += 1
-        params: list[Declared] = []
-        while self._next not in ("", ")"):
-            param = self._declarator(self._base(), parameter=True)
-            if param.name and param.name != "pad" and any(param.name == other.name for other in params):
-                self._fail(f"two parameters are named {param.name}")
-            params.append(self._complete(param))
-            if not self._take(","):
-                break
-        return tuple(params)
+    def on_class_end(self, state: Any) -> None:
+        opened = self._classes.pop()
+        self._scope.path.pop()
+        self._scope.define(opened.name, opened.finish)
 
-    def _base(self) -> _Base:
-        words: list[str] = []
-        found: _Base | None = None
-        const, forced = False, 1
-        while True:
-            forced = max(forced, self._attributes())
-            if self._take("const"):
-                const = True
-            elif found is None and self._next in type_names.INTEGER_WORDS:
-                words.append(self._name())
-            elif found or words:
-                break
-            else:
-                found = self._named_type()
-        if found is None:
-            kind = type_names.from_words(words) or self._fail(f"{' '.join(words)!r} is not a type")
-            found = _Base(kind, kind.size)
-        return _Base(found.type, found.align, const or found.const, forced)
+    def _define(self, name: str, work_out: Callable[[], CType | int]) -> None:
+        self._scope.define(self._scope.qualified(name), work_out)
 
-    def _named_type(self) -> _Base:
-        if self._take("enum"):
-            return self._enum()
-        if self._next in ("struct", "class", "union"):
-            return self._struct(union=self._name() == "union")
-        if not _NAME.match(self._next):
-            self._fail("expected a type")
-        name = _STANDARD_NAMESPACE.sub("", self._next)
-        if name not in self._types:
-            self._fail(f"{name} is not a known type. Define it before the parameters; for a pointer, void* will do")
-        self._at += 1
-        return self._types[name]
+    def _declare(self, name: str) -> None:
+        self._scope.define(name, lambda: CType(Opaque(0, name), 1))
 
-    def _struct(self, *, union: bool) -> _Base:
-        align = self._attributes()
-        name = self._name() if self._next != "{" else None
-        if not self._take("{"):
-            return self._types.setdefault(name or "", _Base(Opaque(0, name), 1))
-        if name:
-            self._types[name] = _Base(Opaque(0, name), 1)  # so that it may point to its own kind
-        members: list[tuple[str, Type, int]] = []
-        while not self._take("}"):
-            for member in self._declarators(self._base()):
-                if any(member[0] == other[0] for other in members):
-                    self._fail(f"two fields are named {member[0]}")
-                self._complete(Declared(*member))
-                members.append(member)
-            self._expect(";")
-        align = max(align, self._attributes())
-        title = name or (self._next if _NAME.match(self._next) else "struct")
-        struct = type_names.lay_out(title, members, align, union=union)
-        if 1 < align < struct.align:
-            self._fail(f"{title} is aligned to less than its fields need, which nvcc and clang lay out differently")
-        found = _Base(Opaque(struct.size, title) if union else struct, struct.align)
-        for alias, known in self._types.items():
-            if known.type == Opaque(0, name):  # its own name, and typedefs made before this definition
-                self._types[alias] = found._replace(const=known.const)
-        return found
+    def _constant(self, name: str, value: cxx.Value | None) -> None:
+        if value is not None:
+            self._define(name, lambda: self._scope.constant([word for word in _words(value) if word not in "{}"]))
 
-    def _enum(self) -> _Base:
-        _ = self._take("class") or self._take("struct")
-        name = self._name() if _NAME.match(self._next) else ""
-        found = self._base() if self._take(":") else self._types.get(name, _Base(type_names.integer(4), 4))
-        if self._take("{"):
+    def _begin(self, opened: _Class, declaration: cxx.ClassDecl) -> None:
+        if declaration.template:
+            raise NeedsCompiler(f"the template {opened.name}")
+        opened.record.forced_align, opened.record.packed = self._attributes(declaration.attributes)
+        for base in declaration.bases:
+            if base.virtual:
+                raise NeedsCompiler(f"the virtual base of {opened.name}")
+            opened.record.bases.append(self._named(base.typename))
+            self._scope.include(opened.name, _name(base.typename))
+
+    def _add_field(self, record: Record, field: cxx.Field) -> None:
+        kind = self._complete(field.name, self._type(field.type))
+        is_anonymous = isinstance(kind.type, Struct) and "#" in kind.type.name
+        if field.name is None and field.bits is None and not is_anonymous:
+            return
+        if field.access != "public":
+            record.plain = False
+        elif field.value is not None and record.plain:
+            record.plain = None
+        if field.name and isinstance(kind.type, Struct) and is_anonymous:
+            kind = kind._replace(type=replace(kind.type, name=field.name))
+        width = self._scope.constant(_words(field.bits)) if isinstance(field.bits, cxx.Value) else field.bits
+        align, packed = self._attributes(field.attributes)
+        record.members.append(Member(_as_written(field.name), kind, align, width, packed))
+
+    def _alias(self, name: str, declared: cxx.TypeId, attributes: Sequence[cxx.Attribute]) -> CType:
+        kind = self._type(declared)
+        if isinstance(kind.type, Struct | Enumeration) and "#" in kind.type.name:
+            kind = kind._replace(type=replace(kind.type, name=name))
+        return kind._replace(align=self._attributes(attributes)[0] or kind.align)
+
+    def _enumeration(self, enum: cxx.EnumDecl) -> CType:
+        name, is_scoped = _name(enum.typename), enum.typename.classkey != "enum"
+        members: dict[str, int] = {}
+        self._scope.path.append(self._scope.qualified(name))
+        try:
             value = 0
-            while not self._take("}"):
-                member = self._name()
-                self._constants[member] = value = self._constant() if self._take("=") else value
+            for member in enum.values:
+                members[member.name] = value = self._scope.constant(_words(member.value)) if member.value else value
+                self._define(member.name, functools.partial(int, value))
                 value += 1
-                self._take(",")
-        if name:
-            self._types[name] = found
-        return found
+        except Unreadable:
+            if not enum.base and not is_scoped:  # its values decide its size
+                raise
+        finally:
+            self._scope.path.pop()
+        for member_name, value in {} if is_scoped else members.items():
+            self._define(member_name, functools.partial(int, value))
+        base = self._named(enum.base).type if enum.base else _holding(list(members.values()))
+        if not isinstance(base, Scalar | Integer) or self._attributes(enum.attributes) != (0, False):
+            raise NeedsCompiler(f"the enum {name}")
+        dtype = type_names.signed_if_unknown(base).dtype
+        return CType(Enumeration(dtype, base.size, name, tuple(members.items())), base.size)
 
-    def _declarators(self, base: _Base) -> list[tuple[str, Type, int]]:
-        found = []
-        while True:
-            name, kind, align = self._declarator(base)
-            found.append((name or self._fail("expected a name"), kind, align))
-            if not self._take(","):
-                return found
-
-    def _declarator(self, base: _Base, *, parameter: bool = False) -> Declared:
-        kind, align, const, forced = base
-        while self._take("*"):
-            kind, align, const = Pointer(None if kind is _VOID else kind, const), Pointer().size, False
-            forced = max(forced, self._attributes())
-            while self._take("const"):
-                const, forced = True, max(forced, self._attributes())
-        if self._next == "&":
-            self._fail("a reference is passed as an address, so declare it as a pointer")
-        name = self._name() if _NAME.match(self._next) else None
-        counts = []
-        while self._take("["):
-            counts.append(1 if parameter and self._next == "]" else self._constant())
-            self._expect("]")
-        for count in reversed(counts):
-            if count < 1 or kind.size * count > _LARGEST_TYPE:
-                self._fail(f"an array cannot have {count} elements")
-            kind = Array(kind, count)
-        if parameter and isinstance(kind, Array):
-            kind, align = Pointer(kind.element, const), Pointer().size
-        if self._next == ":":
-            self._fail("bit-fields are not supported; declare the integer that holds them")
-        return Declared(name, kind, max(align, forced, self._attributes()))
-
-    def _complete(self, declared: Declared) -> Declared:
-        if not declared.type.size:
-            self._fail(f"{declared.name or 'a parameter'} has a type with no definition")
-        return declared
-
-    def _attributes(self) -> int:
-        """Skip the words that do not change the layout, and give the alignment that the others ask for."""
-        align = 1
-        while True:
-            if self._next in _IGNORED:
-                self._at += 1
-            elif self._next in _IGNORED_CALLS:
-                self._at += 1
-                self._skip_parentheses()
-            elif self._next in _ALIGNERS:
-                self._at += 1
-                align = max(align, self._alignment())
-            elif self._take("__attribute__"):
-                attribute = "".join(self._tokens[self._at + 2 : self._at + 3]).strip("_")
-                if attribute == "aligned":
-                    self._at += 3
-                    align = max(align, self._alignment())
-                    self._expect(")")
-                    self._expect(")")
-                elif attribute == "global" or attribute.startswith("amdgpu_"):
-                    self._skip_parentheses()
-                else:
-                    self._fail(f"the attribute {attribute!r} is not supported")
+    def _parameters(self, function: cxx.Function) -> Iterator[Declared]:
+        if function.template and any(each.params for each in _listed(function.template)):
+            raise NeedsCompiler("a template's parameter list")
+        names = set()
+        for parameter in function.parameters:
+            name = _as_written(parameter.name)
+            if name in names and name not in (None, "pad"):
+                raise Unreadable(f"two parameters are named {name}")
+            names.add(name)
+            if isinstance(parameter.type, cxx.Array):
+                kind = self._pointer_to(parameter.type.array_of)
             else:
-                return align
+                kind = self._type(parameter.type)
+            if isinstance(kind.type, Array):  # by a typedef
+                kind = CType(Pointer(kind.type.element, kind.const), Pointer().size)
+            yield Declared(name, self._complete(name, kind).type, kind.align)
 
-    def _alignment(self) -> int:
-        self._expect("(")
-        value = self._constant()
+    def _complete(self, name: str | None, kind: CType) -> CType:
+        if not kind.type.size:
+            raise Unreadable(f"{name or 'a parameter'} has a type with no definition")
+        return kind
+
+    def _type(self, declared: cxx.TypeId) -> CType:
+        match declared:
+            case cxx.Type():
+                kind = self._named(declared.typename)
+                return kind._replace(const=kind.const or declared.const)
+            case cxx.Pointer():
+                return self._pointer_to(declared.ptr_to)._replace(const=declared.const)
+            case cxx.Array():
+                kind = self._type(declared.array_of)
+                count = self._scope.constant(_words(declared.size)) if declared.size else 0
+                if count < 1 or kind.type.size * count > _LARGEST_TYPE:
+                    raise Unreadable(f"an array cannot have {count} elements")
+                return kind._replace(type=Array(kind.type, count), data_size=None)
+            case cxx.FunctionType():
+                return VOID
+            case cxx.Reference() | cxx.MoveReference():
+                raise Unreadable("a reference is passed as an address, so declare it as a pointer")
+        raise NeedsCompiler("a pointer to a member")
+
+    def _pointer_to(self, declared: cxx.TypeId) -> CType:
+        if isinstance(declared, cxx.Type) and self._scope.is_unreadable(_name(declared.typename).partition("<")[0]):
+            return CType(Pointer(Opaque(0, _name(declared.typename)), declared.const), Pointer().size)
+        pointee = self._type(declared)
+        return CType(Pointer(None if pointee.type == VOID.type else pointee.type, pointee.const), Pointer().size)
+
+    def _named(self, typename: cxx.PQName) -> CType:
+        name = _name(typename)
+        if typename.classkey and not self._scope.has(name) and not type_names.find(name, self._scope.dialect):
+            if typename.classkey.startswith("enum"):
+                return self._scope.type("int")
+            self._declare(name)
+        template = name.partition("<")[0]
+        if template != name and not type_names.find(name, self._scope.dialect):
+            raise NeedsCompiler(f"the template {template}")
+        return self._scope.type(name)
+
+    def _attributes(self, attributes: Sequence[cxx.Attribute]) -> tuple[int, bool]:
+        """The alignment that they ask for, and whether they pack."""
+        align, packed = 0, False
+        for attribute in attributes:
+            name = attribute.name.strip("_")
+            if name in ("alignas", "aligned"):
+                align = max(align, self._alignment(_words(attribute.value)) if attribute.value else _LARGEST_ALIGNMENT)
+            elif name in _NEEDING_A_COMPILER:
+                raise NeedsCompiler(f"the attribute {name}")
+            packed |= name == "packed"
+        return align, packed
+
+    def _alignment(self, words: list[str]) -> int:
+        try:
+            return self._scope.type(" ".join(words).replace(" :: ", "::")).align
+        except Unreadable:
+            value = self._scope.constant(words)
         if value < 1 or value & (value - 1):
-            self._fail(f"the alignment {value} is not a power of two")
-        self._expect(")")
+            raise Unreadable(f"the alignment {value} is not a power of two")
         return value
 
-    def _skip_parentheses(self) -> None:
-        self._expect("(")
-        while not self._take(")"):
-            if self._next == "(":
-                self._skip_parentheses()
-            elif not self._next:
-                self._fail("expected ')'")
-            else:
-                self._at += 1
 
-    def _constant(self) -> int:
-        words, depth = [], 0
-        while self._next not in ("", ",", ";", "]", "}") and (depth or self._next != ")"):
-            depth += (self._next == "(") - (self._next == ")")
-            number = re.sub(r"^0(?=\d)", "0o", self._next.rstrip("uUlL")) if self._next[0].isdigit() else self._next
-            words.append(str(self._constants.get(self._next, number)))
-            self._at += 1
-        try:
-            return _evaluate(ast.parse(" ".join(words), mode="eval").body)
-        except (SyntaxError, ValueError, ZeroDivisionError):
-            self._fail(f"{' '.join(words)!r} is not an integer constant")
-
-    @property
-    def _next(self) -> str:
-        return self._tokens[self._at] if self._at < len(self._tokens) else ""
-
-    def _take(self, token: str) -> bool:
-        found = self._next == token
-        self._at += found
-        return found
-
-    def _expect(self, token: str) -> None:
-        if not self._take(token):
-            self._fail(f"expected {token!r}")
-
-    def _name(self) -> str:
-        if not _NAME.match(self._next):
-            self._fail("expected a name")
-        self._at += 1
-        return self._tokens[self._at - 1]
-
-    def _fail(self, reason: str) -> NoReturn:
-        place = "at its end" if not self._next else f"at {' '.join(self._tokens[self._at : self._at + 5])!r}"
-        raise ArgumentError(f"cannot read the prototype {place}: {reason}")
+def _listed(template: cxx.TemplateDecl | list[cxx.TemplateDecl]) -> list[cxx.TemplateDecl]:
+    return template if isinstance(template, list) else [template]
 
 
-def _evaluate(node: ast.expr) -> int:
-    match node:
-        case ast.Constant(value=int(value)):
-            return value
-        case ast.UnaryOp(op=ast.USub()):
-            return -_evaluate(node.operand)
-        case ast.BinOp() if type(node.op) in _OPERATORS:
-            return _OPERATORS[type(node.op)](_evaluate(node.left), _evaluate(node.right))
-    raise ValueError("not a constant")
+def _holding(values: list[int]) -> Scalar:
+    """The first of int, unsigned and their 64-bit kin that holds every value."""
+    lowest, highest = min(values, default=0), max(values, default=0)
+    for size in (4, 8):
+        if -(1 << 8 * size - 1) <= lowest and highest < 1 << 8 * size - 1:
+            return type_names.integer(size)
+        if lowest >= 0 and highest < 1 << 8 * size:
+            return type_names.integer(size, signed=False)
+    raise Unreadable("an enum's values do not fit in 64 bits")

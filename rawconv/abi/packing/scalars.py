@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rawconv.abi.packing.refusal import Refusal, mention
-from rawconv.abi.types import Integer, Scalar
+from rawconv.abi.types import Enumeration, Integer, Scalar
 from rawconv.numerics import dtypes
 from rawconv.numerics.rounding import round_number
 from rawconv.numerics.types import BY_NUMPY
@@ -33,8 +33,12 @@ def encoder(kind: Scalar | Integer) -> Callable[[Any], bytes]:
     if isinstance(kind, Integer):
         bits = 8 * kind.size
         return _integer_encoder(kind.size, -(2 ** (bits - 1)), 2**bits - 1)
+    if isinstance(kind, Enumeration):
+        return _enumeration_encoder(kind)
     if kind.dtype == "bool":
         return _encode_bool
+    if kind.dtype.startswith("complex"):
+        return _complex_encoder(kind)
     if kind.dtype in _FLOAT_FORMATS:
         return _float_encoder(kind.dtype)
     if dtypes.is_integer(kind.dtype):
@@ -89,6 +93,31 @@ def _integer_encoder(size: int, lowest: int, highest: int) -> Callable[[Any], by
     return encode
 
 
+def _enumeration_encoder(kind: Enumeration) -> Callable[[Any], bytes]:
+    encode_number, values = encoder(Scalar(kind.dtype, kind.size)), dict(kind.members)
+
+    def encode(value: Any) -> bytes:
+        if isinstance(value, str) and value not in values:
+            raise Refusal(mention(value), f"an integer, or one of {', '.join(values)}")
+        return encode_number(values[value] if isinstance(value, str) else value)
+
+    return encode
+
+
+def _complex_encoder(kind: Scalar) -> Callable[[Any], bytes]:
+    encode_part = encoder(Scalar(f"float{4 * kind.size}", kind.size // 2))
+
+    def encode(value: Any) -> bytes:
+        value = _unwrap(value)
+        if isinstance(value, complex | np.complexfloating):
+            return encode_part(value.real) + encode_part(value.imag)
+        if _as_real(value) is None:
+            raise Refusal(mention(value), "a complex number")
+        return encode_part(value) + encode_part(0.0)
+
+    return encode
+
+
 def _encode_bool(value: Any) -> bytes:
     number = as_integer(value)
     if number not in (0, 1):
@@ -121,8 +150,6 @@ def _float_encoder(dtype: str) -> Callable[[Any], bytes]:
 def _exact_encoder(dtype: str) -> Callable[[Any], bytes]:
     def encode(value: Any) -> bytes:
         value = _unwrap(value)
-        if dtype.startswith("complex") and isinstance(value, numbers.Complex):
-            return np.array(value, dtype).tobytes()
         if not isinstance(value, np.generic) or dtypes.name_of(value.dtype) != dtype:
             raise Refusal(mention(value), f"a {dtype} scalar")
         return value.tobytes()

@@ -10,7 +10,6 @@ from rawconv.abi.signature import Dim3, Param, Signature
 from rawconv.abi.spelling import spell
 from rawconv.abi.types import Opaque, Pointer
 from rawconv.objects.compatibility import types_conflict
-from rawconv.objects.explain.explanation import is_for_hip
 from rawconv.text import shortened
 
 _MAX_THREADS_OF_ANY_GPU = 1024
@@ -30,7 +29,7 @@ def compare_kernels(old: Signature, new: Signature, same_vendor: bool) -> Iterat
     yield from findings
     if old.size is not None and new.size is not None and old.size != new.size:
         # With no argument changed, only `pad` slots did. HIP takes a buffer up to the segment's size.
-        still_fits = is_for_hip(new) and new.size <= old.size <= (new.segment_size or 0)
+        still_fits = new.is_for_hip and new.size <= old.size <= (new.segment_size or 0)
         yield Finding("size changed", f"the buffer went from {old.size} to {new.size} bytes", not still_fits)
     old_hidden, new_hidden = ([(p.kind, p.offset) for p in side.params if p.hidden] for side in (old, new))
     if same_vendor and old_hidden != new_hidden:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from rawconv.abi.spelling import spell
-from rawconv.abi.types import Array, Field, Integer, Opaque, Pointer, Scalar, Struct, Type, Vector
+from rawconv.abi.types import Array, BitField, Field, Integer, Opaque, Pointer, Scalar, Struct, Type, Vector, is_empty
 from rawconv.objects.emit.identifiers import Identifiers
 from rawconv.objects.variants import Variant, placed_variants
 from rawconv.text import shortened
@@ -92,7 +92,7 @@ def _struct(name: str, fields: Sequence[Field], size: int, inner_names: Identifi
     before: list[str] = []
     members, assertions = [], []
     end = 0
-    for field in sorted((field for field in fields if field.type.size), key=lambda field: field.offset):
+    for field in _apart(fields):
         if field.offset > end:
             members.append(f"uint8_t _pad{end}[{field.offset - end}];")
         member = identifiers.claim(field.name.lower() if _MACRO.fullmatch(field.name) else field.name, "arg")
@@ -117,6 +117,27 @@ def _struct(name: str, fields: Sequence[Field], size: int, inner_names: Identifi
         "#pragma pack(pop)",
         *assertions,
     ]
+
+
+def _apart(fields: Sequence[Field]) -> list[Field]:
+    """In order, with those that share bytes (a union's, and bit-fields) joined as plain bytes."""
+    apart: list[Field] = []
+    for field in sorted(
+        (each for each in fields if each.type.size and not is_empty(each.type)), key=lambda f: f.offset
+    ):
+        if apart and field.offset < apart[-1].offset + apart[-1].type.size:
+            last = apart.pop()
+            size = max(last.type.size, field.offset + field.type.size - last.offset)
+            first = last.type.name if isinstance(last.type, Opaque) and last.type.name else _placed(last, last.offset)
+            field = Field(last.name, last.offset, Opaque(size, f"{first}; {_placed(field, last.offset)}"))
+        elif isinstance(field.type, BitField):
+            field = Field(field.name, field.offset, Opaque(field.type.size, _placed(field, field.offset)))
+        apart.append(field)
+    return apart
+
+
+def _placed(field: Field, start: int) -> str:
+    return f"{spell(field.type)} {field.name} from bit {field.bits.start - 8 * start}"
 
 
 def _without_lengths(type_: Type) -> tuple[Type, str]:

@@ -7,7 +7,7 @@ from rawconv.abi.spelling import spell
 from rawconv.abi.types import Pointer, TensorMapType
 from rawconv.objects import bytemap
 from rawconv.objects.explain import values
-from rawconv.objects.explain.explanation import Argument, Explanation, is_for_hip
+from rawconv.objects.explain.explanation import Argument, Explanation
 from rawconv.objects.formats.binary import align_up
 from rawconv.text import counted
 
@@ -42,7 +42,7 @@ def explain_buffer(signature: Signature, data: bytes) -> Explanation:
         problems.append(
             "PTX does not fix the offsets from an argument aligned above 16 bytes on: use a cubin to check them"
         )
-    elif is_for_hip(signature) and any(data[size:]):
+    elif signature.is_for_hip and any(data[size:]):
         notes.append(f"the bytes from offset {size} on are not zero, but the runtime fills or ignores them")
     if any(param.type_source == "size only" for param in signature.explicit if not param.is_pad):
         notes.append("the object gives only a size for some arguments; with a prototype their values can be checked")
@@ -53,12 +53,12 @@ def _length_problems(signature: Signature, length: int) -> Iterator[str]:
     size = signature.size
     if size is None:
         return
-    longest = max(signature.segment_size or 0, size) if is_for_hip(signature) else size
+    longest = max(signature.segment_size or 0, size) if signature.is_for_hip else size
     if size <= length <= longest:
         return
     if length < size:
         outcome = "the driver accepts that, and the kernel reads garbage"
-    elif is_for_hip(signature):
+    elif signature.is_for_hip:
         outcome = "HIP ignores the rest"
     else:
         outcome = 'CUDA refuses that with error 701, "out of resources"'

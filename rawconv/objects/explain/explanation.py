@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rawconv.abi.signature import Signature
 from rawconv.text import counted, printable, shortened
 
 _COLUMN_LIMIT = 60
@@ -62,12 +61,6 @@ class Explanation:
         lines += [f"problem: {printable(problem)}" for problem in self.problems]
         verdict = f"The {self.subject} has {counted(len(self.problems), 'problem')}."
         return "\n".join([*lines, verdict if self.problems else f"Nothing in the {self.subject} looks wrong."])
-
-
-def is_for_hip(signature: Signature) -> bool:
-    """Only an HSACO gives its arguments a kind, or counts scalar registers."""
-    has_kinds = any(param.kind and not param.is_scratch for param in signature.params)
-    return has_kinds or signature.resources.scalar_registers is not None
 
 
 def _plain(value: Any) -> Any:

@@ -5,7 +5,19 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from rawconv.abi.types import Array, Integer, Opaque, Pointer, Scalar, Struct, TensorMapType, Type, Vector
+from rawconv.abi.types import (
+    Array,
+    BitField,
+    Integer,
+    Opaque,
+    Pointer,
+    Scalar,
+    Struct,
+    TensorMapType,
+    Type,
+    Vector,
+    members,
+)
 from rawconv.numerics.types import BY_NUMPY
 
 _FLOAT_CODES = {"float16": "e", "float32": "f", "float64": "d"}
@@ -33,6 +45,10 @@ def decode(type_: Type, data: bytes) -> Any:
 
             value = np.frombuffer(data, resolve(dtype))[0]
             return complex(value) if dtype.startswith("complex") else float(value)
+        case BitField(base=base, shift=shift, width=width):
+            bits = int.from_bytes(data, "little") >> shift & (1 << width) - 1
+            is_signed = type(base) is Scalar and base.dtype.startswith("int")
+            return bits - (bits >> width - 1 << width) if is_signed else bits
         case Integer() | Pointer():
             return int.from_bytes(data, "little", signed=isinstance(type_, Integer))
         case Array() | Vector():
@@ -43,13 +59,7 @@ def decode(type_: Type, data: bytes) -> Any:
 
 
 def _members(type_: Array | Vector | Struct, data: bytes) -> Iterator[tuple[str, Type, bytes]]:
-    if isinstance(type_, Struct):
-        for field in type_.fields:
-            yield f".{field.name}", field.type, data[field.offset : field.offset + field.type.size]
-    else:
-        size = type_.element.size
-        for index in range(type_.count):
-            yield f"[{index}]", type_.element, data[index * size : (index + 1) * size]
+    return ((step, member, data[offset : offset + member.size]) for step, offset, member in members(type_))
 
 
 def show(type_: Type, data: bytes) -> str:
@@ -62,14 +72,16 @@ def show(type_: Type, data: bytes) -> str:
         case Integer():
             value = decode(type_, data)
             return str(value) if value >= 0 else f"{value} (unsigned: {bits})"
+        case BitField():
+            return str(decode(type_, data))
         case Scalar():
             value = decode(type_, data)
             return _shortest(value, data) if type_.dtype == "float32" else str(value)
         case Array() | Vector() | Struct():
-            members = list(_members(type_, data))
-            shown = members if isinstance(type_, Struct) else members[:_SHOWN_ELEMENTS]
+            every = list(_members(type_, data))
+            shown = every if isinstance(type_, Struct) else every[:_SHOWN_ELEMENTS]
             parts = [(f"{name[1:]}=" if name[0] == "." else "") + show(member, part) for name, member, part in shown]
-            return "{" + ", ".join(parts + ["..."] * (len(shown) < len(members))) + "}"
+            return "{" + ", ".join(parts + ["..."] * (len(shown) < len(every))) + "}"
         case Opaque(size=1 | 2 | 4 | 8):
             readings = [f"as an integer {int.from_bytes(data, 'little', signed=True)}"]
             if type_.size >= 4:
@@ -104,7 +116,8 @@ def suspicions(name: str, type_: Type, data: bytes) -> Iterator[str]:
     """Sentences about what looks wrong in a value and in its members."""
     if isinstance(type_, Array | Vector | Struct):
         for suffix, member, part in _members(type_, data):
-            yield from suspicions(name + suffix, member, part)
+            if not (isinstance(type_, Struct) and suffix[1:] in type_.alternatives):  # only one of those is meant
+                yield from suspicions(name + suffix, member, part)
     elif reason := _suspicion(type_, data):
         yield f"{name} {reason}"
 

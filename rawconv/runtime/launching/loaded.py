@@ -43,5 +43,8 @@ class BaseKernel:
     def configured(self, config: LaunchConfig, stream: Any = None) -> Any:
         raise NotImplementedError
 
+    def warn_of_spare_bytes(self, what: str) -> None:
+        raise NotImplementedError
+
     def dependencies(self, args: tuple[Any, ...] | None) -> list[object]:
         raise NotImplementedError

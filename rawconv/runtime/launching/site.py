@@ -57,7 +57,9 @@ class Site:
             slot: Slot = self.local.slot
         except AttributeError:
             kernel.module.check_loaded()
-            prepared = kernel.device.backend.prepare(kernel.handle, kernel.signature, self.config, kernel.size)
+            prepared = kernel.device.backend.prepare(
+                kernel.handle, kernel.signature.as_stated(), self.config, kernel.size
+            )
             slot = self.local.slot = Slot(prepared, kernel.size)
         return slot
 

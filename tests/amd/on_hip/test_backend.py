@@ -42,9 +42,18 @@ def test_raw_takes_the_explicit_arguments_up_to_the_whole_segment(device, kernel
         out.fill(0)
         launch.raw(explicit.ljust(size, b"\xff"))
         assert out.numpy().tolist() == [3, 1, 1, 1, 9]
-    for size in len(explicit) - 1, segment + 1:
-        with pytest.raises(rc.ArgumentError):
-            launch.raw(explicit.ljust(size, b"\0")[:size])
+    with pytest.raises(rc.ArgumentError):
+        launch.raw(explicit[:-1])
+
+
+def test_spare_bytes_are_taken_with_one_warning(device):
+    source = 'extern "C" __global__ void add(const int* a, const int* b, int* sum) { *sum = *a + *b; }'
+    launch = device.load(rc.compile(source, target=device)).kernel("add").launcher(1, 1)
+    a, b, total = device.array([2], "i4"), device.array([3], "i4"), device.zeros(1, "i4")
+    with pytest.warns(UserWarning, match="never sees the last 8 bytes") as warned:
+        for _ in range(2):
+            launch.raw(struct.pack("<4Q", a.address, b.address, total.address, 0x1234))
+    assert len(warned) == 1 and total.numpy()[0] == 5
 
 
 def test_hip_itself_accepts_a_short_buffer(device, kernel):
@@ -127,10 +136,12 @@ def test_a_kernel_that_hiprtc_builds_from_the_shipped_source(device):
 def test_the_four_pointer_example(device, monkeypatch, capsys):
     script = Path(__file__).parents[3] / "examples/four_pointers.py"
     monkeypatch.setattr(sys, "argv", [str(script)])
-    runpy.run_path(str(script), run_name="__main__")
+    with pytest.warns(UserWarning, match="takes 24 bytes, so it never sees debug") as warned:
+        runpy.run_path(str(script), run_name="__main__")
+    assert len(warned) == 1
     printed = capsys.readouterr().out
     assert f"four_pointers.co on {device.info.name}" in printed
-    assert "all 3136 outputs match the reference; each is a sum of 64 to 144 products" in printed
+    assert "lists 3 pointers, and was given 4" in printed and "all 3136 outputs match the reference" in printed
 
 
 @pytest.mark.parametrize("thing", ["array", "pinned", "module", "stream"])

@@ -1,0 +1,106 @@
+"""Where a caller's account of some bytes departs from the kernel's, field by field."""
+
+import bisect
+import itertools
+import re
+from collections.abc import Iterator
+
+from rawconv.abi.spelling import spell
+from rawconv.abi.types import Array, BitField, Field, Integer, Opaque, Pointer, Scalar, Struct, Type, Vector, members
+from rawconv.text import counted
+
+_PADDING_NAME = re.compile(r"_*(pad|padding|reserved|unused)_?\d*_*|_+p?\d*", re.IGNORECASE)
+_MOST_LEAVES = 1 << 16  # more than a parameter can hold; only a struct behind a pointer can have more
+
+
+def is_padding_name(path: str) -> bool:
+    """Whether the field, or one that holds it, is named as people name padding."""
+    return any(map(_PADDING_NAME.fullmatch, re.findall(r"\w+", path)))
+
+
+def first_difference(given: Type, expected: Type, subject: str) -> str | None:
+    return next(differences(given, expected, subject), None)
+
+
+def differences(given: Type, expected: Type, subject: str, path: str = "") -> Iterator[str]:
+    """Sentences about each place where the kernel would read other bits than were meant. Names may differ."""
+    if isinstance(given, Struct) and isinstance(expected, Struct):
+        moved = list(_moved(given, expected, subject, path))
+        if moved:
+            yield from moved
+            return
+    ours = sorted(itertools.islice(_leaves(given, 0, path), _MOST_LEAVES), key=lambda leaf: leaf.offset)
+    starts = [leaf.offset for leaf in ours]
+    reach = list(itertools.accumulate((leaf.offset + leaf.type.size for leaf in ours), max))
+    end = reach[-1] if len(ours) == _MOST_LEAVES else expected.size
+    for wanted in itertools.islice(_leaves(expected, 0, path), _MOST_LEAVES):
+        if isinstance(wanted.type, Opaque) or wanted.offset >= end or is_padding_name(wanted.name[len(path) :]):
+            continue
+        first, last = bisect.bisect(reach, wanted.offset), bisect.bisect_left(starts, wanted.offset + wanted.type.size)
+        there = ours[first:last]
+        if not any(_serves(leaf, wanted) for leaf in there):
+            reads = f"the kernel reads {_described(wanted)}"
+            yield f"{reads}, where {subject} has {_described(there[0]) if there else 'only padding'}"
+
+
+def _described(leaf: Field) -> str:
+    return f"{spell(leaf.type)} {leaf.name.removeprefix('.')} at offset {leaf.offset}".replace("  ", " ")
+
+
+def _moved(given: Struct, expected: Struct, subject: str, path: str, at: int = 0) -> Iterator[str]:
+    """The fields that both sides name, and place differently."""
+    theirs = {field.name: field for field in expected.fields if not is_padding_name(field.name)}
+    for field in given.fields:
+        if (other := theirs.get(field.name)) is None:
+            continue
+        name, kinds = f"{path}.{field.name}".removeprefix("."), (field.type, other.type)
+        if field.offset != other.offset and not any(isinstance(kind, BitField) for kind in kinds):
+            here, there = at + field.offset, at + other.offset
+            yield f"{name} is at offset {here} in {subject}, but the kernel reads it at {there}"
+            continue
+        ours, wanted = kinds
+        while isinstance(ours, Array) and isinstance(wanted, Array):
+            ours, wanted, name = ours.element, wanted.element, f"{name}[0]"
+        if isinstance(ours, Struct) and isinstance(wanted, Struct):
+            yield from _moved(ours, wanted, subject, name, at + field.offset)
+        elif isinstance(ours, Scalar) and isinstance(wanted, Scalar) and ours.size > wanted.size:
+            yield f"{name} has {counted(ours.size, 'byte')} in {subject}, but {wanted.size} in the kernel"
+
+
+def _leaves(kind: Type, start: int, path: str) -> Iterator[Field]:
+    """The numbers and pointers in a type. Bytes that could be anything, as in a union, are one Opaque."""
+    if isinstance(kind, Array) and kind.element in (Scalar("uint8", 1), Scalar("int8", 1), Integer(1), Opaque(1)):
+        yield Field(path, start, Opaque(kind.size))
+    elif isinstance(kind, Scalar) and kind.dtype.startswith("complex"):
+        part = Scalar(f"float{4 * kind.size}", kind.size // 2)
+        yield from (Field(f"{path}.real", start, part), Field(f"{path}.imag", start + part.size, part))
+    elif isinstance(kind, Struct):
+        for field in kind.fields:
+            member = Opaque(field.type.size) if field.name in kind.alternatives else field.type
+            yield from _leaves(member, start + field.offset, f"{path}.{field.name}")
+    elif isinstance(kind, Array | Vector):
+        for step, offset, member in members(kind):
+            yield from _leaves(member, start + offset, path + step)
+    else:
+        yield Field(path, start, kind if isinstance(kind, Scalar | Integer | Pointer | BitField) else Opaque(kind.size))
+
+
+def _is_float(kind: Type) -> bool:
+    return isinstance(kind, Scalar) and "float" in kind.dtype
+
+
+def _serves(given: Field, wanted: Field) -> bool:
+    """Whether a leaf of the caller's that overlaps one of the kernel's can be meant for it."""
+    ours, theirs = given.type, wanted.type
+    if isinstance(ours, Opaque):
+        return True
+    if isinstance(ours, BitField) and isinstance(theirs, BitField):
+        return (given.offset, ours.shift, ours.width) == (wanted.offset, theirs.shift, theirs.width)
+    if isinstance(ours, BitField) or isinstance(theirs, BitField):
+        return not _is_float(ours) and not _is_float(theirs)
+    if _is_float(theirs) and theirs.size < 4 and not _is_float(ours):
+        # ctypes has no narrow floats, so their bits travel in integers, a pair of halves in one.
+        return ours.size == theirs.size or (ours.size > theirs.size and wanted.name.endswith("]"))
+    if (given.offset, ours.size) != (wanted.offset, theirs.size):
+        return False
+    return ours == theirs if _is_float(ours) or _is_float(theirs) else True
