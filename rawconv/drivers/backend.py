@@ -212,6 +212,14 @@ class Backend(ABC):
         """Memory that ends where an unmapped page begins, so that an access past it faults. `free` releases it."""
         raise ArgumentError(f"fenced memory needs an NVIDIA GPU, and this is a {self.info.kind} device")
 
+    def capture_id(self, stream: int) -> int:
+        """A number for the capture that the stream is in, whichever library began it; 0 for none."""
+        return 0
+
+    def watch_capture(self, stream: int) -> Callable[[], bool]:
+        """A function that says whether the graph that is being captured is gone, with every executable made of it."""
+        return lambda: False
+
     def encode_tensor_map(self, spec: TensorMapSpec) -> bytes:
         raise ArgumentError(f"tensor maps need an NVIDIA GPU of sm_90 or later, and this is {self.info.target}")
 

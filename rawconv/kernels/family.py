@@ -44,8 +44,9 @@ class Buffers(NamedTuple):
     y: int
     bias: int = 0
     scale: int = 0
-    workspace: int = 0  # aligned to 256 bytes, and zeroed once, when the plan was made
+    workspace: int = 0  # aligned to 256 bytes; it may hold anything
     residual: int = 0
+    counters: int = 0  # zero when a kernel starts, and it must leave them so: other problems share them
 
     @classmethod
     def of(cls, problem: Problem, addresses: Sequence[int]) -> "Buffers":
@@ -60,11 +61,15 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """A problem's launches, in order. `bind` neither allocates nor waits, and the plan remembers what it returns."""
+    """A problem's launches, in order. `bind` neither allocates nor waits, and the plan remembers what it returns.
+
+    It decides only on an address's remainder by 256, so that its launches can be moved to other addresses.
+    """
 
     kernel: str  # as reports show it
     bind: Callable[[Buffers], Sequence[Step]] = field(repr=False)
     workspace_size: int = 0
+    counters_size: int = 0  # in bytes
 
 
 class Family(ABC, Generic[ProblemType]):

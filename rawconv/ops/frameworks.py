@@ -46,8 +46,16 @@ class Framework:
         """A context in which new arrays belong to a stream, so that a pool does not hand them on too early."""
         return NO_CONTEXT
 
-    def capturing(self) -> bool:
-        """Whether work is going into a graph whose memory the framework manages."""
+    def workspace(self, size: int, device: Device) -> tuple[Any, int]:
+        """Bytes from the framework's pool for the current stream, and their address; 0 if it has no pool."""
+        return None, 0
+
+    def may_be_capturing(self, device: Device) -> bool:
+        """False where the framework can tell, more quickly than the driver, that its stream is not capturing."""
+        return True
+
+    def pool_knows_graph(self, device: Device, stream: int) -> bool:
+        """Whether memory that goes back to the pool during this capture stays with the graph."""
         return False
 
     def adopt(self, result: Any) -> Any:
@@ -66,6 +74,7 @@ class Torch(Framework):
         guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
         self._quick_empty = getattr(guards, "_empty_strided_cuda", None)
         self._current_gpu = getattr(torch._C, "_cuda_getDevice", lambda: None)
+        self._is_capturing = torch.cuda.is_current_stream_capturing
 
     def read(self, array: Any) -> tuple[Any, int, Hashable]:
         if isinstance(array, self._tensor) and array.is_cuda and not array.is_neg():
@@ -93,8 +102,25 @@ class Torch(Framework):
         cuda, index = self.torch.cuda, device.info.index
         return cuda.stream(cuda.ExternalStream(stream, index) if stream else cuda.default_stream(index))
 
-    def capturing(self) -> bool:
-        return bool(self.torch.cuda.is_initialized() and self.torch.cuda.is_current_stream_capturing())
+    def workspace(self, size: int, device: Device) -> tuple[Any, int]:
+        info = device.info
+        if info.kind == "cpu":
+            return None, 0
+        if self._quick_empty is not None and self._current_gpu() == info.index:
+            tensor = self._quick_empty((size,), (1,), self.torch.uint8)
+        else:
+            tensor = self.torch.empty(size, dtype=self.torch.uint8, device=info.index)
+        return tensor, tensor.data_ptr()
+
+    def may_be_capturing(self, device: Device) -> bool:
+        info = device.info
+        return info.kind == "cpu" or self._current_gpu() != info.index or self._is_capturing()
+
+    def pool_knows_graph(self, device: Device, stream: int) -> bool:
+        if stream in device.captures:
+            return False
+        # Another library may be capturing a stream that is not PyTorch's own, whose id is its handle.
+        return bool(self.torch.cuda.current_stream(device.info.index).stream_id != stream)
 
 
 class CuPy(Framework):
@@ -107,6 +133,11 @@ class CuPy(Framework):
             memory = self.cupy.cuda.alloc(math.prod(layout.shape) * size)
             strides = tuple(stride * size for stride in layout.strides)
             return self.cupy.ndarray(layout.shape, resolve(layout.dtype), memory, strides), None, memory.ptr
+
+    def workspace(self, size: int, device: Device) -> tuple[Any, int]:
+        with self.cupy.cuda.Device(device.info.index):
+            memory = self.cupy.cuda.alloc(size)
+        return memory, memory.ptr
 
     def allocating_on(self, stream: int, device: Device) -> Any:
         cuda = self.cupy.cuda

@@ -2,18 +2,19 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from rawconv.abi.signature import Param
 from rawconv.abi.types import Pointer, Scalar
 from rawconv.errors import ArgumentError
-from rawconv.kernels.family import Buffers, Config, Step
+from rawconv.kernels.family import Config
 from rawconv.numerics.types import TYPES
 from rawconv.ops import strides
-from rawconv.ops.binding import Addresses, Bindings
-from rawconv.ops.executable import Executable, check_addresses, matching_executable
+from rawconv.ops.executable import Executable, matching_executable
 from rawconv.ops.frameworks import OURS, framework_of
+from rawconv.ops.runner import Runner
+from rawconv.ops.scratch import Scratch
 from rawconv.problems.base import Problem
 from rawconv.problems.operands import Operand
 from rawconv.runtime.array import DeviceArray, as_device_array
@@ -25,33 +26,11 @@ from rawconv.runtime.streams import stream_handle
 _POINTER_SIZE = 8
 
 
-class Workspaces:
-    """Runs an executable over scratch memory of its own. `allocate` returns a zeroed array of that many bytes."""
-
-    def __init__(self, executable: Executable, allocate: Callable[[int], DeviceArray]) -> None:
-        self.executable, self._allocate = executable, allocate
-        self.arrays: dict[Executable, DeviceArray] = {}
-        self._address(executable)
-
-    def _address(self, executable: Executable) -> int:
-        if not executable.program.workspace_size:
-            return 0
-        if executable not in self.arrays:
-            self.arrays[executable] = self._allocate(executable.program.workspace_size)
-        return self.arrays[executable].address
-
-    def bind(self, addresses: Addresses) -> Sequence[Step]:
-        """The launches for the problem's operands at these addresses."""
-        check_addresses(self.executable.problem, addresses)
-        buffers = Buffers.of(self.executable.problem, addresses)
-        executable = self.executable.for_buffers(buffers)
-        return executable.program.bind(buffers._replace(workspace=self._address(executable)))
-
-
 class Plan:
     """`plan(x, w, y, stream=None)`, with `bias=`, `scale=` and `residual=` if the problem has them.
 
-    A call neither allocates nor waits. A plan owns its workspace, so it serves one stream at a time.
+    A call neither allocates nor waits. A plan owns its workspace, so it serves one stream at a time. A graph
+    that captures it gets a workspace of its own.
     """
 
     def __init__(self, executable: Executable) -> None:
@@ -62,9 +41,12 @@ class Plan:
         self.stream: Any = None
         self._tensors = self.problem.operands
         self._accepted: dict[str, Hashable] = {}  # the shape, strides, type and device that each last passed with
-        device = self.device
-        self._workspaces = Workspaces(executable, lambda size: device.zeros(size, "uint8"))
-        self._bindings = Bindings(self._workspaces.bind)
+        self._scratch = Scratch(self.device)
+        if self.workspace_size:
+            self._scratch.workspace = self.device.zeros(self.workspace_size, "uint8")
+        if executable.program.counters_size:
+            self._scratch.counters = self.device.zeros(executable.program.counters_size, "uint8")
+        self._runner = Runner(executable, self._scratch)
 
     @property
     def params(self) -> tuple[Param, ...]:
@@ -79,7 +61,7 @@ class Plan:
 
     @property
     def workspace(self) -> DeviceArray | None:
-        return self._workspaces.arrays.get(self._workspaces.executable)
+        return self._scratch.workspace
 
     def on(self, stream: Any) -> "Plan":
         """The same plan, workspace included, with another default stream."""
@@ -125,7 +107,7 @@ class Plan:
         if stream is None and owners:
             stream = owners[0][0].current_stream(owners[0][1])
         handle = stream_handle(stream, self.device)
-        self._bindings.run(addresses, handle)
+        self._runner.run(addresses, handle, OURS)
         if handle in self.device.captures:
             self.device.captures[handle].append(
                 (self, x, w, y, more, bias, scale, residual)

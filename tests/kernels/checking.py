@@ -155,11 +155,13 @@ class Run:
         for name, expected in self.case.references.items():
             right = np.ascontiguousarray(expected.values)
             self.outputs[name] = arena.add((~right.view(np.uint8)).view(right.dtype), self.skew)
-        self.workspace = arena.add(np.zeros(self.program.workspace_size, np.uint8))
+        self.workspace = arena.add(np.full(self.program.workspace_size, 0xFF, np.uint8))
+        self.counters = arena.add(np.zeros(self.program.counters_size, np.uint8))
 
     def launch(self):
         addresses = {name: buffer.address for name, buffer in (self.inputs | self.outputs).items()}
         workspace = self.workspace.address if self.program.workspace_size else 0
+        addresses["counters"] = self.counters.address if self.program.counters_size else 0
         for step in self.program.bind(Buffers(workspace=workspace, **addresses)):
             step.launcher(*step.args)
 
@@ -167,6 +169,7 @@ class Run:
         for name, buffer in self.inputs.items():
             assert buffer.read(name).tobytes() == buffer.array.tobytes(), f"{name} was written"
         self.workspace.read("the workspace")
+        assert not self.counters.read("the counters").any(), "the counters were not left at zero"
         written = self.case.problem.written
         return self.outputs[written].read(written)
 

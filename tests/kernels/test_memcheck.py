@@ -40,6 +40,8 @@ def launch(device, family, problem, config, missing_bytes):
     arrays["y"] = device.empty(np.prod(problem.y_shape) * problem.out_itemsize - missing_bytes, "uint8")
     if program.workspace_size:
         arrays["workspace"] = device.zeros(program.workspace_size, "uint8")
+    if program.counters_size:
+        arrays["counters"] = device.zeros(program.counters_size, "uint8")
     for step in program.bind(Buffers(**{name: array.address for name, array in arrays.items()})):
         step.launcher(*step.args)
     device.synchronize()

@@ -110,6 +110,9 @@ CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
 CU_STREAM_DEFAULT = 0
 CU_EVENT_DEFAULT = 0
 CU_STREAM_CAPTURE_MODE_RELAXED = 2
+CU_STREAM_CAPTURE_STATUS_ACTIVE = 1
+CU_USER_OBJECT_NO_DESTRUCTOR_SYNC = 1
+CU_GRAPH_USER_OBJECT_MOVE = 1
 CU_MEM_ALLOCATION_TYPE_PINNED = 1
 CU_MEM_LOCATION_TYPE_DEVICE = 1
 CU_MEM_ACCESS_FLAGS_PROT_READWRITE = 3
@@ -213,6 +216,9 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
     "cuStreamBeginCapture_v2": (_Handle, c_int),
     "cuStreamEndCapture": (_Handle, _NewHandle),
+    "cuStreamGetCaptureInfo_v3": (_Handle, POINTER(c_int), POINTER(c_uint64), _NewHandle, *[c_void_p] * 3),
+    "cuUserObjectCreate": (_NewHandle, c_void_p, c_void_p, c_uint, c_uint),
+    "cuGraphRetainUserObject": (_Handle, _Handle, c_uint, c_uint),
     "cuGraphInstantiateWithFlags": (_NewHandle, _Handle, c_uint64),
     "cuGraphLaunch": (_Handle, _Handle),
     "cuGraphDestroy": (_Handle,),

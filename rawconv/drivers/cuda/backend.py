@@ -4,12 +4,14 @@ import contextlib
 import ctypes
 import dataclasses
 import math
+import os
+from collections.abc import Callable
 from ctypes import byref, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from rawconv.abi.signature import Signature
 from rawconv.drivers.backend import Backend, DeviceInfo, FunctionInfo, LaunchConfig, PreparedLaunch, TensorMapSpec
-from rawconv.drivers.cuda import api
+from rawconv.drivers.cuda import api, captures
 from rawconv.drivers.cuda.api import DeviceAttribute, FunctionAttribute, Status
 from rawconv.drivers.cuda.context import Context
 from rawconv.drivers.cuda.launch import CudaLaunch
@@ -169,6 +171,12 @@ class CudaBackend(Backend):
             return self._context.get(c_void_p, "cuGraphInstantiateWithFlags", graph, 0)
         finally:
             self._context.status("cuGraphDestroy", graph)
+
+    def capture_id(self, stream: int) -> int:
+        return captures.capture_of(self._context, stream)[0]
+
+    def watch_capture(self, stream: int) -> Callable[[], bool]:
+        return captures.watch(self._context, stream) if os.name == "posix" else super().watch_capture(stream)
 
     def launch_graph(self, graph: int, stream: int) -> None:
         self._context.call("cuGraphLaunch", graph, stream)

@@ -54,6 +54,7 @@ class Constant:
     hipHostMallocPortable = 1
     hipStreamDefault = 0
     hipStreamCaptureModeRelaxed = 2
+    hipStreamCaptureStatusActive = 1
 
 
 class DeviceProperties(ctypes.Structure):
@@ -107,6 +108,7 @@ PROTOTYPES: Mapping[str, tuple[Any, ...]] = {
     "hipStreamBeginCapture": (c_int, c_void_p, c_int),
     "hipThreadExchangeStreamCaptureMode": (c_int, _int_out),
     "hipStreamEndCapture": (c_int, c_void_p, _handle_out),
+    "hipStreamGetCaptureInfo": (c_int, c_void_p, _int_out, POINTER(c_ulonglong)),
     "hipGraphInstantiateWithFlags": (c_int, _handle_out, c_void_p, c_ulonglong),
     "hipGraphLaunch": (c_int, c_void_p, c_void_p),
     "hipGraphDestroy": (c_int, c_void_p),

@@ -213,6 +213,13 @@ class HipBackend(Backend):
         self._graphs[executable] = graph.value or 0
         return executable
 
+    def capture_id(self, stream: int) -> int:
+        if tuple(map(int, self.info.driver.split("."))) < _FIRST_WITH_GRAPHS:
+            return 0
+        state, number = ctypes.c_int(), ctypes.c_ulonglong()
+        self._call("hipStreamGetCaptureInfo", stream, byref(state), byref(number))
+        return number.value + 1 if state.value == Constant.hipStreamCaptureStatusActive else 0
+
     def launch_graph(self, graph: int, stream: int) -> None:
         self._call("hipGraphLaunch", graph, stream)
 

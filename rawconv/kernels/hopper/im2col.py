@@ -304,11 +304,11 @@ class Im2colFamily(Family[ConvProblem]):
             x = _input_map(operands, tiling, device, buffers)
             w = operands.weight_map(device, buffers, tiling.tile_k // tiling.cluster, tiling.row)
             partials = buffers.workspace + operands.workspace_size if partial_bytes else 0
-            splitting = {"partials": pointer(partials), "arrivals": pointer(partials + partial_bytes)}
+            splitting = {"partials": pointer(partials), "arrivals": pointer(buffers.counters)}
             main = Step(launcher, (x, w, shape | splitting, common.output(remaining, buffers)))
             return [*operands.steps(repacker, buffers), main]
 
-        return Program(source.name, bind, operands.workspace_size + partial_bytes + arrival_bytes)
+        return Program(source.name, bind, operands.workspace_size + partial_bytes, arrival_bytes)
 
     def prebuilt(self) -> Sequence[Source]:
         tiles = [Tiling(*tile).source(numbers) for numbers, tile in shipped.rows(shipped.IM2COL)]
