@@ -1,10 +1,11 @@
 """Reading and making the arrays of each framework that the operations take."""
 
 import contextlib
+import functools
 import math
 import sys
 import types
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -75,11 +76,25 @@ class Torch(Framework):
         self._quick_empty = getattr(guards, "_empty_strided_cuda", None)
         self._current_gpu = getattr(torch._C, "_cuda_getDevice", lambda: None)
         self._is_capturing = torch.cuda.is_current_stream_capturing
+        self.allocator = functools.cache(self._allocator)
 
     def read(self, array: Any) -> tuple[Any, int, Hashable]:
         if isinstance(array, self._tensor) and array.is_cuda and not array.is_neg():
             return array, array.data_ptr(), (array.shape, array.stride(), array.dtype, array.get_device())
         return super().read(array)
+
+    def _allocator(self, device: Device) -> Callable[[Any, Any, Any], Any]:
+        """A function from a shape, strides and a type to a new tensor on a GPU."""
+        index, quick, current, slow = device.info.index, self._quick_empty, self._current_gpu, self.torch.empty_strided
+        if quick is not None and self.torch.cuda.device_count() == 1:
+            return quick  # type: ignore[no-any-return]
+
+        def empty(shape: Any, strides: Any, dtype: Any) -> Any:
+            if quick is not None and current() == index:
+                return quick(shape, strides, dtype)
+            return slow(shape, strides, dtype=dtype, device=index)
+
+        return empty
 
     def empty(self, layout: Layout, device: Device) -> tuple[Any, Any, int]:
         shape, strides, dtype = layout
@@ -87,10 +102,7 @@ class Torch(Framework):
         if info.kind == "cpu":
             tensor = self.torch.empty_strided(shape, strides, dtype=self.dtypes[dtype], device="cpu")
             return tensor, *super().read(tensor)[:2]
-        if self._quick_empty is not None and self._current_gpu() == info.index:
-            tensor = self._quick_empty(shape, strides, self.dtypes[dtype])
-        else:
-            tensor = self.torch.empty_strided(shape, strides, dtype=self.dtypes[dtype], device=info.index)
+        tensor = self.allocator(device)(shape, strides, self.dtypes[dtype])
         return tensor, None, tensor.data_ptr()
 
     def current_stream(self, array: Any) -> int:
@@ -103,13 +115,9 @@ class Torch(Framework):
         return cuda.stream(cuda.ExternalStream(stream, index) if stream else cuda.default_stream(index))
 
     def workspace(self, size: int, device: Device) -> tuple[Any, int]:
-        info = device.info
-        if info.kind == "cpu":
+        if device.info.kind == "cpu":
             return None, 0
-        if self._quick_empty is not None and self._current_gpu() == info.index:
-            tensor = self._quick_empty((size,), (1,), self.torch.uint8)
-        else:
-            tensor = self.torch.empty(size, dtype=self.torch.uint8, device=info.index)
+        tensor = self.allocator(device)((size,), (1,), self.torch.uint8)
         return tensor, tensor.data_ptr()
 
     def may_be_capturing(self, device: Device) -> bool:

@@ -75,14 +75,14 @@ def test_every_error_that_ends_the_context_is_a_fault(header):
 
 
 def width(c_type):
-    if c_type.endswith("*") or c_type in EIGHT_BYTES | HANDLES:
+    if c_type.endswith("*") or c_type in EIGHT_BYTES | HANDLES | {"CUhostFn", "CUuserObject"}:
         return 8
     return 1 if c_type == "unsigned char" else 4
 
 
 def test_prototypes_have_the_headers_widths(header):
     for name, ours in api.PROTOTYPES.items():
-        plain = name.removesuffix("_v2").replace("InstantiateWithFlags", "Instantiate")
+        plain = name.removesuffix("_v2").removesuffix("_v3").replace("InstantiateWithFlags", "Instantiate")
         assert hasattr(driver, plain)
         assert name == plain or re.search(rf"#define {plain}\s+\S*{name}\b", header)
         declared = re.search(rf"^CUresult CUDAAPI {plain}\((.*?)\)", header, re.M | re.S)[1]

@@ -14,14 +14,6 @@ nn = torch.nn
 import rawconv.torch as rt  # noqa: E402
 
 
-@pytest.fixture
-def place(device):
-    if not device.info.emulated and not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no GPU")
-    torch.manual_seed(0)
-    return "cpu" if device.info.emulated else "cuda"
-
-
 class Causal(nn.Conv1d):
     def forward(self, x):
         return super().forward(nn.functional.pad(x, (2, 0)))
@@ -32,6 +24,7 @@ LAYERS = {
     "2d same": (lambda: nn.Conv2d(4, 6, (2, 3), padding="same", dilation=(1, 2), groups=2), (1, 4, 5, 6)),
     "2d reflect, unbatched": (lambda: nn.Conv2d(2, 3, 3, 2, 1, padding_mode="reflect", bias=False), (2, 6, 6)),
     "3d": (lambda: nn.Conv3d(2, 3, 2, padding=(1, 0, 1)), (1, 2, 3, 4, 3)),
+    "1d transposed, past its padding": (lambda: nn.ConvTranspose1d(2, 3, 2, 1, 0, 1, dilation=2), (2, 5)),
     "weight norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 4, 3)), (1, 3, 8)),
 }
 

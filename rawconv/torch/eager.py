@@ -1,0 +1,187 @@
+"""Eager calls, which go round the dispatcher: one look-up leads from the tensors to a ready launch."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from rawconv.errors import ArgumentError
+from rawconv.problems import calls
+from rawconv.torch import copies, launches, stock
+from rawconv.torch.options import Settings, dense, parse
+
+_LOWERED = frozenset({torch.float32, torch.float16, torch.bfloat16})  # autocast leaves other types alone
+
+_is_grad_enabled, _is_autocast_enabled = torch.is_grad_enabled, torch.is_autocast_enabled
+_known: dict[Hashable, Callable[[Any, Any, Any], Any]] = {}
+
+
+def convolve(x: Any, w: Any, bias: Any, settings: tuple[Any, ...]) -> Any:
+    """For plain tensors, and the fields of `Settings`. None if it is a layer that no kernel of ours runs."""
+    kind = "cuda" if x.is_cuda else "cpu"
+    lower = _is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+    try:
+        key = (
+            (settings, lower, x.shape, x.stride(), x.dtype, x.device, x.is_neg()),
+            (w.shape, w.stride(), w.dtype, w.device, w.is_neg()),
+            None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.device, bias.is_neg()),
+        )
+        run = _known.get(key)
+    except TypeError:
+        if (frozen := _frozen(settings)) == settings:
+            raise
+        return convolve(x, w, bias, frozen)
+    except RuntimeError:  # a sparse or nested tensor, which has no strides
+        return None
+    if run is None:
+        run = _prepare(x, w, bias, Settings(*settings), lower)
+        if len(_known) >= launches.REMEMBERED:
+            with contextlib.suppress(RuntimeError, KeyError):  # another thread may be here too
+                del _known[next(iter(_known))]
+        _known[key] = run
+    return run(x, w, bias)
+
+
+def lowered(dtype: Any, lower: Any) -> Any:
+    """A tensor's type under autocast to `lower`, which is False where there is none."""
+    return lower if lower and dtype in _LOWERED else dtype
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def _prepare(x: Any, w: Any, bias: Any, settings: Settings, lower: Any) -> Callable[[Any, Any, Any], Any]:
+    try:
+        if x.dim() != w.dim() - 1:
+            return Prepared(x, w, bias, settings, lower).run
+        batched = Prepared(x.unsqueeze(0), w, bias, settings, lower).run
+    except stock.REFUSALS as error:
+        if not settings.is_layer:
+            raise
+        stock.note_refusal((x.shape, w.shape), error)
+        return lambda *_: None
+    return lambda x, w, bias: batched(x.unsqueeze(0), w, bias).squeeze(0)
+
+
+class Prepared:
+    """A convolution and its gradients, for tensors of certain shapes, strides and types."""
+
+    def __init__(self, x: Any, w: Any, bias: Any, settings: Settings, lower: Any) -> None:
+        for name, tensor in (("x", x), ("w", w), ("bias", x if bias is None else bias)):
+            if tensor.device != x.device or tensor.layout != torch.strided:
+                raise ArgumentError(f"{name} must be a strided tensor on {x.device}, and is on {tensor.device}")
+        self.dtype = dtype = lowered(x.dtype, lower)
+        calls.common_type(dtype, lowered(w.dtype, lower))
+        self.options = options = parse(settings, x, w, dtype).for_tensors(x, w)
+        self.call = call = launches.Call(tuple(x.shape), tuple(w.shape), options, dtype, x.device, bias is not None)
+        if settings.is_layer:
+            _check_layer(call, bias, lower)
+        self.forward = launches.convolution(call)
+        self.channels = options.output_shape(x.shape, w.shape)[1]
+        self._x_is_ready, self._w_is_ready = self._lies_ready(x), self._lies_ready(w)
+        self._w_form = (w.shape, w.stride(), w.dtype, options.channels_last, dtype)
+        self._bias_is_ready = True
+        if bias is not None:
+            calls.check_per_channel("bias", bias.shape, self.channels)
+            self._bias_is_ready = self.per_channel(bias) is bias
+            self._bias_form = (bias.shape, bias.stride(), bias.dtype, self.channels)
+
+    def dense(self, tensor: Any) -> Any:
+        return dense(tensor, self.options.channels_last, self.dtype)
+
+    def per_channel(self, values: Any) -> Any:
+        return dense(self._spread(values), False, torch.float32)
+
+    def run(self, x: Any, w: Any, bias: Any) -> Any:
+        if not self._x_is_ready:
+            x = self.dense(x)
+        if _is_grad_enabled() and (w.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)):
+            y = _record(x, w, None if bias is None else self._spread(bias), self)
+            return y if self.options.activation is None else stock.activated(y, self.options.activation)
+        if not self._w_is_ready:
+            w = copies.converted(w, self.dense, self._w_form)
+        if not self._bias_is_ready:
+            bias = copies.converted(bias, self.per_channel, self._bias_form)
+        return self.forward(x, w, bias)
+
+    @functools.cached_property
+    def _linear(self) -> launches.Call:
+        return self.call._replace(options=self.options._replace(activation=None))
+
+    @functools.cached_property
+    def before_activation(self) -> launches.Launch:
+        return launches.convolution(self._linear)
+
+    @functools.cached_property
+    def data_gradient(self) -> launches.Launch:
+        x_shape, w_shape, options, dtype, place = self.call[:5]
+        back = options.of_data_gradient(x_shape, w_shape)
+        y_shape = options.output_shape(x_shape, w_shape)
+        return launches.convolution_or_stock(launches.Call(y_shape, w_shape, back, dtype, place))
+
+    @functools.cached_property
+    def weight_gradient(self) -> launches.Launch:
+        """Under autocast it writes the parameter's own fp32, which saves a conversion and a rounding."""
+        out_dtype = torch.float32 if self._w_form[2] == torch.float32 else self.dtype
+        return launches.weight_gradient(self._linear._replace(bias=False), out_dtype)
+
+    def _spread(self, values: Any) -> Any:
+        return values if values.shape == (self.channels,) else values.reshape(-1).expand(self.channels)
+
+    def _lies_ready(self, tensor: Any) -> bool:
+        dense_tensor = self.dense(tensor)
+        return dense_tensor is tensor or dense_tensor._base is (tensor if tensor._base is None else tensor._base)
+
+
+def _check_layer(call: launches.Call, bias: Any, lower: Any) -> None:
+    """Refuse what PyTorch would refuse, or would give another type for."""
+    if call.dtype not in _LOWERED or (bias is not None and lowered(bias.dtype, lower) != call.dtype):
+        raise ArgumentError("a layer's tensors must have one floating-point type")
+    launches.check_worth_emulating(call)
+
+
+class RawconvConvolution(torch.autograd.Function):  # type: ignore[misc]
+    """Its name is what profiles and `grad_fn` show."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Any, w: Any, bias: Any, prepared: Prepared) -> Any:
+        ctx.prepared = prepared
+        dense_w = w if prepared._w_is_ready else prepared.dense(w)
+        ctx.save_for_backward(x, w, None if dense_w is w else dense_w)
+        if bias is not None:
+            ctx.bias_dtype, bias = bias.dtype, prepared.per_channel(bias)
+        return prepared.before_activation(x, dense_w, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+        prepared, (x, w, dense_w) = ctx.prepared, ctx.saved_tensors
+        wants_x, wants_w, wants_bias, _ = ctx.needs_input_grad
+        of_x = of_w = of_bias = None
+        if _is_grad_enabled() or torch.compiler.is_compiling() or stock.is_watched() or not _has_memory(gradient):
+            options = prepared.options
+            if wants_x:
+                back = options.of_data_gradient(x.shape, w.shape)
+                of_x = stock.convolution(gradient, w.to(x.dtype), None, None, None, back)
+            if wants_w:
+                of_w = stock.weight_gradient(x, gradient, w.shape, options, w.dtype)
+        else:
+            # Hooks on saved tensors may give them back in another memory format.
+            gradient = prepared.dense(gradient)
+            if wants_x:
+                of_x = prepared.data_gradient(gradient, prepared.dense(w if dense_w is None else dense_w))
+            if wants_w:
+                of_w = prepared.weight_gradient(prepared.dense(x), gradient)
+        if wants_bias:
+            of_bias = gradient.sum((0, *range(2, gradient.dim())), dtype=ctx.bias_dtype)
+        return of_x, of_w, of_bias, None
+
+
+def _has_memory(tensor: Any) -> bool:
+    return type(tensor) in stock.PLAIN_TYPES and torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+
+
+# What `apply` does in Python first concerns only torch.func, which never gets here.
+_record = super(torch.autograd.Function, RawconvConvolution).apply

@@ -1,0 +1,183 @@
+"""Our kernels as functions from dense tensors to a new one, with nothing left to decide at the call."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from rawconv.errors import ArgumentError, ProblemError
+from rawconv.numerics.types import TYPES
+from rawconv.ops import limits, planner
+from rawconv.ops.frameworks import Torch
+from rawconv.ops.runner import Runner
+from rawconv.problems import calls
+from rawconv.problems.conv import MAX_DIMENSIONS, ConvProblem
+from rawconv.runtime.array import as_device_array
+from rawconv.runtime.device import Device
+from rawconv.runtime.interop import foreign
+from rawconv.torch import stock
+from rawconv.torch.options import Options, Sizes, dense_strides
+
+# (first factor, second factor, bias=None, scale=None, residual=None, out=None) -> the output
+Launch = Callable[..., Any]
+
+REMEMBERED = 4096
+_UNASKED_EMULATION = 1.0  # seconds; past this, a layer on the CPU is PyTorch's unless RAWCONV_DEVICE names the CPU
+
+_framework = Torch()
+
+
+class Call(NamedTuple):
+    """A convolution of dense tensors."""
+
+    x_shape: Sizes
+    w_shape: Sizes
+    options: Options
+    dtype: Any
+    place: Any  # a torch.device
+    bias: bool = False
+    scaled: bool = False
+    residual: bool = False
+
+
+@functools.lru_cache(REMEMBERED)
+def convolution(call: Call) -> Launch:
+    """Takes x and w. Raises if no kernel of ours runs it."""
+    options = call.options
+    epilogue = {"bias": call.bias, "scaled": call.scaled, "residual": call.residual, "activation": options.activation}
+    problem = _problem(call, "data" if options.transposed else "forward", **epilogue)
+    return _launch(problem, call, options.output_shape(call.x_shape, call.w_shape))
+
+
+@functools.lru_cache(REMEMBERED)
+def convolution_or_stock(call: Call) -> Launch:
+    try:
+        check_worth_emulating(call)
+        return convolution(call)
+    except stock.REFUSALS as error:
+        stock.note_refusal(call[:2], error)
+
+    def launch(x: Any, w: Any, bias: Any = None, scale: Any = None, residual: Any = None, out: Any = None) -> Any:
+        with torch.autocast(call.place.type, enabled=False):
+            y = stock.convolution(x, w, bias, scale, residual, call.options)
+        return stock.in_format(y, call.options) if out is None else out.copy_(y)
+
+    return launch
+
+
+@functools.lru_cache(REMEMBERED)
+def weight_gradient(call: Call, out_dtype: Any) -> Launch:
+    """Takes x and the output's gradient."""
+    try:
+        check_worth_emulating(call)
+        launch = _launch(_problem(call, "weights", out_dtype=out_dtype), call, call.w_shape)
+    except stock.REFUSALS as error:
+        stock.note_refusal(call[:2], error)
+        options = call.options
+        return lambda x, gradient: stock.in_format(
+            stock.weight_gradient(x, gradient, call.w_shape, options, out_dtype), options
+        )
+    return (lambda x, gradient: launch(gradient, x)) if call.options.transposed else launch
+
+
+def check_worth_emulating(call: Call) -> None:
+    if call.place.type == "cpu" and not _asked_cpu_device():
+        seconds = limits.emulation_seconds(_problem(call, "data" if call.options.transposed else "forward"))
+        if seconds > _UNASKED_EMULATION:
+            raise ProblemError(f"emulating a GPU would take about {seconds:.0f} s")
+
+
+def _asked_cpu_device() -> str | None:
+    name = os.environ.get("RAWCONV_DEVICE", "").strip()
+    return name if name.startswith("cpu") else None
+
+
+def _device(place: Any) -> Device:
+    if place.type == "cpu":
+        return Device(_asked_cpu_device() or "cpu")
+    if place.type != "cuda":
+        raise ArgumentError(f"the tensors are on {place}, which is neither a GPU of ours nor the CPU")
+    return Device(f"{'hip' if torch.version.hip else 'cuda'}:{place.index}")
+
+
+def _problem(call: Call, direction: str, **more: Any) -> ConvProblem:
+    """A transposed layer is the data gradient of the layer that goes the other way. An empty batch counts as one."""
+    x_shape, w_shape, options = call[:3]
+    if len(x_shape) != len(w_shape) or not 1 <= len(x_shape) - 2 <= MAX_DIMENSIONS:
+        raise ProblemError(f"x has shape {x_shape} and w {w_shape}, but both need 3, 4 or 5 axes, the batch included")
+    takes = w_shape[0] if options.transposed else w_shape[1] * options.groups
+    if x_shape[1] != takes:
+        raise ProblemError(f"x has {x_shape[1]} channels, but w of shape {w_shape} takes {takes} in all its groups")
+    pad_right = options.pad_right
+    if options.transposed:
+        x_shape = options.output_shape(x_shape, w_shape)
+        pad_right = tuple(map(_usual_padding, options.pad_left, pad_right, options.stride))
+    return ConvProblem(
+        max(x_shape[0], 1),
+        x_shape[1],
+        w_shape[0],
+        tuple(x_shape[2:]),
+        tuple(w_shape[2:]),
+        options.stride,
+        options.dilation,
+        options.pad_left,
+        pad_right,
+        options.groups,
+        calls.common_type(call.dtype, call.dtype),
+        "nhwc" if options.channels_last else "nchw",
+        precision=options.precision,
+        direction=direction,
+        **more,
+    )
+
+
+def _usual_padding(left: int, right: int, stride: int) -> int:
+    """Padding on the right that no window reaches changes nothing, and kernels are best at equal sides."""
+    return next((pad for pad in (left, 0) if 0 <= pad - right < stride), right)
+
+
+def _launch(problem: ConvProblem, call: Call, shape: Sizes) -> Launch:
+    device, place = _device(call.place), call.place
+    strides = dense_strides(shape, call.options.channels_last)
+    dtype = getattr(torch, TYPES[problem.out_dtype].numpy)
+    if not call.x_shape[0]:
+        return lambda *_, out=None: torch.empty_strided(shape, strides, dtype=dtype, device=place).zero_()
+    if device.info.emulated:
+        limits.check_emulation(problem, from_shell=False)
+    run, framework, index = Runner(planner.load(problem, device)).run, _framework, device.info.index
+    empty, address, stream_of = _tensor_functions(device)
+    direction = problem.direction
+
+    def launch(a: Any, b: Any, bias: Any = None, scale: Any = None, residual: Any = None, out: Any = None) -> Any:
+        if out is None:
+            out = empty(shape, strides, dtype)
+        if direction == "forward":
+            addresses: tuple[int, ...] = (address(a), address(b), address(out))
+        elif direction == "data":
+            addresses = (address(out), address(b), address(a))
+        else:
+            addresses = (address(a), address(out), address(b))
+        if bias is not None:
+            addresses += (address(bias),)
+        if scale is not None:
+            addresses += (address(scale),)
+        if residual is not None:
+            addresses += (address(residual),)
+        run(addresses, stream_of(index), framework)
+        return out
+
+    return launch
+
+
+@functools.cache
+def _tensor_functions(device: Device) -> tuple[Callable[..., Any], Callable[[Any], int], Callable[[int], int]]:
+    """The quickest ways to make a tensor there, to read one's address, and to find the current stream."""
+    if device.info.emulated:
+        return (
+            lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
+            lambda tensor: as_device_array(tensor, device).address,
+            lambda index: 0,
+        )
+    return _framework.allocator(device), torch.Tensor.data_ptr, foreign.stream_reader("torch")
