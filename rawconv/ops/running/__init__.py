@@ -1,0 +1,1 @@
+"""Queueing loaded kernels on any framework's arrays, with the scratch memory that they need."""
