@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from rawconv.errors import ArgumentError
 from rawconv.kernels.family import Buffers
-from rawconv.ops.binding import Bindings
 from rawconv.ops.executable import Executable
-from rawconv.ops.frameworks import Framework
-from rawconv.ops.runner import Runner
+from rawconv.ops.running.binding import Bindings
+from rawconv.ops.running.frameworks import Framework
+from rawconv.ops.running.runner import Runner
 from rawconv.ops.strides import Layout, dense_strides
 from rawconv.problems.base import Problem
 from rawconv.runtime.array import DeviceArray

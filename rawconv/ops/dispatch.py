@@ -13,7 +13,7 @@ from rawconv.errors import ArgumentError
 from rawconv.numerics.types import type_name
 from rawconv.ops import limits, planner
 from rawconv.ops.calls import INPUTS, Arrangement, Call
-from rawconv.ops.frameworks import framework_of, layout_of
+from rawconv.ops.running.frameworks import framework_of, layout_of
 from rawconv.ops.strides import Layout, memory_order
 from rawconv.problems.calls import refuse_flag
 from rawconv.problems.fields import INPUT_TYPES, listed

@@ -12,9 +12,9 @@ from rawconv.kernels.family import Config
 from rawconv.numerics.types import TYPES
 from rawconv.ops import strides
 from rawconv.ops.executable import Executable, matching_executable
-from rawconv.ops.frameworks import OURS, framework_of
-from rawconv.ops.runner import Runner
-from rawconv.ops.scratch import Scratch
+from rawconv.ops.running.frameworks import OURS, framework_of
+from rawconv.ops.running.runner import Runner
+from rawconv.ops.running.scratch import Scratch
 from rawconv.problems.base import Problem
 from rawconv.problems.operands import Operand
 from rawconv.runtime.array import DeviceArray, as_device_array

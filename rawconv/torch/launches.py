@@ -10,8 +10,8 @@ import torch
 from rawconv.errors import ArgumentError, ProblemError
 from rawconv.numerics.types import TYPES
 from rawconv.ops import limits, planner
-from rawconv.ops.frameworks import Torch
-from rawconv.ops.runner import Runner
+from rawconv.ops.running.frameworks import Torch
+from rawconv.ops.running.runner import Runner
 from rawconv.problems import calls
 from rawconv.problems.conv import MAX_DIMENSIONS, ConvProblem
 from rawconv.runtime.array import as_device_array

@@ -9,9 +9,10 @@ import pytest
 
 import rawconv as rc
 from rawconv.kernels.family import Buffers
-from rawconv.ops import binding, dispatch, executable, planner, scratch
+from rawconv.ops import dispatch, executable, planner
 from rawconv.ops.choices import Choice
-from rawconv.ops.runner import Runner
+from rawconv.ops.running import binding, scratch
+from rawconv.ops.running.runner import Runner
 from tests.drivers import stand_in
 
 WORKSPACE = 1 << 20

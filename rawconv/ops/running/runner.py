@@ -1,11 +1,11 @@
 """Queueing an executable's launches, with the scratch memory that they need."""
 
 from rawconv.kernels.family import Buffers
-from rawconv.ops import scratch
-from rawconv.ops.binding import Addresses, Bindings
 from rawconv.ops.executable import Executable, check_addresses
-from rawconv.ops.frameworks import Framework
-from rawconv.ops.scratch import Scratch
+from rawconv.ops.running import scratch
+from rawconv.ops.running.binding import Addresses, Bindings
+from rawconv.ops.running.frameworks import Framework
+from rawconv.ops.running.scratch import Scratch
 
 
 class Runner:
