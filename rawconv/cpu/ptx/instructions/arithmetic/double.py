@@ -4,8 +4,8 @@ import operator
 
 import numpy as np
 
+from rawconv.cpu.machine.doubles import exact_root, exactly, fused_multiply_add
 from rawconv.cpu.machine.values import F64, U64, Value, any_set
-from rawconv.cpu.ptx.doubles import exact_root, exactly, fused_multiply_add
 from rawconv.cpu.ptx.instructions.arithmetic.single import OPERAND_COUNTS, ROUNDINGS, extreme
 from rawconv.cpu.ptx.instructions.table import Opcode, Operation, Semantics, instruction, pure
 
