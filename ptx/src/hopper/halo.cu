@@ -2,8 +2,8 @@
 //
 // A tile's input is loaded once with its halo and its padding, and a filter tap is just another start address for
 // wgmma, so the inner loop has no other work. Each of the GROUPS warpgroups has its own tiles, ring and loaders.
-#include "hopper/store.cuh"
-#include "hopper/tma.cuh"
+#include "hopper/epilogue/store.cuh"
+#include "hopper/instructions/tma.cuh"
 #include "hopper/window.cuh"
 #include "hopper/word_column.cuh"
 

@@ -4,9 +4,9 @@
 // The host defines STAGES; PINGPONG (each warpgroup has its own tile, and stores it while the other multiplies; else
 // they share one); CLUSTER (2 if neighbouring blocks each fetch half of the weights for both); and SPLIT_SUMS.
 // With PIXEL_MAJOR it takes a pointwise convolution's channels-first input as it lies, in blocks of one image's pixels.
-#include "hopper/split_sums.cuh"
-#include "hopper/store.cuh"
-#include "hopper/tma.cuh"
+#include "hopper/epilogue/split_sums.cuh"
+#include "hopper/epilogue/store.cuh"
+#include "hopper/instructions/tma.cuh"
 #include "hopper/window.cuh"
 
 using namespace rc;

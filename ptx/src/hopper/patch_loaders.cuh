@@ -2,7 +2,7 @@
 // swizzled.
 #pragma once
 #include "hopper/patch_tile.cuh"
-#include "hopper/tma.cuh"
+#include "hopper/instructions/tma.cuh"
 #include "hopper/word_column.cuh"
 
 namespace rc {

@@ -1,7 +1,7 @@
 // The tiles of the patch kernel, and how a block lays out its shared memory. The host defines GROUPS, the warpgroups
 // that multiply.
 #pragma once
-#include "hopper/store.cuh"
+#include "hopper/epilogue/store.cuh"
 #include "hopper/window.cuh"
 
 namespace rc {

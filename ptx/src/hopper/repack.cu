@@ -2,9 +2,9 @@
 // A block turns 128 pixels by 128 bytes of channels round in shared memory. The host defines ELEMENT_BYTES.
 #include "common/divisor.h"
 #include "hopper/arguments.h"
-#include "hopper/shared_memory.cuh"
-#include "hopper/sync.cuh"
-#include "hopper/tf32.cuh"
+#include "hopper/instructions/shared_memory.cuh"
+#include "hopper/instructions/sync.cuh"
+#include "hopper/instructions/tf32.cuh"
 
 using namespace rc;
 using Element = Bits<ELEMENT_BYTES>;

@@ -4,9 +4,9 @@
 //
 // The host defines INPUT (f16 or bf16), OUTPUT (the same, or f32), TILE_K, STAGES, and CLUSTER (2 if neighbouring
 // blocks each fetch half of the weights for both).
-#include "hopper/shared_memory.cuh"
-#include "hopper/tma.cuh"
-#include "hopper/wgmma_operands.cuh"
+#include "hopper/instructions/shared_memory.cuh"
+#include "hopper/instructions/tma.cuh"
+#include "hopper/instructions/wgmma_operands.cuh"
 #include "portable/shifted_planes.h"
 
 using namespace rc;

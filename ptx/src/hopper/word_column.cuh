@@ -1,8 +1,8 @@
 // Transposing a channels-first input on its way into shared memory.
 // The host defines LOADS, the words that a thread has in flight, or 0 if the input is channels-last.
 #pragma once
-#include "hopper/sync.cuh"
-#include "hopper/wgmma.cuh"
+#include "hopper/instructions/sync.cuh"
+#include "hopper/instructions/wgmma.cuh"
 
 namespace rc {
 

@@ -4,9 +4,9 @@
 // and BLOCKS (of 64 pixels, for each warpgroup).
 #pragma once
 #include "common/elements.h"
-#include "hopper/shared_memory.cuh"
-#include "hopper/tf32.cuh"
-#include "hopper/wgmma_operands.cuh"
+#include "hopper/instructions/shared_memory.cuh"
+#include "hopper/instructions/tf32.cuh"
+#include "hopper/instructions/wgmma_operands.cuh"
 
 #define RC_PASTE(a, b) a##b
 #define RC_JOIN(a, b) RC_PASTE(a, b)

@@ -5,8 +5,8 @@
 #pragma once
 #include "common/epilogue.h"
 #include "hopper/arguments.h"
-#include "hopper/sync.cuh"
-#include "hopper/wgmma.cuh"
+#include "hopper/instructions/sync.cuh"
+#include "hopper/instructions/wgmma.cuh"
 
 namespace rc {
 

@@ -5,8 +5,8 @@
 // none.
 #pragma once
 #include "common/divisor.h"
-#include "hopper/finish.cuh"
-#include "hopper/sync.cuh"
+#include "hopper/epilogue/finish.cuh"
+#include "hopper/instructions/sync.cuh"
 
 namespace rc {
 

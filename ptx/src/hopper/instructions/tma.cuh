@@ -1,6 +1,6 @@
 // Loads by the tensor memory accelerator. Coordinates run fastest first; what lies outside the tensor arrives as zeros.
 #pragma once
-#include "hopper/sync.cuh"
+#include "hopper/instructions/sync.cuh"
 
 struct alignas(64) CUtensorMap_st {
   unsigned long long opaque[16];
