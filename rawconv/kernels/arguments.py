@@ -38,6 +38,9 @@ def plain_epilogue(out_dtype: str) -> dict[str, Any]:
     return {
         "bias": None,
         "scale": None,
+        "residual": None,
+        "bias_type": ELEMENT_TYPES["fp32"],
+        "scale_type": ELEMENT_TYPES["fp32"],
         "activation": 0,
         "out_type": ELEMENT_TYPES[out_dtype],
         "ties_away": 0,
@@ -48,9 +51,13 @@ def plain_epilogue(out_dtype: str) -> dict[str, Any]:
 def epilogue(problem: Problem, buffers: Buffers) -> dict[str, Any]:
     """A problem's `Epilogue`."""
     wanted = problem.epilogue
+    types = {operand.name: operand.dtype for operand in problem.operands}
     return plain_epilogue(wanted.out_dtype) | {
         "bias": pointer(buffers.bias if wanted.bias else 0),
         "scale": pointer(buffers.scale),
+        "residual": pointer(buffers.residual),
+        "bias_type": ELEMENT_TYPES[types.get("bias", "fp32")],
+        "scale_type": ELEMENT_TYPES[types.get("scale", "fp32")],
         "activation": ACTIVATIONS[wanted.activation],
         "ties_away": int(wanted.rounding == "away"),
         "plain": int(wanted.plain),

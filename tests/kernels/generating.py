@@ -55,6 +55,7 @@ def _epilogue(rng, dtype):
         "activation": pick(rng, None, "relu", "relu", "silu", "gelu"),
         "scaled": out_dtype == "int8" or rng.random() < 0.2,
         "rounding": pick(rng, "even", "away") if out_dtype == "int8" else "even",
+        "residual": dtype != "int8" and out_dtype != "int8" and rng.random() < 0.3,
     }
 
 

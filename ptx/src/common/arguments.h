@@ -8,12 +8,15 @@ struct Divisor {
   unsigned shift;
 };
 
-// What becomes of a sum: y = round(activation(sum * scale[k] + bias[k])).
+// What becomes of a sum: y = round(activation(sum * scale[k] + bias[k] + residual)).
 struct Epilogue {
-  const float* bias;   // one an output channel, or null
-  const float* scale;  // likewise
+  const void* bias;      // one an output channel, or null
+  const void* scale;     // likewise
+  const void* residual;  // of the output's shape and type, or null. It may be the output itself.
+  unsigned bias_type;    // fp32, fp16 or bf16
+  unsigned scale_type;
   unsigned activation;
   unsigned out_type;
   unsigned ties_away;  // for integer outputs
-  unsigned plain;      // there is no bias, scale or activation
+  unsigned plain;      // there is no bias, scale, residual or activation
 };

@@ -1,4 +1,5 @@
-// From a sum to an output element: scale, bias, activation, the user's RC_OUTPUT_OP(v) if defined, and one rounding.
+// From a sum to an output element: scale, bias, residual, activation, the user's RC_OUTPUT_OP(v) if defined, and one
+// rounding.
 #pragma once
 #include "common/arguments.h"
 #include "common/elements.h"
@@ -42,16 +43,31 @@ template <int N> RC_DEVICE void activate(u32 activation, f32 (&values)[N]) {
 #endif
 }
 
-RC_DEVICE f32 scale_of(const Epilogue& epilogue, u32 channel) {
-  return epilogue.scale ? epilogue.scale[channel] : 1.0f;
-}
-RC_DEVICE f32 bias_of(const Epilogue& epilogue, u32 channel) { return epilogue.bias ? epilogue.bias[channel] : 0.0f; }
+RC_DEVICE f32 widened(u16 bits, u32 type) { return type == kF16 ? to_float(f16{bits}) : to_float(bf16{bits}); }
 
-// Everything but the rounding, for one sum.
-RC_DEVICE f32 finish(const Epilogue& epilogue, f32 sum, u32 channel) {
-  f32 value[1] = {multiply_add(sum, scale_of(epilogue, channel), bias_of(epilogue, channel))};
-  activate(epilogue.activation, value);
-  return value[0];
+// One of an array of floats whose type is chosen at run time.
+RC_DEVICE f32 float_at(const void* values, u32 type, i64 index) {
+  if (type == kF32) return static_cast<const f32*>(values)[index];
+  return widened(static_cast<const u16*>(values)[index], type);
+}
+
+RC_DEVICE f32 scale_of(const Epilogue& epilogue, u32 channel) {
+  return epilogue.scale ? float_at(epilogue.scale, epilogue.scale_type, channel) : 1.0f;
+}
+
+RC_DEVICE f32 bias_of(const Epilogue& epilogue, u32 channel) {
+  return epilogue.bias ? float_at(epilogue.bias, epilogue.bias_type, channel) : 0.0f;
+}
+
+// Adds the N residuals from `index` on, which must be aligned to all N. There must be a residual.
+template <int N> RC_DEVICE void add_residual(const Epilogue& epilogue, i64 index, f32 (&values)[N]) {
+  if (epilogue.out_type == kF32) {
+    const auto pack = *reinterpret_cast<const Pack<f32, N>*>(static_cast<const f32*>(epilogue.residual) + index);
+    RC_UNROLL for (int i = 0; i < N; ++i) values[i] += pack.at[i];
+  } else {
+    const auto pack = *reinterpret_cast<const Pack<u16, N>*>(static_cast<const u16*>(epilogue.residual) + index);
+    RC_UNROLL for (int i = 0; i < N; ++i) values[i] += widened(pack.at[i], epilogue.out_type);
+  }
 }
 
 template <class Out, int N> RC_DEVICE void store_as(void* y, i64 index, const f32 (&values)[N]) {
@@ -113,6 +129,7 @@ RC_DEVICE void store_outputs(const Epilogue& epilogue, void* y, i64 index, const
       const u32 own = channel + i * channel_step;
       values[i] = multiply_add(values[i], scale_of(epilogue, own), bias_of(epilogue, own));
     }
+    if (epilogue.residual) add_residual(epilogue, index, values);
   }
   activate(epilogue.activation, values);
   store_rounded(epilogue, y, index, values);

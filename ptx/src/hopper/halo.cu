@@ -2,6 +2,7 @@
 //
 // A tile's input is loaded once with its halo and its padding, and a filter tap is just another start address for
 // wgmma, so the inner loop has no other work. Each of the GROUPS warpgroups has its own tiles, ring and loaders.
+// The host defines MOST_STAGES, and FIXED_BYTES: the shared memory that it leaves before the patches.
 #include "hopper/epilogue/store.cuh"
 #include "hopper/instructions/tma.cuh"
 #include "hopper/window.cuh"
@@ -10,15 +11,18 @@
 using namespace rc;
 using Team = Roles<GROUPS>;
 
-constexpr int kMostStages = 8, kHeaderBytes = 1024;
+constexpr int kMostStages = MOST_STAGES, kHeaderBytes = 1024;
 
+static_assert(kHeaderBytes + GROUPS * kStagingBytes == FIXED_BYTES, "the host lays shared memory out otherwise");
+static_assert((1 + 2 * kMostStages * GROUPS) * kMbarrierBytes <= kHeaderBytes, "the mbarriers must fit");
+static_assert(GROUPS <= kGroupWarps, "one warp of the producing warpgroup serves each consumer");
 static_assert(!kSplit, "split products need their pixels in registers");
 static_assert(!kTransposes || GROUPS == Team::kLoadingGroups, "each warpgroup that multiplies has one that transposes");
 
 // One warpgroup's view.
 struct Shared {
   u32 staging = shared_base() + kHeaderBytes, patches, weights;
-  Barrier weights_full{shared_base()}, full, empty;
+  Mbarrier weights_full{shared_base()}, full, empty;
 
   RC_DEVICE Shared(const HaloShape& shape, int group)
       : full(weights_full[1 + 2 * kMostStages * group]), empty(full[kMostStages]) {
@@ -65,11 +69,11 @@ template <class Visit> RC_DEVICE void for_each_tile(const HaloShape& shape, int 
 RC_DEVICE void load_weights(const Shared& shared, const TensorMap& w, const HaloShape& shape) {
   const int layer_taps = shape.axis[0].taps.value * shape.axis[1].taps.value;
   const int steps = shape.axis[2].taps.value * shape.channel_blocks * layer_taps;
-  if (lane_index() == 0) shared.weights_full.arrive_expecting(steps * kWeightBytes);
+  if (lane_index() == 0) shared.weights_full.arrive_expect_tx(steps * kWeightBytes);
   __syncwarp();
   RC_ROLLED for (int step = lane_index(); step < steps; step += kWarp) {
     const int stage = step / layer_taps, layer = stage / shape.channel_blocks, block = stage % shape.channel_blocks;
-    load_box(shared.weights + step * kWeightBytes, w, shared.weights_full, block * kStepChannels,
+    tma_load(shared.weights + step * kWeightBytes, w, shared.weights_full, block * kStepChannels,
              layer * layer_taps + step % layer_taps, own_filter(shape));
   }
   __syncwarp();
@@ -127,13 +131,13 @@ RC_DEVICE void load_patches(const TensorMap& x, const HaloShape& shape, int grou
                    ++layer, window.corner[2] += shape.axis[2].dilation.value) {
       RC_ROLLED for (int block = 0; block < shape.channel_blocks; ++block, cursor.advance(shape.stages)) {
         const HaloStage stage{shape, window, block * kStepChannels, shared.patches + cursor.slot * shape.stage_bytes};
-        const Barrier full = shared.full[cursor.slot], empty = shared.empty[cursor.slot];
+        const Mbarrier full = shared.full[cursor.slot], empty = shared.empty[cursor.slot];
         if constexpr (kTransposes) {
-          loader.fill<HaloColumn>(stage, empty, cursor.lap, full);
+          loader.fill<HaloColumn>(stage, empty, cursor.parity, full);
         } else {
-          empty.wait(cursor.lap ^ 1);
-          full.arrive_expecting(shape.runs * shape.pitch.value * ROW);
-          load_box(stage.address, x, full, stage.channel, window.corner, window.image);
+          empty.wait(cursor.parity ^ 1);
+          full.arrive_expect_tx(shape.runs * shape.pitch.value * ROW);
+          tma_load(stage.address, x, full, stage.channel, window.corner, window.image);
         }
       }
     }
@@ -146,22 +150,22 @@ RC_DEVICE void sum_stage(Sums (&sums)[BLOCKS], u32 patch, u64& weights, bool add
   const Axis &across = shape.axis[0], &down = shape.axis[1];
   const u32 row_chunks = down.dilation.value * shape.pitch.value * kPixelChunks,
             block_chunks = shape.block_step * kPixelChunks;
-  u64 row_start = descriptor(patch, shape.group_step * ROW), pixels = row_start;
+  u64 row_start = matrix_descriptor<ROW>(patch, shape.group_step * ROW), pixels = row_start;
   u32 column = 0;
   RC_ROLLED for (int left = across.taps.value * down.taps.value; left > 0;
                  --left, add = true, weights += kWeightBytes / kChunk) {
-    begin_products();
+    wgmma_fence();
     RC_UNROLL for (int slice = 0; slice < kSlices; ++slice) {
       RC_UNROLL for (int block = 0; block < BLOCKS; ++block) {
-        multiply(sums[block], pixels + (block * block_chunks + slice * kSliceChunks), weights + slice * kSliceChunks,
-                 add || slice);
+        wgmma(sums[block], pixels + (block * block_chunks + slice * kSliceChunks), weights + slice * kSliceChunks,
+              add || slice);
       }
     }
-    commit_products();
+    wgmma_commit_group();
     pixels += across.dilation.value * kPixelChunks;
     if (++column == across.taps.value) column = 0, pixels = row_start += row_chunks;
   }
-  await_products<0>();
+  wgmma_wait_group<0>();
 }
 
 RC_DEVICE void consume(const HaloShape& shape, const Output& output, int group) {
@@ -173,38 +177,42 @@ RC_DEVICE void consume(const HaloShape& shape, const Output& output, int group) 
   writer.prepare(own_filter(shape));
   shared.weights_full.wait(0);
   for_each_tile(shape, group, [&](const Tile& tile) {
-    u64 weights = descriptor(shared.weights);
+    const auto place_of = [&](int pixel) { return tile.locate(pixel, shape); };
+    writer.prefetch_residual(own_filter(shape), place_of);
+    u64 weights = matrix_descriptor<ROW>(shared.weights);
     RC_ROLLED for (int stage = 0; stage < stages_a_tile; ++stage, cursor.advance(shape.stages)) {
-      shared.full[cursor.slot].wait(cursor.lap);
+      shared.full[cursor.slot].wait(cursor.parity);
       sum_stage(sums, shared.patches + cursor.slot * shape.stage_bytes, weights, stage, shape);
       shared.empty[cursor.slot].arrive_once_a_warp();
     }
-    RC_UNROLL for (int block = 0; block < BLOCKS; ++block) pin(sums[block]);
-    writer.write(sums, own_filter(shape), [&](int pixel) { return tile.locate(pixel, shape); });
+    pin(sums);
+    writer.write(sums, own_filter(shape), place_of);
   });
 }
 
 RC_KERNEL(Team::kThreads, 1)
 hopper_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
             const __grid_constant__ HaloShape shape, const __grid_constant__ Output output) {
+  // Set up, while the kernel before this one may still run.
   const int warp = warp_index(), loader = warp - GROUPS * kGroupWarps;
   if (warp < GROUPS && lane_index() < shape.stages) {
     const Shared shared(shape, warp);
     shared.full[lane_index()].init(kTransposes ? shape.planar.batches : 1),
         shared.empty[lane_index()].init(kGroupWarps);
   }
-  if (loader == 0 && lane_index() == 0) Shared(shape, 0).weights_full.init(1), prefetch_map(x), prefetch_map(w);
-  publish_barriers();
+  if (loader == 0 && lane_index() == 0)
+    Shared(shape, 0).weights_full.init(1), prefetch_tensormap(x), prefetch_tensormap(w);
+  fence_mbarrier_init();
   __syncthreads();
-  await_earlier_kernels();
+  griddepcontrol_wait();
 
-  if (loader >= 0) {
-    Team::become_loader();
+  if (loader >= 0) {  // Producers: TMA, or loads that transpose.
+    Team::become_producer();
     if constexpr (kTransposes) load_patches(x, shape, loader / kGroupWarps, loader % kGroupWarps);
     else if (loader < GROUPS && lane_index() == 0) load_patches(x, shape, loader, 0);
-  } else {
+  } else {  // Consumers: fetch the weights once, then wgmma and the epilogue for each tile.
     if (warp == 0) load_weights(Shared(shape, 0), w, shape);
-    Team::become_multiplier();
+    Team::become_consumer();
     consume(shape, output, warp / kGroupWarps);
   }
 }

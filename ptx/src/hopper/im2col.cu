@@ -1,12 +1,14 @@
-// Implicit GEMM over a channels-last input. For each filter tap and each ROW bytes of channels, one thread has the copy
-// engine gather a tile's pixels and its weights, and two warpgroups multiply them. Blocks persist over many tiles.
+// Implicit GEMM over a channels-last input. For each filter tap and each ROW bytes of channels, one thread has TMA
+// gather a tile's pixels and its weights, and two warpgroups multiply them with wgmma. Blocks persist over many tiles.
 //
-// The host defines STAGES; PINGPONG (each warpgroup has its own tile, and stores it while the other multiplies; else
-// they share one); CLUSTER (2 if neighbouring blocks each fetch half of the weights for both); and SPLIT_SUMS.
+// The host defines PINGPONG (each warpgroup has its own tile, and stores it while the other multiplies; else they share
+// one), SPLIT_SUMS, and SHARED_BYTES, which it launches with. In a CLUSTER, each block fetches half of the weights.
 // With PIXEL_MAJOR it takes a pointwise convolution's channels-first input as it lies, in blocks of one image's pixels.
+#define TRANSPOSE_A PIXEL_MAJOR
 #include "hopper/epilogue/split_sums.cuh"
 #include "hopper/epilogue/store.cuh"
 #include "hopper/instructions/tma.cuh"
+#include "hopper/pipeline.cuh"
 #include "hopper/window.cuh"
 
 using namespace rc;
@@ -18,13 +20,21 @@ constexpr int kStageBytes = (kStepBytes + 1023) / 1024 * 1024;
 constexpr int kPixelRow = PIXEL_MAJOR ? kBlockPixels * sizeof(Input) : ROW;
 constexpr int kPixelSliceChunks = PIXEL_MAJOR ? kBlockPixels * kSliceChunks : kSliceChunks;
 
-static_assert(!PIXEL_MAJOR || sizeof(Input) == 2, "wgmma transposes only 16-bit operands");
-static_assert(!(SPLIT_SUMS && CLUSTER > 1), "split sums are counted for single blocks");
+constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
 
 struct Shared {
+  static constexpr int kBytes = STAGES * kStageBytes + kGroups * (kStagingBytes + kMbarrierBytes) + Pipeline::kBytes;
   u32 stages = shared_base(), staging = stages + STAGES * kStageBytes;
-  Barrier full{staging + kGroups * kStagingBytes}, empty = full[STAGES], turn = empty[STAGES];
+  Pipeline pipeline{staging + kGroups * kStagingBytes};
+  Mbarrier turn = pipeline.empty[STAGES];
 };
+
+static_assert(Shared::kBytes <= SHARED_BYTES, "the host gives too little shared memory");
+static_assert(kTilePixels <= 256, "one TMA box holds a tile's pixels");
+static_assert(TILE_K / CLUSTER % 8 == 0, "a block's share of the weights is whole periods of the swizzle");
+static_assert(!(SPLIT_SUMS && CLUSTER > 1), "split sums are counted for single blocks");
+static_assert(!(SPLIT_SUMS && PINGPONG), "split sums are for problems with too few tiles to take turns");
+static_assert(kProducerRegisters + kGroups * kConsumerRegisters <= 512, "setmaxnreg shares out one register file");
 
 // A tile, and the steps of its reduction that fall to this block.
 struct Item {
@@ -37,7 +47,7 @@ RC_DEVICE Item item_at(u32 index, const Im2colShape& shape, const Output& output
   item.split = SPLIT_SUMS ? peel(index, shape.splits) : 0;
   item.tile = index;
   item.channel_tile = peel(index, shape.channel_tiles);
-  item.pixel = (index * CLUSTER + blockIdx.x % CLUSTER) * kTilePixels;
+  item.pixel = (index * CLUSTER + cluster_rank()) * kTilePixels;
   item.first_tap = 0, item.taps = shape.taps;
   if (shape.slice_taps) {
     const Axis& axis = shape.outer;
@@ -58,19 +68,19 @@ RC_DEVICE Item item_at(u32 index, const Im2colShape& shape, const Output& output
   return item;
 }
 
-RC_DEVICE void load_weights(u32 to, const TensorMap& w, Barrier done, int channel, int tap, int filter) {
+RC_DEVICE void load_weights(u32 to, const TensorMap& w, Mbarrier done, int channel, int tap, int filter) {
   constexpr int kShare = TILE_K / CLUSTER;
-  const int first = blockIdx.x % CLUSTER * kShare;
-  if constexpr (CLUSTER == 1) load_box(to, w, done, channel, tap, filter);
-  else load_box_to_pair(to + first * ROW, w, done, channel, tap, filter + first);
+  const int first = cluster_rank() * kShare;
+  if constexpr (CLUSTER == 1) tma_load(to, w, done, channel, tap, filter);
+  else tma_load_multicast(to + first * ROW, w, done, channel, tap, filter + first);
 }
 
-RC_DEVICE void load_planes(u32 to, const TensorMap& x, Barrier done, int channel, int first_pixel,
+RC_DEVICE void load_planes(u32 to, const TensorMap& x, Mbarrier done, int channel, int first_pixel,
                            const Im2colShape& shape) {
   RC_UNROLL for (int block = 0; block < kTilePixels / kBlockPixels; ++block) {
     u32 image = first_pixel + block * kBlockPixels;
     const int pixel = peel(image, shape.padded_plane);
-    load_box(to + block * kBlockPixels * ROW, x, done, pixel, channel, image);
+    tma_load(to + block * kBlockPixels * ROW, x, done, pixel, channel, image);
   }
 }
 
@@ -86,7 +96,7 @@ RC_DEVICE int locate(u32 pixel, const Im2colShape& shape, const Output& output) 
 RC_DEVICE void produce(const Shared& shared, const TensorMap& x, const TensorMap& w, const Im2colShape& shape,
                        const Output& output) {
   Cursor cursor;
-  for (int index = blockIdx.x / CLUSTER; index < shape.items; index += gridDim.x / CLUSTER) {
+  for (int index = cluster_index(); index < shape.items; index += cluster_count()) {
     const Item item = item_at(index, shape, output);
     const Window window = window_of(item.pixel, shape.axis);
     const int filter = item.channel_tile * TILE_K,
@@ -102,22 +112,19 @@ RC_DEVICE void produce(const Shared& shared, const TensorMap& x, const TensorMap
       u32 rest = tap;
       RC_UNROLL for (int i = 0; i < 2; ++i) offset[i] = peel(rest, shape.axis[i].taps) * shape.axis[i].dilation.value;
       offset[2] = rest * shape.axis[2].dilation.value;
+
+      // Wait for an empty stage, and fill it.
       const u32 stage = shared.stages + cursor.slot * kStageBytes;
-      const Barrier full = shared.full[cursor.slot];
-      shared.empty[cursor.slot].wait(cursor.lap ^ 1);
-      full.arrive_expecting(kStepBytes);
+      const Mbarrier full = shared.pipeline.full[cursor.slot];
+      shared.pipeline.empty[cursor.slot].wait(cursor.parity ^ 1);
+      full.arrive_expect_tx(kStepBytes);
       if constexpr (PIXEL_MAJOR) load_planes(stage, x, full, group_start + channel, item.pixel, shape);
-      else load_im2col(stage, x, full, shape.rank, group_start + channel, window.corner, window.image, offset);
+      else tma_load_im2col(stage, x, full, shape.rank, group_start + channel, window.corner, window.image, offset);
       load_weights(stage + kPixelBytes, w, full, channel, tap, filter);
       if constexpr (kSplit)
         load_weights(stage + kPixelBytes + kWeightBytes, w, full, channel, tap, output.channels + filter);
     }
   }
-}
-
-RC_DEVICE void release(Barrier empty) {
-  if constexpr (CLUSTER == 1) empty.arrive_once_a_warp();
-  else if (lane_index() < CLUSTER) empty.arrive_in_block(lane_index());
 }
 
 // `issued` runs once the last products are under way.
@@ -130,35 +137,28 @@ RC_DEVICE void sum_steps(Sums (&sums)[BLOCKS], const Shared& shared, Cursor curs
     clear(sums);
     RC_ROLLED for (int step = 0; step < steps; ++step, cursor.advance(STAGES)) {
       const u32 stage = shared.stages + cursor.slot * kStageBytes;
-      shared.full[cursor.slot].wait(cursor.lap);
+      shared.pipeline.full[cursor.slot].wait(cursor.parity);
       RC_UNROLL for (int block = 0; block < BLOCKS; ++block)
           add_split_products(sums[block], stage + row + block * kBlockPixels * ROW, stage + kPixelBytes);
-      release(shared.empty[cursor.slot]);
+      shared.pipeline.release(cursor.slot);
     }
     issued();
   } else {
     if constexpr (SPLIT_SUMS) clear(sums);  // Ends the life of the last total, which ptxas would copy between wgmmas.
-    u32 previous = 0;
-    RC_ROLLED for (int step = 0; step < steps; ++step, cursor.advance(STAGES)) {
-      const u32 stage = shared.stages + cursor.slot * kStageBytes;
-      const u64 pixels = descriptor<kPixelRow>(stage + first_pixel * ROW), weights = descriptor(stage + kPixelBytes);
-      shared.full[cursor.slot].wait(cursor.lap);
-      begin_products();
+    const auto issue = [&](u32 slot, int step) {
+      const u32 stage = shared.stages + slot * kStageBytes;
+      const u64 pixels = matrix_descriptor<kPixelRow>(stage + first_pixel * ROW);
+      const u64 weights = matrix_descriptor<ROW>(stage + kPixelBytes);
+      wgmma_fence();
       RC_UNROLL for (int slice = 0; slice < kSlices; ++slice) {
         RC_UNROLL for (int block = 0; block < BLOCKS; ++block) {
-          multiply(sums[block], pixels + block * kBlockPixels * ROW / kChunk + slice * kPixelSliceChunks,
-                   weights + slice * kSliceChunks, step | slice);
+          wgmma(sums[block], pixels + block * kBlockPixels * ROW / kChunk + slice * kPixelSliceChunks,
+                weights + slice * kSliceChunks, step | slice);
         }
       }
-      commit_products();
-      await_products<1>();
-      if (step) release(shared.empty[previous]);
-      previous = cursor.slot;
-    }
-    issued();
-    await_products<0>();
-    release(shared.empty[previous]);
-    RC_UNROLL for (int block = 0; block < BLOCKS; ++block) pin(sums[block]);
+    };
+    shared.pipeline.multiply(cursor, steps, issue, issued);
+    pin(sums);
   }
 }
 
@@ -167,51 +167,48 @@ RC_DEVICE void consume(const Shared& shared, const Im2colShape& shape, const Out
   Writer writer(output, shared.staging, group);
   Sums sums[BLOCKS] = {};  // ptxas 12 serialises wgmma over sums that start undefined.
   u32 steps_before = 0, count = 0;
-  for (int index = blockIdx.x / CLUSTER; index < shape.items; index += gridDim.x / CLUSTER, ++count) {
+  for (int index = cluster_index(); index < shape.items; index += cluster_count(), ++count) {
     const Item item = item_at(index, shape, output);
     const Cursor cursor{steps_before % STAGES, steps_before / STAGES % 2};
     steps_before = (steps_before + item.steps) % (2 * STAGES);
     if (PINGPONG && count % kGroups != group) continue;
+
+    // Multiply, once the other warpgroup has issued its last wgmmas.
+    const auto place_of = [&](int pixel) { return locate(item.pixel + place * kGroupPixels + pixel, shape, output); };
     writer.prepare(item.channel_tile * TILE_K);
+    writer.prefetch_residual(item.channel_tile * TILE_K, place_of);
     if constexpr (PINGPONG) shared.turn[group].wait(count / kGroups % 2 ^ group ^ 1);
     sum_steps(sums, shared, cursor, item.steps, place * kGroupPixels, [&] {
       if constexpr (PINGPONG) shared.turn[group ^ 1].arrive_once_a_warp();
     });
+
+    // Epilogue, by the last block to finish its part of the sum.
     if constexpr (SPLIT_SUMS) {
       if (!combine_splits(sums, shape.partials, shape.arrivals, item.tile * kGroupsOnATile + place, item.split,
                           shape.splits.value, group))
         continue;
     }
-    const int first = item.pixel + place * kGroupPixels;
-    writer.write(sums, item.channel_tile * TILE_K, [&](int pixel) { return locate(first + pixel, shape, output); });
+    writer.write(sums, item.channel_tile * TILE_K, place_of);
   }
 }
 
 RC_KERNEL((kGroups + 1) * kWarpgroup, 1)
-#if CLUSTER > 1
-__cluster_dims__(CLUSTER, 1, 1)
-#endif
-    hopper_im2col(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
-                  const __grid_constant__ Im2colShape shape, const __grid_constant__ Output output) {
+RC_CLUSTER hopper_im2col(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
+                         const __grid_constant__ Im2colShape shape, const __grid_constant__ Output output) {
+  // Set up, while the kernel before this one may still run.
   const Shared shared;
   const int group = warp_index() / kGroupWarps;
-  if (threadIdx.x < STAGES) {
-    shared.full[threadIdx.x].init(1);
-    shared.empty[threadIdx.x].init(kGroupsOnATile * kGroupWarps * CLUSTER);
-    if (threadIdx.x < kGroups) shared.turn[threadIdx.x].init(kGroupWarps);
-    publish_barriers();
-  }
-  if (threadIdx.x == kGroups * kWarpgroup) prefetch_map(x), prefetch_map(w);
-  if constexpr (CLUSTER > 1) sync_cluster();
-  else __syncthreads();
-  await_earlier_kernels();
+  if (threadIdx.x < kGroups) shared.turn[threadIdx.x].init(kGroupWarps);
+  if (threadIdx.x == kGroups * kWarpgroup) prefetch_tensormap(x), prefetch_tensormap(w);
+  shared.pipeline.init(1, kGroupsOnATile * kGroupWarps);
+  griddepcontrol_wait();
 
-  if (group == kGroups) {
-    give_up_registers<40>();
+  if (group == kGroups) {  // Producer: one thread issues every TMA load.
+    setmaxnreg_dec<kProducerRegisters>();
     if (threadIdx.x == kGroups * kWarpgroup) produce(shared, x, w, shape, output);
-  } else {
-    claim_registers<232>();
+  } else {  // Consumers: wgmma, then the epilogue.
+    setmaxnreg_inc<kConsumerRegisters>();
     consume(shared, shape, output, group);
   }
-  if constexpr (CLUSTER > 1) sync_cluster();  // A block's barriers must outlive its neighbour's last arrival.
+  Pipeline::end();
 }

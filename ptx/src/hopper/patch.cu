@@ -43,13 +43,12 @@ RC_DEVICE void multiply_half(Sums (&sums)[BLOCKS], u32 (&fragments)[BLOCKS * kSl
                              u64 weights, u32 add) {
   constexpr int kProducts = BLOCKS * kSlices, kBegin = Half * (kProducts / 2), kEnd = Half ? kProducts : kProducts / 2;
   static_assert(kSplit || kProducts > 1, "a step needs two products to overlap its loads");
+  RC_UNROLL for (int i = kBegin; i < kEnd; ++i) ldmatrix(fragments[i], rows[i % BLOCKS] ^ i / BLOCKS * kSliceBytes);
+  wgmma_fence();
   RC_UNROLL for (int i = kBegin; i < kEnd; ++i)
-      load_matrices(fragments[i], rows[i % BLOCKS] ^ i / BLOCKS * kSliceBytes);
-  begin_products();
-  RC_UNROLL for (int i = kBegin; i < kEnd; ++i)
-      multiply(sums[i % BLOCKS], fragments[i], weights + i / BLOCKS * kSliceChunks, add | i / BLOCKS);
-  commit_products();
-  await_products<1>();
+      wgmma(sums[i % BLOCKS], fragments[i], weights + i / BLOCKS * kSliceChunks, add | i / BLOCKS);
+  wgmma_commit_group();
+  wgmma_wait_group<1>();
 }
 
 class Multiplier {
@@ -67,7 +66,7 @@ class Multiplier {
       RC_ROLLED for (int block = 0; block < shape_.channel_blocks; ++block, patch_.advance(shape_.stages)) {
         u32 row_address = shared_.patches + patch_.slot * shape_.stage_bytes, address = row_address;
         u32 column_bit = 1, row_bit = first_row_bit;
-        shared_.patch_full[patch_.slot].wait(patch_.lap);
+        shared_.patch_full[patch_.slot].wait(patch_.parity);
         RC_ROLLED for (int tap = 0; tap < layer_taps; ++tap) {
           u32 rows[BLOCKS];
           RC_UNROLL for (int i = 0; i < BLOCKS; ++i) rows[i] =
@@ -81,9 +80,9 @@ class Multiplier {
       }
     }
     if constexpr (!kSplit) {
-      await_products<0>();
+      wgmma_wait_group<0>();
       release_weights();
-      RC_UNROLL for (int block = 0; block < BLOCKS; ++block) pin(sums[block]);
+      pin(sums);
     }
   }
 
@@ -94,20 +93,21 @@ class Multiplier {
 
   RC_DEVICE void step(Sums (&sums)[BLOCKS], const u32 (&rows)[BLOCKS]) {
     const u32 weights = shared_.weights + weights_.slot * kWeightStepBytes;
-    if (!shape_.resident || !weights_.lap) shared_.weights_full[weights_.slot].wait(weights_.lap);
+    if (!shape_.resident || !weights_.parity) shared_.weights_full[weights_.slot].wait(weights_.parity);
     if constexpr (kSplit) {
       RC_UNROLL for (int block = 0; block < BLOCKS; ++block) add_split_products(sums[block], rows[block], weights);
       previous_weights_ = weights_.slot;
       release_weights();
     } else {
-      multiply_half<0>(sums, fragments_, rows, descriptor(weights), started_);
+      multiply_half<0>(sums, fragments_, rows, matrix_descriptor<ROW>(weights), started_);
       if (started_) release_weights();
-      multiply_half<1>(sums, fragments_, rows, descriptor(weights), started_);
+      multiply_half<1>(sums, fragments_, rows, matrix_descriptor<ROW>(weights), started_);
       previous_weights_ = weights_.slot;
     }
     started_ = true;
     // Resident weights have no second lap to wait for.
-    if (++weights_.slot == shape_.weight_slots) weights_.slot = 0, weights_.lap = shape_.resident | (weights_.lap ^ 1);
+    if (++weights_.slot == shape_.weight_slots)
+      weights_.slot = 0, weights_.parity = shape_.resident | (weights_.parity ^ 1);
   }
 
   const Shared& shared_;
@@ -124,23 +124,31 @@ RC_DEVICE void consume(const Shared& shared, const PatchShape& shape, const Outp
   Sums sums[BLOCKS] = {};  // ptxas 12 serialises wgmma over sums that start undefined.
   for (int index = blockIdx.x; index < shape.tiles; index += gridDim.x) {
     const Tile tile(index, shape, output);
+    const auto place_of = [&](int pixel) { return tile.locate(first + pixel, shape); };
     writer.prepare(tile.filter);
+    writer.prefetch_residual(tile.filter, place_of);
+
+    // Find each lane's windows in the patch.
     Reader readers[BLOCKS];
     RC_UNROLL for (int i = 0; i < BLOCKS; ++i) {
       readers[i].aim(first + i * kBlockPixels + warp % kGroupWarps * kWarpPixels + fragment_pixel(), tile, shape);
     }
-    // Odd warpgroups can start a tile behind, so that from then on one stores while another multiplies.
+
+    // Multiply. Odd warpgroups can start a tile behind, so that from then on one stores while another multiplies.
     const bool stagger = shape.staggered && index == blockIdx.x;
     if (stagger && group % 2) shared.head_start.wait(0);
     multiplier.sum_tile(sums, readers);
     if (stagger && warp == 0) shared.head_start.arrive_once_a_warp();
-    writer.write(sums, tile.filter, [&](int pixel) { return tile.locate(first + pixel, shape); });
+
+    // Epilogue.
+    writer.write(sums, tile.filter, place_of);
   }
 }
 
 RC_KERNEL(Team::kThreads, 1)
 hopper_patch(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
              const __grid_constant__ PatchShape shape, const __grid_constant__ Output output) {
+  // Set up, while the kernel before this one may still run.
   constexpr int kMultiplyingWarps = GROUPS * kGroupWarps;
   const Shared shared(shape);
   const int warp = warp_index(), thread = threadIdx.x;
@@ -150,13 +158,13 @@ hopper_patch(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
   if (thread < shape.weight_slots)
     shared.weights_full[thread].init(1), shared.weights_empty[thread].init(kMultiplyingWarps);
   if (thread < kZeroBytes / kChunk) shared_at<uint4>(shared.zeros + thread * kChunk) = {};
-  if (thread == kMultiplyingWarps * kWarp) shared.head_start.init(1), prefetch_map(x), prefetch_map(w);
-  publish_barriers();
+  if (thread == kMultiplyingWarps * kWarp) shared.head_start.init(1), prefetch_tensormap(x), prefetch_tensormap(w);
+  fence_mbarrier_init();
   __syncthreads();
-  await_earlier_kernels();
+  griddepcontrol_wait();
 
-  if (warp >= kMultiplyingWarps) {
-    Team::become_loader();
+  if (warp >= kMultiplyingWarps) {  // Producers: one warp for the weights, the others for the patches.
+    Team::become_producer();
     const int loader = warp - kMultiplyingWarps - 1;
     if (loader < 0) {
       if (lane_index() == 0) load_weights(shared, w, shape, output);
@@ -166,8 +174,8 @@ hopper_patch(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
     } else if (loader == 0 && lane_index() == 0) {
       copy_patches(shared, x, shape, output);
     }
-  } else {
-    Team::become_multiplier();
+  } else {  // Consumers: ldmatrix and wgmma, then the epilogue.
+    Team::become_consumer();
     consume(shared, shape, output, warp);
   }
 }

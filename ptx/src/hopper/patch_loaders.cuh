@@ -19,12 +19,12 @@ RC_DEVICE void load_weights(const Shared& shared, const TensorMap& w, const Patc
       RC_ROLLED for (int block = 0; block < shape.channel_blocks; ++block) {
         RC_ROLLED for (int tap = first_tap; tap < first_tap + layer_taps; ++tap, cursor.advance(shape.weight_slots)) {
           const u32 to = shared.weights + cursor.slot * kWeightStepBytes;
-          const Barrier full = shared.weights_full[cursor.slot];
-          shared.weights_empty[cursor.slot].wait(cursor.lap ^ 1);
-          full.arrive_expecting(kWeightStepBytes);
-          load_box(to, w, full, block * kStepChannels, tap, filter);
+          const Mbarrier full = shared.weights_full[cursor.slot];
+          shared.weights_empty[cursor.slot].wait(cursor.parity ^ 1);
+          full.arrive_expect_tx(kWeightStepBytes);
+          tma_load(to, w, full, block * kStepChannels, tap, filter);
           if constexpr (kSplit)
-            load_box(to + kWeightBytes, w, full, block * kStepChannels, tap, output.channels + filter);
+            tma_load(to + kWeightBytes, w, full, block * kStepChannels, tap, output.channels + filter);
         }
       }
     }
@@ -44,11 +44,11 @@ RC_DEVICE void copy_patches(const Shared& shared, const TensorMap& x, const Patc
       if (shape.flat) column += row * shape.axis[0].inputs, row = 0;
       RC_ROLLED for (int block = 0; block < shape.channel_blocks; ++block, cursor.advance(shape.stages)) {
         const u32 patch = shared.patches + cursor.slot * shape.stage_bytes;
-        const Barrier full = shared.patch_full[cursor.slot];
-        shared.patch_empty[cursor.slot].wait(cursor.lap ^ 1);
-        full.arrive_expecting(pieces * piece_bytes);
+        const Mbarrier full = shared.patch_full[cursor.slot];
+        shared.patch_empty[cursor.slot].wait(cursor.parity ^ 1);
+        full.arrive_expect_tx(pieces * piece_bytes);
         RC_ROLLED for (int piece = 0; piece < pieces; ++piece) {
-          load_box(patch + piece * piece_bytes, x, full, block * kStepChannels, column + piece * shape.piece, row);
+          tma_load(patch + piece * piece_bytes, x, full, block * kStepChannels, column + piece * shape.piece, row);
         }
       }
     }
@@ -110,7 +110,7 @@ RC_DEVICE void transpose_patches(const Shared& shared, const PatchShape& shape, 
       RC_ROLLED for (int block = 0; block < shape.channel_blocks; ++block, cursor.advance(shape.stages)) {
         const PatchStage stage{shape, origin, run_length, block * kStepChannels,
                                shared.patches + cursor.slot * shape.stage_bytes};
-        loader.fill<PatchColumn>(stage, shared.patch_empty[cursor.slot], cursor.lap, shared.patch_full[cursor.slot]);
+        loader.fill<PatchColumn>(stage, shared.patch_empty[cursor.slot], cursor.parity, shared.patch_full[cursor.slot]);
       }
     }
   }

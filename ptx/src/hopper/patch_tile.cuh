@@ -1,27 +1,30 @@
-// The tiles of the patch kernel, and how a block lays out its shared memory. The host defines GROUPS, the warpgroups
-// that multiply.
+// The tiles of the patch kernel, and how a block lays out its shared memory. The host defines GROUPS (the warpgroups
+// that multiply), MOST_STAGES, MOST_WEIGHT_SLOTS, and FIXED_BYTES: the shared memory that it leaves before the patches.
 #pragma once
 #include "hopper/epilogue/store.cuh"
+#include "hopper/instructions/mbarrier.cuh"
 #include "hopper/window.cuh"
 
 namespace rc {
 
 constexpr int kGroupPixels = BLOCKS * kBlockPixels;
-constexpr int kMostStages = 16, kMostWeightSlots = 128, kZeroBytes = 128, kHeaderBytes = 3072;
+constexpr int kMostStages = MOST_STAGES, kMostWeightSlots = MOST_WEIGHT_SLOTS, kZeroBytes = 128, kHeaderBytes = 3072;
 
-static_assert(kZeroBytes + (2 * kMostStages + 2 * kMostWeightSlots + 1) * kBarrierBytes <= kHeaderBytes,
-              "the barriers must fit");
+static_assert(kZeroBytes + (2 * kMostStages + 2 * kMostWeightSlots + 1) * kMbarrierBytes <= kHeaderBytes,
+              "the mbarriers must fit");
+static_assert(kHeaderBytes + GROUPS * kStagingBytes == FIXED_BYTES, "the host lays shared memory out otherwise");
+static_assert(kMostWeightSlots <= GROUPS * kWarpgroup, "a thread initialises the mbarriers of one slot");
 
 struct Shared {
   u32 zeros = shared_base(), staging = zeros + kHeaderBytes, patches = staging + GROUPS * kStagingBytes, weights;
-  Barrier patch_full{zeros + kZeroBytes}, patch_empty = patch_full[kMostStages];
-  Barrier weights_full = patch_empty[kMostStages], weights_empty = weights_full[kMostWeightSlots];
-  Barrier head_start = weights_empty[kMostWeightSlots];
+  Mbarrier patch_full{zeros + kZeroBytes}, patch_empty = patch_full[kMostStages];
+  Mbarrier weights_full = patch_empty[kMostStages], weights_empty = weights_full[kMostWeightSlots];
+  Mbarrier head_start = weights_empty[kMostWeightSlots];
 
   RC_DEVICE explicit Shared(const PatchShape& shape) : weights(patches + shape.stages * shape.stage_bytes) {}
 };
 
-// Patches that the kernel transposes itself are swizzled to suit the stride; others as the copy engine leaves them.
+// Patches that the kernel transposes itself are swizzled to suit the stride; others as TMA leaves them.
 RC_DEVICE u32 patch_address(u32 plain, const PatchShape& shape) {
   return LOADS ? plain ^ (plain >> shape.swizzle_shift & shape.swizzle_mask) : swizzled<ROW>(plain);
 }

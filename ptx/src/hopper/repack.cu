@@ -1,4 +1,4 @@
-// Writes up to two strided tensors, an input and its filters, in the channels-last form that the copy engine needs.
+// Writes up to two strided tensors, an input and its filters, in the channels-last form that TMA needs.
 // A block turns 128 pixels by 128 bytes of channels round in shared memory. The host defines ELEMENT_BYTES.
 #include "common/divisor.h"
 #include "hopper/arguments.h"
@@ -12,6 +12,8 @@ using Element = Bits<ELEMENT_BYTES>;
 constexpr int kThreads = 256, kPixels = 128, kRow = 128, kChunks = kRow / kChunk,
               kChunkChannels = kChunk / ELEMENT_BYTES;
 constexpr int kPasses = kPixels * kChunks / kThreads;
+
+static_assert(kThreads % kPixels == 0 && kThreads / kPixels * kPasses == kChunks, "the threads cover a tile exactly");
 
 RC_DEVICE const Element* source_pixel(const RepackJob& job, u32 pixel) {
   const Element* from = static_cast<const Element*>(job.source);
@@ -59,11 +61,15 @@ RC_DEVICE void write_chunk(const RepackJob& job, i64 index, uint4 bits) {
 RC_DEVICE void transpose(const RepackJob& job, u32 block) {
   __shared__ uint4 buffer[kPixels * kChunks];
   const u32 tile = __cvta_generic_to_shared(buffer);
+
+  // Read along the pixels.
   const int first_chunk = peel(block, job.channel_tiles) * kChunks, chunk = first_chunk + threadIdx.x % kChunks;
   if ((first_chunk + kChunks) * kChunkChannels <= job.channels)
     read_tile<true>(tile, job, block * kPixels, first_chunk);
   else read_tile<false>(tile, job, block * kPixels, first_chunk);
   __syncthreads();
+
+  // Write along the channels.
   RC_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
     const u32 place = pass * kThreads + threadIdx.x, pixel = block * kPixels + place / kChunks;
     const uint4 bits = shared_at<uint4>(tile + swizzled<kRow>(place * kChunk));
@@ -88,7 +94,7 @@ RC_DEVICE void copy(const RepackJob& job, u32 block) {
 
 RC_KERNEL(kThreads, 4)
 hopper_repack(const __grid_constant__ RepackJob first, const __grid_constant__ RepackJob second) {
-  await_earlier_kernels();
+  griddepcontrol_wait();
   const bool later = blockIdx.x >= first.blocks;
   const RepackJob& job = later ? second : first;
   const u32 block = later ? blockIdx.x - first.blocks : blockIdx.x;

@@ -1,30 +1,36 @@
-// Shift convolution on Hopper. Every channel has its own offset, which the copy engine cannot apply, so a warpgroup
-// brings the pixels with cp.async while the engine brings the weights. Both arrive as one row a channel, which wgmma
-// reads transposed. Blocks persist, and each of two warpgroups multiplies 64 pixels by TILE_K output channels.
+// Shift convolution on Hopper. Every channel has its own offset, which TMA cannot apply, so a warpgroup brings the
+// pixels with cp.async while TMA brings the weights. Both arrive as one row a channel, which wgmma reads transposed.
+// Blocks persist, and each of two warpgroups multiplies 64 pixels by TILE_K output channels.
 //
-// The host defines INPUT (f16 or bf16), OUTPUT (the same, or f32), TILE_K, STAGES, and CLUSTER (2 if neighbouring
-// blocks each fetch half of the weights for both).
-#include "hopper/instructions/shared_memory.cuh"
+// The host defines OUTPUT (the input's type, or f32) and SHARED_BYTES, which it launches with. In a CLUSTER, each block
+// fetches half of the weights.
+#define TRANSPOSE_A 1
+#define TRANSPOSE_B 1
 #include "hopper/instructions/tma.cuh"
-#include "hopper/instructions/wgmma_operands.cuh"
+#include "hopper/pipeline.cuh"
 #include "portable/shifted_planes.h"
 
 using namespace rc;
 
 constexpr int kGroups = 2;
-constexpr int kSide = 64, kRowBytes = kSide * sizeof(INPUT);
+constexpr int kSide = 64, kRowBytes = kSide * sizeof(Input);
 constexpr int kSquareBytes = kSide * kRowBytes;  // all is in swizzled squares
 constexpr int kTilePixels = kGroups * kSide, kWeightSquares = TILE_K / kSide;
 constexpr int kPixelBytes = kGroups * kSquareBytes, kWeightBytes = kWeightSquares * kSquareBytes;
 constexpr int kStageBytes = kPixelBytes + kWeightBytes, kStagingSquares = 2;
-constexpr int kSliceChannels = 16, kWarpPixels = 16;
-
-using Sums = f32[TILE_K / 2];
+constexpr int kSliceChannels = kSliceBytes / sizeof(Input), kStagingBytes = kStagingSquares * kSquareBytes;
+constexpr int kProducerRegisters = 88, kConsumerRegisters = 208;
 
 struct Shared {
+  static constexpr int kBytes = STAGES * kStageBytes + kGroups * kStagingBytes + Pipeline::kBytes;
   u32 stages = shared_base(), staging = stages + STAGES * kStageBytes;
-  Barrier full{staging + kGroups * kStagingSquares * kSquareBytes}, empty = full[STAGES];
+  Pipeline pipeline{staging + kGroups * kStagingBytes};
 };
+
+static_assert(Shared::kBytes <= SHARED_BYTES, "the host gives too little shared memory");
+static_assert(TILE_K % kSide == 0 && kWeightSquares <= kGroupWarps, "each producing warp fetches at most one square");
+static_assert(same<OUTPUT, Input> || same<OUTPUT, f32>, "the output has the input's type, or is fp32");
+static_assert(kProducerRegisters + kGroups * kConsumerRegisters <= 512, "setmaxnreg shares out one register file");
 
 struct Tile {
   u32 pixel, channel;
@@ -32,7 +38,7 @@ struct Tile {
 
 RC_DEVICE Tile tile_at(u32 item, const Product& product) {
   const u32 channel_tile = peel(item, product.column_tiles);
-  return {(item * CLUSTER + blockIdx.x % CLUSTER) * kTilePixels, channel_tile * TILE_K};
+  return {(item * CLUSTER + cluster_rank()) * kTilePixels, channel_tile * TILE_K};
 }
 
 // What the host has worked out for a channel. One list, padded to whole steps, serves pixels that are shifted, and a
@@ -42,11 +48,11 @@ struct alignas(16) Move {
   u32 h, w;
 };
 
-RC_DEVICE void load_weights(u32 to, const TensorMap& w, Barrier full, u32 first_input, u32 first_output) {
-  const int own = blockIdx.x % CLUSTER * (kSide / CLUSTER);
-  full.arrive_expecting(kSquareBytes);
-  if constexpr (CLUSTER == 1) load_box(to, w, full, first_output, first_input, 0);
-  else load_box_to_pair(to + own * kRowBytes, w, full, first_output, first_input + own, 0);
+RC_DEVICE void load_weights(u32 to, const TensorMap& w, Mbarrier full, u32 first_input, u32 first_output) {
+  const int own = cluster_rank() * (kSide / CLUSTER);
+  full.arrive_expect_tx(kSquareBytes);
+  if constexpr (CLUSTER == 1) tma_load(to, w, full, first_output, first_input, 0);
+  else tma_load_multicast(to + own * kRowBytes, w, full, first_output, first_input + own, 0);
 }
 
 RC_DEVICE void copy_or_zero(u32 to, const void* from, bool present) {
@@ -58,16 +64,16 @@ RC_DEVICE void copy_or_zero(u32 to, const void* from, bool present) {
 
 // A thread keeps one chunk of pixels for the whole tile, and copies it from eight channels in each step. Its warp is
 // alone on a scheduler, so every instruction's latency shows: Moves are read a step ahead, and warps share the weights.
-RC_DEVICE void produce(const Shared& shared, const INPUT* x, const TensorMap& w, const Move* lists,
+RC_DEVICE void produce(const Shared& shared, const Input* x, const TensorMap& w, const Move* lists,
                        const Product& product, const Planes& planes, u32 items) {
-  constexpr int kChunkPixels = kChunk / sizeof(INPUT), kChunks = kTilePixels / kChunkPixels;
+  constexpr int kChunkPixels = kChunk / sizeof(Input), kChunks = kTilePixels / kChunkPixels;
   constexpr int kRowChunks = kRowBytes / kChunk;
   constexpr int kOwnChannels = kSide * kChunks / kWarpgroup;
   const u32 thread = threadIdx.x % kWarpgroup, chunk = thread % kChunks, own = thread / kChunks * kOwnChannels;
   const u32 offset = chunk / kRowChunks * kSquareBytes + own * kRowBytes + chunk % kRowChunks * kChunk;
   const u32 square = warp_index() % kGroupWarps, padded = (product.depth + kSide - 1) / kSide * kSide;
   Cursor cursor;
-  for (u32 item = blockIdx.x / CLUSTER; item < items; item += gridDim.x / CLUSTER) {
+  for (u32 item = cluster_index(); item < items; item += cluster_count()) {
     const Tile tile = tile_at(item, product);
     const ShiftRow row = shift_row(planes, lesser(tile.pixel + chunk * kChunkPixels, product.rows - kChunkPixels));
     const u8* const pixel = reinterpret_cast<const u8*>(x + row.index);
@@ -76,9 +82,9 @@ RC_DEVICE void produce(const Shared& shared, const INPUT* x, const TensorMap& w,
     RC_UNROLL for (int i = 0; i < kOwnChannels; ++i) moves[i] = list[i];
     RC_ROLLED for (u32 first = 0; first < padded; first += kSide, cursor.advance(STAGES)) {
       const u32 stage = shared.stages + cursor.slot * kStageBytes;
-      const Barrier full = shared.full[cursor.slot];
+      const Mbarrier full = shared.pipeline.full[cursor.slot];
       const Move* const next = list + lesser<u32>(first + kSide, padded - kSide);
-      shared.empty[cursor.slot].wait(cursor.lap ^ 1);
+      shared.pipeline.empty[cursor.slot].wait(cursor.parity ^ 1);
       RC_UNROLL for (int i = 0; i < kOwnChannels; ++i) {
         const bool inside_h = row.h + moves[i].h < planes.height, inside_w = row.w + moves[i].w < planes.width.value;
         copy_or_zero(stage + (offset ^ i * kChunk) + i * kRowBytes, pixel + moves[i].bytes, inside_h && inside_w);
@@ -92,55 +98,22 @@ RC_DEVICE void produce(const Shared& shared, const INPUT* x, const TensorMap& w,
   }
 }
 
-// Orders ordinary writes to shared memory, cp.async's among them, before reads by wgmma and the copy engine.
-RC_DEVICE void fence_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-// Describes squares that are read transposed: the distances are to the next square, and to the next eight rows.
-RC_DEVICE u64 transposed(u32 address) {
-  constexpr u64 kNextSquare = kSquareBytes / kChunk, kEightRows = 8 * kRowBytes / kChunk, kSwizzle128 = 1;
-  return (address & 0x3ffff) / kChunk | kNextSquare << 16 | kEightRows << 32 | kSwizzle128 << 62;
-}
-
-#define RC_DEFINE_PRODUCTS(width, type, r0, r1, r2, ...)                                                 \
-  RC_DEVICE void multiply(Sums& sums, u64 pixels, u64 weights, u32 add) {                                \
-    asm volatile("{.reg .pred add; setp.ne.b32 add, " r2 ", 0; wgmma.mma_async.sync.aligned.m64n" #width \
-                 "k16.f32." #type "." #type " {" RC_NAMES_##width "}, " r0 ", " r1 ", add, 1, 1, 1, 1;}" \
-                 : RC_SUMS_##width("+f", sums)                                                           \
-                 : "l"(pixels), "l"(weights), "r"(add));                                                 \
-  }                                                                                                      \
-  /* Keeps the compiler from reading sums before the wait that completes them. */                        \
-  RC_DEVICE void pin(Sums& sums) { asm volatile("" : RC_SUMS_##width("+f", sums)::"memory"); }
-#define RC_APPLY(macro, ...) macro(__VA_ARGS__)
-#define RC_WITH_OPERANDS(width, type) RC_APPLY(RC_DEFINE_PRODUCTS, width, type, RC_REST_##width)
-#define RC_FOR_TILE(width, type) RC_WITH_OPERANDS(width, type)
-RC_FOR_TILE(TILE_K, INPUT)
-
-RC_DEVICE void release(Barrier empty) {
-  if constexpr (CLUSTER == 1) empty.arrive_once_a_warp();
-  else if (lane_index() < CLUSTER) empty.arrive_in_block(lane_index());
-}
-
 RC_DEVICE void sum_channels(Sums& sums, const Shared& shared, Cursor& cursor, u32 channels, int group) {
-  u32 previous = 0;
-  RC_ROLLED for (u32 first = 0; first < channels; first += kSide, cursor.advance(STAGES)) {
-    const u32 stage = shared.stages + cursor.slot * kStageBytes;
-    const u64 pixels = transposed(stage + group * kSquareBytes), weights = transposed(stage + kPixelBytes);
-    shared.full[cursor.slot].wait(cursor.lap);
-    fence_async_reads();
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  const auto issue = [&](u32 slot, int step) {
+    const u32 stage = shared.stages + slot * kStageBytes;
+    const u64 pixels = matrix_descriptor<kRowBytes>(stage + group * kSquareBytes);
+    const u64 weights = matrix_descriptor<kRowBytes>(stage + kPixelBytes, 8 * kRowBytes, kSquareBytes);
+    fence_proxy_async();  // for what cp.async wrote
+    wgmma_fence();
     RC_UNROLL for (int slice = 0; slice < kSide; slice += kSliceChannels) {
-      multiply(sums, pixels + slice * kRowBytes / kChunk, weights + slice * kRowBytes / kChunk, first | slice);
+      wgmma(sums, pixels + slice * kRowBytes / kChunk, weights + slice * kRowBytes / kChunk, step | slice);
     }
-    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
-    if (first) release(shared.empty[previous]);
-    previous = cursor.slot;
-  }
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  release(shared.empty[previous]);
+  };
+  shared.pipeline.multiply(cursor, (channels + kSide - 1) / kSide, issue, [] {});
   pin(sums);
 }
 
-// 16-bit outputs: each square is transposed into one of two buffers, which the copy engine stores and clips.
+// 16-bit outputs: each square is transposed into one of two buffers, which TMA stores and clips.
 RC_DEVICE void store_squares(const Sums& sums, const TensorMap& y, u32 buffers, u32& turn, const Tile& corner,
                              int group) {
   const u32 thread = threadIdx.x % kWarpgroup, lane = lane_index();
@@ -152,10 +125,10 @@ RC_DEVICE void store_squares(const Sums& sums, const TensorMap& y, u32 buffers, 
     RC_UNROLL for (int channel = 0; channel < kSide; channel += kSliceChannels) {
       const f32* own = sums + (square * kSide + channel) / 2;
       u32 matrices[4];
-      RC_UNROLL for (int i = 0; i < 4; ++i) matrices[i] = pack_pair<INPUT>(own[2 * i], own[2 * i + 1]);
-      store_matrices_transposed(buffers + turn + offset + channel * kRowBytes, matrices);
+      RC_UNROLL for (int i = 0; i < 4; ++i) matrices[i] = pack_pair<Input>(own[2 * i], own[2 * i + 1]);
+      stmatrix_trans(buffers + turn + offset + channel * kRowBytes, matrices);
     }
-    fence_async_reads();
+    fence_proxy_async();
     sync_warpgroup(group);
     if (thread == 0) {
       asm volatile(
@@ -185,41 +158,33 @@ RC_DEVICE void consume(const Shared& shared, const TensorMap& y_map, void* y, co
   Sums sums = {};  // if they start undefined, ptxas 12.4 serialises the wgmmas
   Cursor cursor;
   u32 turn = 0;
-  for (u32 item = blockIdx.x / CLUSTER; item < items; item += gridDim.x / CLUSTER) {
+  for (u32 item = cluster_index(); item < items; item += cluster_count()) {
     sum_channels(sums, shared, cursor, product.depth, group);
     Tile corner = tile_at(item, product);
     corner.pixel += group * kSide;
     if constexpr (same<OUTPUT, f32>) store_floats(sums, static_cast<f32*>(y), product, corner);
-    else store_squares(sums, y_map, shared.staging + group * kStagingSquares * kSquareBytes, turn, corner, group);
+    else store_squares(sums, y_map, shared.staging + group * kStagingBytes, turn, corner, group);
   }
   asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
 RC_KERNEL((kGroups + 1) * kWarpgroup, 1)
-#if CLUSTER > 1
-__cluster_dims__(CLUSTER, 1, 1)
-#endif
-    hopper_shift(const __grid_constant__ TensorMap w, const __grid_constant__ TensorMap y_map, const INPUT* x, void* y,
-                 const Move* moves, const __grid_constant__ Product product, const __grid_constant__ Planes planes,
-                 u32 items) {
+RC_CLUSTER hopper_shift(const __grid_constant__ TensorMap w, const __grid_constant__ TensorMap y_map, const Input* x,
+                        void* y, const Move* moves, const __grid_constant__ Product product,
+                        const __grid_constant__ Planes planes, u32 items) {
+  // Set up, while the kernel before this one may still run.
   const Shared shared;
   const int group = warp_index() / kGroupWarps;
-  if (threadIdx.x < STAGES) {
-    shared.full[threadIdx.x].init(kWarpgroup + kWeightSquares);
-    shared.empty[threadIdx.x].init(kGroups * kGroupWarps * CLUSTER);
-    publish_barriers();
-  }
-  if (threadIdx.x == kGroups * kWarpgroup) prefetch_map(w), prefetch_map(y_map);
-  if constexpr (CLUSTER > 1) sync_cluster();
-  else __syncthreads();
-  await_earlier_kernels();
+  if (threadIdx.x == kGroups * kWarpgroup) prefetch_tensormap(w), prefetch_tensormap(y_map);
+  shared.pipeline.init(kWarpgroup + kWeightSquares, kGroups * kGroupWarps);
+  griddepcontrol_wait();
 
-  if (group == kGroups) {
-    give_up_registers<88>();
+  if (group == kGroups) {  // Producers: cp.async for the pixels, TMA for the weights.
+    setmaxnreg_dec<kProducerRegisters>();
     produce(shared, x, w, moves, product, planes, items);
-  } else {
-    claim_registers<208>();
+  } else {  // Consumers: wgmma, then the stores.
+    setmaxnreg_inc<kConsumerRegisters>();
     consume(shared, y_map, y, product, items, group);
   }
-  if constexpr (CLUSTER > 1) sync_cluster();  // A block's barriers must outlive its neighbour's last arrival.
+  Pipeline::end();
 }

@@ -1,14 +1,16 @@
 // Transposing a channels-first input on its way into shared memory.
 // The host defines LOADS, the words that a thread has in flight, or 0 if the input is channels-last.
 #pragma once
-#include "hopper/instructions/sync.cuh"
-#include "hopper/instructions/wgmma.cuh"
+#include "hopper/instructions/mbarrier.cuh"
+#include "hopper/step.cuh"
 
 namespace rc {
 
 constexpr bool kTransposes = LOADS > 0;
 constexpr int kWordPixels = 4 / sizeof(Input), kChunkChannels = kChunk / sizeof(Input), kChunks = ROW / kChunk;
 constexpr int kBatchColumns = greater(LOADS / kStepChannels, 1);
+
+static_assert(!kTransposes || sizeof(Input) > 1, "a word holds one or two pixels");
 
 // A kernel that transposes has two warpgroups for it, which need more registers than a thread that starts copies.
 template <int Groups> struct Roles {
@@ -18,12 +20,14 @@ template <int Groups> struct Roles {
   static constexpr int kMultiplying =
       (kAtLaunch * (Groups + kLoadingGroups) - kLoading * kLoadingGroups) / Groups / 8 * 8;
 
-  RC_DEVICE static void become_loader() {
-    if constexpr (kLoading < kAtLaunch) give_up_registers<kLoading>();
+  static_assert(kMultiplying <= 256 && kLoading % 8 == 0, "the counts that setmaxnreg takes");
+
+  RC_DEVICE static void become_producer() {
+    if constexpr (kLoading < kAtLaunch) setmaxnreg_dec<kLoading>();
   }
 
-  RC_DEVICE static void become_multiplier() {
-    if constexpr (kLoading < kAtLaunch) claim_registers<kMultiplying>();
+  RC_DEVICE static void become_consumer() {
+    if constexpr (kLoading < kAtLaunch) setmaxnreg_inc<kMultiplying>();
   }
 };
 
@@ -86,21 +90,21 @@ class WordColumn {
 
 // Fills the stages of a ring. `warps` warps take batches of columns by turns, across stages, and each has its loads
 // under way before it waits for room. The host sees to it that the ring holds a batch for each warp, so none can be a
-// lap ahead.
+// parity ahead.
 class BatchLoader {
  public:
   RC_DEVICE BatchLoader(int warp, int warps, int batches) : batch_(warp), warps_(warps), batches_(batches) {}
 
   // A Column has load(index, context) and store(context).
   template <class Column, class Context>
-  RC_DEVICE void fill(const Context& context, Barrier empty, u32 lap, Barrier full) {
+  RC_DEVICE void fill(const Context& context, Mbarrier empty, u32 parity, Mbarrier full) {
     RC_ROLLED for (; batch_ < batches_; batch_ += warps_) {
       Column columns[kBatchColumns];
       RC_UNROLL for (int i = 0; i < kBatchColumns; ++i) columns[i].load(
           (batch_ * kBatchColumns + i) * kWarp + lane_index(), context);
-      empty.wait(lap ^ 1);
+      empty.wait(parity ^ 1);
       RC_UNROLL for (int i = 0; i < kBatchColumns; ++i) columns[i].store(context);
-      if constexpr (Column::kFeedsTensorCores) publish_to_tensor_cores();
+      if constexpr (Column::kFeedsTensorCores) fence_proxy_async();
       __syncwarp();
       full.arrive_once_a_warp();
     }

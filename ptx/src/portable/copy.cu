@@ -10,6 +10,8 @@ constexpr int kThreads = 256, kTileBits = 11, kTile = 1 << kTileBits, kTurns = k
 constexpr int kBanks = 32;
 constexpr u32 kF64 = kI32 + 1, kI64 = kI32 + 2;  // sources only, and only for an fp32 target
 
+static_assert(kTile % kThreads == 0, "every thread moves the same number of elements");
+
 // The part of the arrays that a block covers.
 struct Patch {
   i64 source, target;
@@ -69,6 +71,8 @@ RC_DEVICE u32 converted(u32 bits, u32 from, u32 to) {
 RC_KERNEL(kThreads, 4) RC_NAME(const void* source, void* target, CopyShape shape, u32 first_block) {
   RC_SHARED u32 tile[kTile + kTile / kBanks];
   const Patch patch = patch_of(shape, first_block + block_x());
+
+  // Read in the source's order.
   if (shape.source_type == kF64) read_patch<double>(tile, source, shape, patch);
   else if (shape.source_type == kI64) read_patch<i64>(tile, source, shape, patch);
   else if (size_of(shape.source_type) == 4) read_patch<u32>(tile, source, shape, patch);
@@ -76,6 +80,7 @@ RC_KERNEL(kThreads, 4) RC_NAME(const void* source, void* target, CopyShape shape
   else read_patch<u8>(tile, source, shape, patch);
   sync_block();
 
+  // Convert, and write in the target's order.
   const u32 size = size_of(shape.target_type);
   RC_ROLLED for (u32 i = thread_index(); i < kTile; i += kThreads) {
     const u32 near = i & ((1 << shape.near_bits) - 1), far = i >> shape.near_bits;

@@ -16,6 +16,11 @@ using Element = RC_TYPE;
 constexpr int kRows = RC_ROWS, kColumns = RC_COLUMNS, kDepth = kTileDepth<Element>;
 constexpr int kStageBytes = (kRows + kColumns) * kRowBytes;
 
+static_assert(kRows % kFragment == 0 && kColumns % kFragment == 0, "a tile is whole fragments");
+static_assert(2 * kDepth <= kThreads, "each operand's columns are worked out by threads of their own");
+static_assert(kStages >= 2, "one stage is loaded while another is multiplied");
+static_assert(!RC_TF32 || same<Element, f32>, "tf32 is a way to multiply fp32 values");
+
 // Blocks that share their input are neighbours, so that it is read from the cache.
 RC_DEVICE Place place_of_block(const Product& product) {
   u32 block = block_x();
@@ -98,12 +103,13 @@ template <class Input> class TileProduct {
     prepare(0);
     u32 stage = 0;
     RC_ROLLED for (u32 turn = 0; turn < (kCopiesAsync ? tiles + kStages - 1 : tiles); ++turn) {
+      // Wait for the oldest stage, and for every warp to have left the one before it.
       await_copies<kStages - 2>();
       sync_block();
       u8* const x_to = shared + stage * kStageBytes;
       u8* const w_to = x_to + kRows * kRowBytes;
       stage = stage + 1 == kStages ? 0 : stage + 1;
-      if constexpr (kCopiesAsync) {
+      if constexpr (kCopiesAsync) {  // cp.async fills the free stage during the multiplication
         if (turn < tiles) {
           w_loader.template load<W>(weights, turn, w_columns.of(turn), w_to);
           x_loader.template load<X>(input, turn, x_columns.of(turn), x_to);
@@ -130,6 +136,7 @@ template <class Input> class TileProduct {
 template <class Input, class Shape, class... Usual>
 RC_DEVICE void multiply_tile(Input& input, const Access& access, const Parameters<Element, Shape>& parameters,
                              const Place& place, Usual... usual) {
+  // Aim the loaders, sum over the depth, then run the epilogue.
   TileProduct<Input> tile(input, access, parameters.w, parameters.shape.filter, parameters.shape.product, place);
   tile.sum(usual...);
   tile.write(read_again(parameters), place);

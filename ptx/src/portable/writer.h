@@ -18,6 +18,9 @@ template <class T, int Rows, int Columns> class TileWriter {
   static constexpr int kBand = lesser(Rows, kMostBandRows), kWide = 4;
   static constexpr int kSkew = 4;  // spreads a fragment's rows over the banks, and keeps 16-byte alignment
 
+  static_assert(Rows % kBand == 0, "a tile is whole bands");
+  static_assert(!(kBand & (kBand - 1)) && !(Columns & (Columns - 1)), "a thread finds its place in a line by a mask");
+
   const Product& product;
   const Output& output;
   const Epilogue& epilogue;
@@ -41,8 +44,9 @@ template <class T, int Rows, int Columns> class TileWriter {
       } else if (epilogue.out_type != kUsualType || epilogue.activation > kRelu) {
         drain<kWide>(epilogue, output.along_rows, place.row + first, place);
       } else {  // the usual case has loops of its own, from which the compiler drops the other choices
-        const Epilogue usual = {epilogue.bias, epilogue.scale,     epilogue.activation ? kRelu : kIdentity,
-                                kUsualType,    epilogue.ties_away, epilogue.plain};
+        Epilogue usual = epilogue;
+        usual.activation = epilogue.activation ? kRelu : kIdentity;
+        usual.out_type = kUsualType;
         if (output.along_rows) drain<kWide>(usual, true, place.row + first, place);
         else drain<kWide>(usual, false, place.row + first, place);
       }

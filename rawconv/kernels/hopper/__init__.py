@@ -1,4 +1,4 @@
-"""Kernels for Hopper (sm_90a): wgmma, fed by the tensor memory accelerator."""
+"""Kernels for Hopper (sm_90a): wgmma, fed by the tensor memory accelerator (TMA)."""
 
 from typing import Any
 

@@ -12,13 +12,14 @@ from rawconv.numerics.types import TYPES
 from rawconv.problems.conv import ConvProblem
 
 TARGET = "sm_90a"
-CHUNK = 16  # bytes: the copy engine's alignment, and the widest store
+CHUNK = 16  # bytes: TMA's alignment, and the widest store
 SLICE = 32  # bytes of channels that one wgmma sums over
 ROWS = (128, 64, 32)  # the bytes of channels that a step may take
-MOST_BOX = 256  # the copy engine's limit for each side of a box
+MOST_BOX = 256  # TMA's limit for each side of a box
 BLOCK_PIXELS = 64
 WARPGROUP = 128
 SWIZZLE_PERIOD = 1024
+SHARED_LIMIT = 227 * 1024
 TILE_WIDTHS = (8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256)
 
 PIXEL_LIMIT = 2**30  # flat pixel indices, with a tile's overhang, stay in an int
@@ -27,7 +28,10 @@ AnyTiling = TypeVar("AnyTiling")
 
 
 def staging_bytes(tile_k: int) -> int:
-    """The shared memory that each warpgroup's stores pass through, with the tile's scales and biases."""
+    """The shared memory that each warpgroup's stores pass through, with the tile's scales and biases.
+
+    Each kernel asserts, as it is compiled, that the host's total is enough for its own layout.
+    """
     return 9216 + round_up(8 * tile_k, SWIZZLE_PERIOD)
 
 

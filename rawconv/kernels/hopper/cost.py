@@ -7,9 +7,9 @@ tools/fit_cost_model.py fits them again.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
-from rawconv.kernels.family import Candidate, Source
+from rawconv.kernels.family import Candidate, Config, Source
 from rawconv.kernels.hopper.common import BLOCK_PIXELS, CHUNK, SLICE, Format
 from rawconv.kernels.hopper.operands import Operands
 from rawconv.problems.conv import ConvProblem
@@ -115,15 +115,6 @@ class Work(NamedTuple):
         return self.input_rows * self.row
 
 
-class Tiling(Protocol):
-    @property
-    def store_bytes(self) -> int: ...
-
-    def source(self, numbers: Format) -> Source: ...
-
-    def _asdict(self) -> dict[str, Any]: ...
-
-
 @dataclass(frozen=True, kw_only=True)
 class Estimated(Candidate):
     """A candidate with what its estimate came from, so that tools/fit_cost_model.py can try other rates."""
@@ -131,11 +122,9 @@ class Estimated(Candidate):
     basis: tuple[Operands, Format, Work] = field(repr=False)
 
 
-def candidate(tiling: Tiling, operands: Operands, work: Work) -> Candidate:
-    numbers = Format.of(operands.problem, tiling.store_bytes)
-    needed = (*operands.sources, tiling.source(numbers))
+def candidate(config: Config, source: Source, operands: Operands, numbers: Format, work: Work) -> Candidate:
     basis = (operands, numbers, work)
-    return Estimated(tiling._asdict(), estimate_us(*basis), needed, CHUNK, basis=basis)
+    return Estimated(config, estimate_us(*basis), (*operands.sources, source), CHUNK, basis=basis)
 
 
 def best_first(candidates: Iterable[Candidate]) -> list[Candidate]:

@@ -3,21 +3,18 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from rawconv.drivers.backend import DeviceInfo
-from rawconv.errors import ProblemError
-from rawconv.kernels import sources
 from rawconv.kernels.arguments import ceil_div, divisor, round_up
-from rawconv.kernels.family import Buffers, Candidate, Config, Family, Program, Source, Step
+from rawconv.kernels.family import Source
 from rawconv.kernels.hopper import common, cost, shipped
-from rawconv.kernels.hopper.common import BLOCK_PIXELS, CHUNK, MOST_BOX, SWIZZLE_PERIOD, Format
-from rawconv.kernels.hopper.team import Team, can_run, planar_input, teams
+from rawconv.kernels.hopper.common import BLOCK_PIXELS, MOST_BOX, SWIZZLE_PERIOD, Format
+from rawconv.kernels.hopper.team import Team, Tiling
+from rawconv.kernels.hopper.team_family import TeamFamily
 from rawconv.problems.conv import ConvProblem
-from rawconv.runtime.device import Device
-from rawconv.runtime.tensor_maps import tensor_map
 
 _HEADER_BYTES = 1024
 _MOST_STAGES = 8
@@ -26,27 +23,6 @@ _SQUARE = 8  # the side of a block of pixels
 _BLOCKS = (1, 2, 3, 4, 8)
 _STRIPS_OFFERED = 2
 _MOST_SUMS = 144  # a thread
-_PARAMETERS = "CUtensorMap x, CUtensorMap w, HaloShape shape, Output output"
-
-
-class Tiling(NamedTuple):
-    """One configuration."""
-
-    tile_k: int
-    blocks: int
-    row: int
-    groups: int
-    loads: int
-    store_bytes: int = CHUNK
-    columns: int = 0  # of a strip, whose blocks run on from row to row through the halo; 0 for squares side by side
-    shared_kib: int = 0
-
-    @property
-    def team(self) -> Team:
-        return Team(self.groups, self.loads)
-
-    def source(self, numbers: Format) -> Source:
-        return self.team.source("halo", numbers, self.tile_k, self.blocks, self.row)
 
 
 @dataclass(frozen=True)
@@ -80,14 +56,9 @@ class Schedule:
     run_words: int
     batches: int
 
-
-def _as_rows(problem: ConvProblem) -> ConvProblem:
-    """In three dimensions. A pointwise problem's image is one long row, and so is a channels-last batch."""
-    if common.is_pointwise(problem):
-        images = 1 if problem.layout == "nhwc" else problem.n
-        single = dict.fromkeys(("filter", "stride", "dilation"), (1,)) | dict.fromkeys(("pad_left", "pad_right"), (0,))
-        problem = dataclasses.replace(problem, n=images, size=(common.output_pixels(problem) // images,), **single)  # type: ignore[arg-type]
-    return problem.as_3d()
+    @property
+    def grid(self) -> int:
+        return self.workers * self.channel_tiles
 
 
 def _tile(deep: ConvProblem, blocks: int, columns: int, store_pixels: int) -> Tile | None:
@@ -160,11 +131,7 @@ def _schedule(deep: ConvProblem, tiling: Tiling, info: DeviceInfo) -> Schedule |
     stage_bytes = round_up(tile.runs * tile.pitch * tiling.row, SWIZZLE_PERIOD)
     weight_bytes = channel_blocks * math.prod(deep.filter) * tiling.tile_k * tiling.row
     # The weights follow the last patch, and reads past its end must stay inside the block's memory.
-    fixed = (
-        _HEADER_BYTES
-        + tiling.groups * common.staging_bytes(tiling.tile_k)
-        + max(weight_bytes, tile.reached * tiling.row - stage_bytes)
-    )
+    fixed = tiling.fixed_bytes(_HEADER_BYTES) + max(weight_bytes, tile.reached * tiling.row - stage_bytes)
     stages = min(_MOST_STAGES, (1024 * tiling.shared_kib - fixed) // (tiling.groups * stage_bytes))
     run_words = _run_words(deep, tile)
     batches = tiling.team.batches(deep, tiling.row, tile.runs * run_words)
@@ -183,133 +150,102 @@ def _has_registers(team: Team, tile_k: int, blocks: int) -> bool:
     return sums <= _MOST_SUMS and team.has_registers(tile_k, sums)
 
 
-def _tilings(deep: ConvProblem, team: Team, info: DeviceInfo) -> Iterator[tuple[Tiling, Schedule]]:
-    for blocks, store_bytes in itertools.product(_BLOCKS, common.store_widths(deep, deep.out_size[2])):
-        widths = _strip_widths(deep, blocks, _store_pixels(deep, store_bytes))
-        if deep.layout == "nhwc" and deep.out_size[1] > 1:
-            widths.append(0)
-        for tile_k, row, columns in itertools.product(common.tile_widths(deep.k, deep), team.rows(deep), widths):
-            if not _has_registers(team, tile_k, blocks):
-                continue
-            for shared_kib in team.shared_kibs(info):
-                tiling = Tiling(tile_k, blocks, row, *team, store_bytes, columns, shared_kib)
-                if schedule := _schedule(deep, tiling, info):
-                    yield tiling, schedule
-                    if schedule.stages > 1:
-                        break
+class HaloFamily(TeamFamily[Schedule]):
+    """A tiling's `columns` are those of a strip, whose blocks run on from row to row through the halo."""
 
-
-def _work(deep: ConvProblem, tiling: Tiling, schedule: Schedule) -> cost.Work:
-    tile, stages = schedule.tile, schedule.channel_blocks * deep.filter[0]
-    return cost.Work(
-        kernel="halo",
-        tiles=schedule.tiles * schedule.channel_tiles,
-        blocks=schedule.workers * schedule.channel_tiles,
-        tile_pixels=tiling.blocks * BLOCK_PIXELS,
-        tile_k=tiling.tile_k,
-        row=tiling.row,
-        steps=schedule.channel_blocks * math.prod(deep.filter),
-        input_rows=stages * tile.runs * tile.run_length,
-        resident=True,
-        independent=tiling.groups,
-        groups=tiling.groups,
-        stages=schedule.stages,
-        stages_a_tile=stages,
-        loads=tiling.loads,
-        batches=stages * schedule.batches,
-        shared_bytes=schedule.shared_bytes,
-        load_run=tile.run_length,
-        store_run=tile.columns,
-    )
-
-
-def _shape(deep: ConvProblem, schedule: Schedule) -> dict[str, Any]:
-    """The `HaloShape` struct, but for its input."""
-    tile = schedule.tile
-    return {
-        "axis": common.axes(deep),
-        "tiles": schedule.tiles,
-        "channel_tiles": divisor(schedule.channel_tiles),
-        "workers": schedule.workers,
-        "rows": tile.rows,
-        "columns": tile.columns,
-        "tiles_across": divisor(tile.across),
-        "tiles_down": divisor(tile.down),
-        "channel_blocks": schedule.channel_blocks,
-        "pitch": divisor(tile.pitch),
-        "block_step": tile.block_step,
-        "group_step": tile.group_step,
-        "runs": tile.runs,
-        "run_length": tile.run_length,
-        "stages": schedule.stages,
-        "stage_bytes": schedule.stage_bytes,
-    }
-
-
-class HaloFamily(Family[ConvProblem]):
     name = "hopper_halo"
-    algorithm = "implicit_gemm"
-    problem_type = ConvProblem
+    shape_struct = "HaloShape"
+    shipped_tilings = shipped.HALO
 
     def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
         if reason := common.refusal(problem, info):
             return reason
         if problem.groups > 1 or problem.math == "fp32" or any(stride > 1 for stride in problem.stride[-2:]):
             return "it takes no groups, no fp32 and no stride in H or W"
-        if not any(
-            next(_tilings(_as_rows(team.operands(problem).problem), team, info), None) for team in teams(problem)
-        ):
+        if not self.has_tiling(problem, info):
             return "the weights and a tile's input do not fit in shared memory"
         return None
 
-    def candidates(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Candidate]:
-        found = []
-        for team in teams(problem):
-            operands = team.operands(problem)
-            deep = _as_rows(operands.problem)
-            for tiling, schedule in _tilings(deep, team, info):
-                found.append(cost.candidate(tiling, operands, _work(deep, tiling, schedule)))
-        return cost.best_first(found)
+    def deepened(self, problem: ConvProblem) -> ConvProblem:
+        """In three dimensions. A pointwise problem's image is one long row, and so is a channels-last batch."""
+        if common.is_pointwise(problem):
+            images = 1 if problem.layout == "nhwc" else problem.n
+            single = dict.fromkeys(("filter", "stride", "dilation"), (1,)) | dict.fromkeys(
+                ("pad_left", "pad_right"), (0,)
+            )
+            problem = dataclasses.replace(problem, n=images, size=(common.output_pixels(problem) // images,), **single)  # type: ignore[arg-type]
+        return problem.as_3d()
 
-    def configured(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Candidate | None:
-        tiling = common.tiling_of(Tiling, config, problem)
-        if tiling is None or not can_run(problem, tiling.team, tiling.row, tiling.shared_kib, info):
-            return None
+    def tilings(self, deep: ConvProblem, team: Team, info: DeviceInfo) -> Iterator[tuple[Tiling, Schedule]]:
+        for blocks, store_bytes in itertools.product(_BLOCKS, common.store_widths(deep, deep.out_size[2])):
+            widths = _strip_widths(deep, blocks, _store_pixels(deep, store_bytes))
+            if deep.layout == "nhwc" and deep.out_size[1] > 1:
+                widths.append(0)
+            for tile_k, row, columns in itertools.product(common.tile_widths(deep.k, deep), team.rows(deep), widths):
+                if not _has_registers(team, tile_k, blocks):
+                    continue
+                for shared_kib in team.shared_kibs(info):
+                    tiling = Tiling(tile_k, blocks, row, *team, store_bytes, columns, shared_kib)
+                    if schedule := _schedule(deep, tiling, info):
+                        yield tiling, schedule
+                        if schedule.stages > 1:
+                            break
+
+    def schedule(self, deep: ConvProblem, tiling: Tiling, info: DeviceInfo) -> Schedule | None:
         if tiling.blocks not in _BLOCKS or not _has_registers(tiling.team, tiling.tile_k, tiling.blocks):
             return None
-        operands = tiling.team.operands(problem)
-        deep = _as_rows(operands.problem)
         fewest_columns = 0 if deep.layout == "nhwc" else 1
         if not fewest_columns <= tiling.columns <= tiling.blocks * BLOCK_PIXELS:
             return None
         stores = tiling.store_bytes in common.store_widths(deep, deep.out_size[2])
-        schedule = _schedule(deep, tiling, info) if stores else None
-        return cost.candidate(tiling, operands, _work(deep, tiling, schedule)) if schedule else None
+        return _schedule(deep, tiling, info) if stores else None
 
-    def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
-        tiling = Tiling(**{name: int(value) for name, value in config.items()})
-        operands = tiling.team.operands(problem)
-        deep = _as_rows(operands.problem)
-        schedule = _schedule(deep, tiling, device.info)
-        if schedule is None:
-            raise ProblemError(f"{self.name} cannot run {problem.label} with {dict(config)}: the patch does not fit")
-        source = tiling.source(Format.of(problem, tiling.store_bytes))
-        kernel = sources.load(device, source, common.prototype(_PARAMETERS))
-        grid = schedule.workers * schedule.channel_tiles
-        launcher = kernel.launcher(grid, tiling.team.threads, schedule.shared_bytes, overlap=True)
-        repacker, shape = operands.launcher(device), _shape(deep, schedule)
-        box = (1, 1, schedule.tile.runs, schedule.tile.pitch, tiling.row // problem.itemsize)
+    def source(self, tiling: Tiling, numbers: Format) -> Source:
+        return tiling.source("halo", numbers, FIXED_BYTES=tiling.fixed_bytes(_HEADER_BYTES), MOST_STAGES=_MOST_STAGES)
 
-        def bind(buffers: Buffers) -> Sequence[Step]:
-            x = w = operands.weight_map(device, buffers, tiling.tile_k, tiling.row)
-            if not tiling.loads:  # else the kernel leaves its first map unused
-                images = operands.input_array(device, buffers, deep.n, *deep.size)
-                x = tensor_map(images, box, swizzle=tiling.row, tf32=problem.math == "tf32")
-            planar = planar_input(deep, buffers.x, schedule.run_words, schedule.batches)
-            main = Step(launcher, (x, w, shape | {"planar": planar}, common.output(deep, buffers)))
-            return [*operands.steps(repacker, buffers), main]
+    def input_view(self, deep: ConvProblem, schedule: Schedule) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return (deep.n, *deep.size), (1, 1, schedule.tile.runs, schedule.tile.pitch)
 
-        return Program(source.name, bind, operands.workspace_size)
+    def work(self, deep: ConvProblem, tiling: Tiling, schedule: Schedule) -> cost.Work:
+        tile, stages = schedule.tile, schedule.channel_blocks * deep.filter[0]
+        return cost.Work(
+            kernel="halo",
+            tiles=schedule.tiles * schedule.channel_tiles,
+            blocks=schedule.grid,
+            tile_pixels=tiling.blocks * BLOCK_PIXELS,
+            tile_k=tiling.tile_k,
+            row=tiling.row,
+            steps=schedule.channel_blocks * math.prod(deep.filter),
+            input_rows=stages * tile.runs * tile.run_length,
+            resident=True,
+            independent=tiling.groups,
+            groups=tiling.groups,
+            stages=schedule.stages,
+            stages_a_tile=stages,
+            loads=tiling.loads,
+            batches=stages * schedule.batches,
+            shared_bytes=schedule.shared_bytes,
+            load_run=tile.run_length,
+            store_run=tile.columns,
+        )
 
-    def prebuilt(self) -> Sequence[Source]:
-        return [Tiling(*tile).source(numbers) for numbers, tile in shipped.rows(shipped.HALO)]
+    def shape(self, deep: ConvProblem, tiling: Tiling, schedule: Schedule) -> dict[str, Any]:
+        tile = schedule.tile
+        return {
+            "axis": common.axes(deep),
+            "tiles": schedule.tiles,
+            "channel_tiles": divisor(schedule.channel_tiles),
+            "workers": schedule.workers,
+            "rows": tile.rows,
+            "columns": tile.columns,
+            "tiles_across": divisor(tile.across),
+            "tiles_down": divisor(tile.down),
+            "channel_blocks": schedule.channel_blocks,
+            "pitch": divisor(tile.pitch),
+            "block_step": tile.block_step,
+            "group_step": tile.group_step,
+            "runs": tile.runs,
+            "run_length": tile.run_length,
+            "stages": schedule.stages,
+            "stage_bytes": schedule.stage_bytes,
+        }

@@ -1,96 +1,30 @@
-"""The family of ptx/src/hopper/im2col.cu: the copy engine gathers each filter tap's pixels."""
+"""The family of ptx/src/hopper/im2col.cu: TMA gathers each filter tap's pixels."""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels import sources
-from rawconv.kernels.arguments import ceil_div, divisor, pointer, round_up
+from rawconv.kernels.arguments import divisor, pointer, round_up
 from rawconv.kernels.family import Buffers, Candidate, Config, Family, Program, Source, Step
 from rawconv.kernels.hopper import common, cost, shipped
-from rawconv.kernels.hopper.common import BLOCK_PIXELS, CHUNK, SWIZZLE_PERIOD, WARPGROUP, Format
+from rawconv.kernels.hopper.common import BLOCK_PIXELS, CHUNK, WARPGROUP, Format
+from rawconv.kernels.hopper.im2col_schedule import GROUPS, Schedule, Tiling
 from rawconv.kernels.hopper.operands import Operands, repack_source
 from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.device import Device
 from rawconv.runtime.tensor_maps import TensorMap, im2col_map, tensor_map
 
-_GROUPS = 2
-_SHARED_LIMIT = 227 * 1024
-_BARRIER_BYTES = 512
-_MOST_STAGES = 16
 _MOST_STRIDE = 8
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}
 _MOST_SUMS = {1: 160, 2: 192, 4: 160}  # a thread, by the size of an output: the stores need registers too
 _BLOCKS = (1, 2, 3, 4)
 _SPLITS = (2, 3, 4, 6, 8, 12, 16)
 _PARAMETERS = "CUtensorMap x, CUtensorMap w, Im2colShape shape, Output output"
-
-
-class Tiling(NamedTuple):
-    """One configuration."""
-
-    tile_k: int
-    blocks: int
-    row: int
-    pingpong: int
-    cluster: int = 1
-    splits: int = 1
-    pixel_major: int = 0  # it reads a channels-first input as it lies
-    store_bytes: int = CHUNK
-    folded: int = 0
-
-    @property
-    def pixels(self) -> int:
-        return self.blocks * BLOCK_PIXELS * (1 if self.pingpong else _GROUPS)
-
-    def stage_bytes(self, numbers: Format) -> int:
-        return round_up((self.pixels + self.tile_k * numbers.weight_parts) * self.row, SWIZZLE_PERIOD)
-
-    def stages(self, numbers: Format) -> int:
-        return min(
-            _MOST_STAGES,
-            (_SHARED_LIMIT - _GROUPS * common.staging_bytes(self.tile_k) - _BARRIER_BYTES) // self.stage_bytes(numbers),
-        )
-
-    def shared_bytes(self, numbers: Format) -> int:
-        return (
-            self.stages(numbers) * self.stage_bytes(numbers)
-            + _GROUPS * common.staging_bytes(self.tile_k)
-            + _BARRIER_BYTES
-        )
-
-    def source(self, numbers: Format) -> Source:
-        marks = "_pingpong" * self.pingpong + "_pairs" * (self.cluster > 1) + "_split" * (self.splits > 1)
-        marks += "_pixel_major" * self.pixel_major
-        return numbers.source(
-            "im2col",
-            f"{self.pixels}x{self.tile_k}x{self.row}{marks}",
-            TILE_K=self.tile_k,
-            BLOCKS=self.blocks,
-            ROW=self.row,
-            STAGES=self.stages(numbers),
-            PINGPONG=self.pingpong,
-            CLUSTER=self.cluster,
-            SPLIT_SUMS=int(self.splits > 1),
-            PIXEL_MAJOR=self.pixel_major,
-        )
-
-
-class Schedule:
-    """How a tiling divides a problem."""
-
-    def __init__(self, problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> None:
-        self.channel_blocks = ceil_div(problem.c // problem.groups * problem.itemsize, tiling.row)
-        self.steps = self.channel_blocks * math.prod(problem.filter)
-        self.channel_tiles = ceil_div(problem.k, tiling.tile_k)
-        self.plane = round_up(math.prod(problem.out_size), BLOCK_PIXELS if tiling.pixel_major else 1)
-        self.tiles = ceil_div(problem.n * self.plane, tiling.pixels * tiling.cluster) * self.channel_tiles
-        self.items = self.tiles * tiling.splits
-        self.clusters = min(self.items, info.multiprocessors // tiling.cluster)
 
 
 def _corners(problem: ConvProblem) -> tuple[list[int], list[int], list[int]]:
@@ -107,7 +41,7 @@ def _can_read_planes(problem: ConvProblem) -> bool:
     return problem.layout == "nchw" and aligned and countable and common.is_pointwise(problem)
 
 
-def _fits_copy_engine(problem: ConvProblem) -> bool:
+def _fits_tma(problem: ConvProblem) -> bool:
     lower, upper, reach = _corners(problem)
     limit = 2 ** (_CORNER_BITS[problem.dims] - 1)
     corners_fit = all(-limit <= corner < limit for corner in lower + upper)
@@ -121,7 +55,7 @@ def _ways_in(problem: ConvProblem) -> dict[tuple[int, int], Operands]:
         (1, 0): Operands.planar(problem) if _can_read_planes(problem) else None,
         (0, 1): Operands.folded(problem),
     }
-    return {way: operands for way, operands in ways.items() if operands and _fits_copy_engine(operands.problem)}
+    return {way: operands for way, operands in ways.items() if operands and _fits_tma(operands.problem)}
 
 
 def _fits(problem: ConvProblem, tiling: Tiling) -> bool:
@@ -195,7 +129,7 @@ def _work(problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> cost.Work:
         row=tiling.row,
         steps=steps,
         input_rows=steps * tiling.pixels,
-        independent=_GROUPS if tiling.pingpong else 1,
+        independent=GROUPS if tiling.pingpong else 1,
         stages=tiling.stages(Format.of(problem, tiling.store_bytes)),
         stages_a_tile=steps,
         splits=tiling.splits,
@@ -203,6 +137,11 @@ def _work(problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> cost.Work:
         pixel_major=bool(tiling.pixel_major),
         rereads_far_apart=math.prod(problem.filter) > 1 and _outgrows_l2(problem, tiling, info),
     )
+
+
+def _candidate(operands: Operands, tiling: Tiling, info: DeviceInfo) -> Candidate:
+    numbers, work = Format.of(operands.problem, tiling.store_bytes), _work(operands.problem, tiling, info)
+    return cost.candidate(tiling._asdict(), tiling.source(numbers), operands, numbers, work)
 
 
 def _outgrows_l2(problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> bool:
@@ -260,13 +199,14 @@ class Im2colFamily(Family[ConvProblem]):
     name = "hopper_im2col"
     algorithm = "implicit_gemm"
     problem_type = ConvProblem
+    takes_residual = True
 
     def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
         if reason := common.refusal(problem, info):
             return reason
         ways = _ways_in(problem)
         if not ways:
-            return "the stride, the padding or the filter's reach is past the copy engine's limits"
+            return "the stride, the padding or the filter's reach is past TMA's limits"
         if not any(next(_tilings(operands.problem, *way, info), None) for way, operands in ways.items()):
             return "its tiles do not divide the groups' channels"
         return None
@@ -275,7 +215,7 @@ class Im2colFamily(Family[ConvProblem]):
         found = []
         for way, operands in _ways_in(problem).items():
             for tiling in _tilings(operands.problem, *way, info):
-                found.append(cost.candidate(tiling, operands, _work(operands.problem, tiling, info)))
+                found.append(_candidate(operands, tiling, info))
         return cost.best_first(found)
 
     def configured(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Candidate | None:
@@ -283,7 +223,7 @@ class Im2colFamily(Family[ConvProblem]):
         operands = _ways_in(problem).get((tiling.pixel_major, tiling.folded)) if tiling else None
         if tiling is None or operands is None or not _runs(operands.problem, tiling, info):
             return None
-        return cost.candidate(tiling, operands, _work(operands.problem, tiling, info))
+        return _candidate(operands, tiling, info)
 
     def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
         tiling = Tiling(**{name: int(value) for name, value in config.items()})
@@ -293,12 +233,12 @@ class Im2colFamily(Family[ConvProblem]):
         source = tiling.source(numbers)
         kernel = sources.load(device, source, common.prototype(_PARAMETERS))
         launcher = kernel.launcher(
-            schedule.clusters * tiling.cluster, (_GROUPS + 1) * WARPGROUP, tiling.shared_bytes(numbers), overlap=True
+            schedule.clusters * tiling.cluster, (GROUPS + 1) * WARPGROUP, tiling.shared_bytes(numbers), overlap=True
         )
         repacker = operands.launcher(device)
         shape = _shape(remaining, tiling, schedule, device.info)
         partial_bytes = 4 * schedule.items * tiling.pixels * tiling.tile_k if tiling.splits > 1 else 0
-        arrival_bytes = 4 * schedule.tiles * _GROUPS if tiling.splits > 1 else 0
+        arrival_bytes = 4 * schedule.tiles * GROUPS if tiling.splits > 1 else 0
 
         def bind(buffers: Buffers) -> Sequence[Step]:
             x = _input_map(operands, tiling, device, buffers)
@@ -311,5 +251,5 @@ class Im2colFamily(Family[ConvProblem]):
         return Program(source.name, bind, operands.workspace_size + partial_bytes, arrival_bytes)
 
     def prebuilt(self) -> Sequence[Source]:
-        tiles = [Tiling(*tile).source(numbers) for numbers, tile in shipped.rows(shipped.IM2COL)]
+        tiles = [tiling.source(numbers) for numbers, tiling in shipped.rows(shipped.IM2COL)]
         return [*map(repack_source, (1, 2, 4)), *tiles]

@@ -1,4 +1,4 @@
-"""Getting the input and the weights into the form that the copy engine reads, repacking them where they are not."""
+"""Getting the input and the weights into the form that TMA reads, repacking them where they are not."""
 
 import dataclasses
 import math
@@ -131,7 +131,7 @@ class Operands:
 
     @classmethod
     def channels_last(cls, problem: ConvProblem) -> "Operands":
-        """For a kernel that reads its input through the copy engine."""
+        """For a kernel that reads its input through TMA."""
         weights = _repack_weights(problem, even_first=False)
         if problem.layout == "nhwc" and problem.c * problem.itemsize % CHUNK == 0:
             return cls(problem, None, weights)

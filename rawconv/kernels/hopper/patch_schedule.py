@@ -2,15 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels.arguments import ceil_div, round_up
 from rawconv.kernels.family import Source
-from rawconv.kernels.hopper import common
-from rawconv.kernels.hopper.common import BLOCK_PIXELS, CHUNK, SLICE, SWIZZLE_PERIOD, Format
+from rawconv.kernels.hopper.common import SLICE, SWIZZLE_PERIOD, Format
 from rawconv.kernels.hopper.patch_shapes import PatchShape
-from rawconv.kernels.hopper.team import Team
+from rawconv.kernels.hopper.team import Tiling
 from rawconv.problems.conv import ConvProblem
 
 _HEADER_BYTES = 3072
@@ -21,38 +19,20 @@ _STREAMED_WEIGHT_BYTES = 48 * 1024  # enough in flight to cover the latency of L
 _LOADING_WARPS = 7
 
 
-class Tiling(NamedTuple):
-    """One configuration."""
+def fits_in_registers(tiling: Tiling, split_products: bool) -> bool:
+    slices = tiling.row // SLICE
+    if split_products:
+        needed = (tiling.blocks + 1) * tiling.tile_k // 2 + 8 * slices
+    elif tiling.blocks * slices < 2:
+        return False
+    else:
+        needed = tiling.blocks * (tiling.tile_k // 2 + 4 * slices)
+    return tiling.team.has_registers(tiling.tile_k, needed + 3 * tiling.blocks)
 
-    tile_k: int
-    blocks: int
-    row: int
-    groups: int
-    loads: int
-    store_bytes: int = CHUNK
-    columns: int = 0  # 0 for a flat tile
-    shared_kib: int = 0
 
-    @property
-    def pixels(self) -> int:
-        return self.groups * self.blocks * BLOCK_PIXELS
-
-    @property
-    def team(self) -> Team:
-        return Team(self.groups, self.loads)
-
-    def fits_in_registers(self, split_products: bool) -> bool:
-        slices = self.row // SLICE
-        if split_products:
-            needed = (self.blocks + 1) * self.tile_k // 2 + 8 * slices
-        elif self.blocks * slices < 2:
-            return False
-        else:
-            needed = self.blocks * (self.tile_k // 2 + 4 * slices)
-        return self.team.has_registers(self.tile_k, needed + 3 * self.blocks)
-
-    def source(self, numbers: Format) -> Source:
-        return self.team.source("patch", numbers, self.tile_k, self.blocks, self.row)
+def source_for(tiling: Tiling, numbers: Format) -> Source:
+    limits = {"MOST_STAGES": _MOST_STAGES, "MOST_WEIGHT_SLOTS": _MOST_WEIGHT_SLOTS}
+    return tiling.source("patch", numbers, FIXED_BYTES=tiling.fixed_bytes(_HEADER_BYTES), **limits)
 
 
 @dataclass(frozen=True)
@@ -93,7 +73,7 @@ def schedule_for(deep: ConvProblem, tiling: Tiling, patch: PatchShape, info: Dev
     steps = channel_blocks * math.prod(deep.filter)
     stage_bytes = round_up(patch.stored_pixels * tiling.row, SWIZZLE_PERIOD)
     slot_bytes = tiling.tile_k * tiling.row * (2 if deep.math == "fp32" else 1)
-    fixed_bytes = _HEADER_BYTES + tiling.groups * common.staging_bytes(tiling.tile_k)
+    fixed_bytes = tiling.fixed_bytes(_HEADER_BYTES)
     room = 1024 * tiling.shared_kib - fixed_bytes
     words = batches = 1
     least_stages = 2

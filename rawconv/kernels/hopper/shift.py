@@ -29,7 +29,7 @@ _SIDE = 64  # of the squares that shared memory holds
 _SQUARE_BYTES = 8192
 _TILE_PIXELS = 128
 _STAGING_BYTES = 4 * _SQUARE_BYTES
-_BARRIER_BYTES = 128
+_MBARRIER_BYTES = 128
 _CHUNK_ELEMENTS = 8
 _MOST_EXTENT = 2**30
 _MOVE = np.dtype([("bytes", "<i8"), ("h", "<i4"), ("w", "<i4")])
@@ -52,7 +52,7 @@ class _Tiling(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * (_TILE_PIXELS + self.tile_k) // _SIDE * _SQUARE_BYTES + _STAGING_BYTES + _BARRIER_BYTES
+        return self.stages * (_TILE_PIXELS + self.tile_k) // _SIDE * _SQUARE_BYTES + _STAGING_BYTES + _MBARRIER_BYTES
 
     def items(self, problem: ShiftProblem) -> int:
         """A cluster's tiles count as one."""
@@ -61,11 +61,12 @@ class _Tiling(NamedTuple):
     def source(self, dtype: str, out_dtype: str) -> Source:
         types = dtype if out_dtype == dtype else f"{dtype}_to_{out_dtype}"
         defines: dict[str, int | str] = {
-            "INPUT": TYPES[dtype].c,
+            "MATH": dtype,
             "OUTPUT": TYPES[out_dtype].c,
             "TILE_K": self.tile_k,
             "STAGES": self.stages,
             "CLUSTER": self.cluster,
+            "SHARED_BYTES": self.shared_bytes,
         }
         return Source(
             f"hopper_shift_{types}_k{self.tile_k}_c{self.cluster}", "hopper/shift.cu", "sm_90a", tuple(defines.items())

@@ -1,89 +1,109 @@
-"""The tiles that are prebuilt: small sets that together come closest to the best of all tiles over many layers.
-
-A row starts with the fields of its family's `Tiling`, and ends with the bytes that a store holds.
-"""
+"""The tiles that are prebuilt: small sets that together come closest to the best of all tiles over many layers."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeVar
 
 from rawconv.kernels.hopper.common import Format
+from rawconv.kernels.hopper.im2col_schedule import Tiling as Im2col
+from rawconv.kernels.hopper.team import Tiling as Teamed
 
-Table = Mapping[tuple[str, str], Sequence[tuple[int, ...]]]
+Tiling = TypeVar("Tiling", Im2col, Teamed)
+Table = Mapping[tuple[str, str], Sequence[Tiling]]
 
 _MATHS = {"16-bit": ("fp16", "bf16"), "tf32": ("tf32",), "fp32": ("fp32",), "int8": ("int8",)}
 
-# tile_k, blocks, row, pingpong, cluster, splits, pixel_major
-IM2COL: Table = {
+IM2COL: Table[Im2col] = {
     ("16-bit", "nhwc"): [
-        (128, 2, 128, 1, 1, 1, 0, 16),
-        (128, 3, 128, 1, 1, 1, 0, 16),
-        (96, 3, 128, 1, 1, 1, 0, 16),
-        (64, 1, 128, 1, 1, 1, 0, 16),
-        (64, 1, 64, 0, 1, 1, 0, 16),
-        (256, 1, 128, 0, 2, 1, 0, 16),
-        (160, 1, 128, 0, 1, 2, 0, 16),
-        (64, 1, 128, 0, 1, 2, 0, 16),
+        Im2col(tile_k=128, blocks=2, row=128, pingpong=1),
+        Im2col(tile_k=128, blocks=3, row=128, pingpong=1),
+        Im2col(tile_k=96, blocks=3, row=128, pingpong=1),
+        Im2col(tile_k=64, blocks=1, row=128, pingpong=1),
+        Im2col(tile_k=64, blocks=1, row=64),
+        Im2col(tile_k=256, blocks=1, row=128, cluster=2),
+        Im2col(tile_k=160, blocks=1, row=128, splits=2),
+        Im2col(tile_k=64, blocks=1, row=128, splits=2),
     ],
     ("16-bit", "nchw"): [
-        (128, 2, 128, 1, 1, 1, 0, 16),
-        (128, 3, 128, 1, 1, 1, 0, 2),
-        (64, 1, 128, 1, 1, 1, 0, 2),
-        (64, 4, 64, 1, 1, 1, 0, 16),
-        (160, 1, 128, 0, 1, 1, 0, 16),
-        (64, 1, 128, 0, 1, 2, 0, 2),
-        (64, 4, 128, 1, 1, 1, 1, 16),
+        Im2col(tile_k=128, blocks=2, row=128, pingpong=1),
+        Im2col(tile_k=128, blocks=3, row=128, pingpong=1, store_bytes=2),
+        Im2col(tile_k=64, blocks=1, row=128, pingpong=1, store_bytes=2),
+        Im2col(tile_k=64, blocks=4, row=64, pingpong=1),
+        Im2col(tile_k=160, blocks=1, row=128),
+        Im2col(tile_k=64, blocks=1, row=128, splits=2, store_bytes=2),
+        Im2col(tile_k=64, blocks=4, row=128, pingpong=1, pixel_major=1),
     ],
     ("tf32", "nhwc"): [
-        (128, 2, 128, 1, 1, 1, 0, 16),
-        (64, 3, 128, 1, 1, 1, 0, 16),
-        (64, 1, 128, 0, 1, 2, 0, 16),
-        (32, 4, 128, 1, 1, 1, 0, 16),
+        Im2col(tile_k=128, blocks=2, row=128, pingpong=1),
+        Im2col(tile_k=64, blocks=3, row=128, pingpong=1),
+        Im2col(tile_k=64, blocks=1, row=128, splits=2),
+        Im2col(tile_k=32, blocks=4, row=128, pingpong=1),
     ],
-    ("tf32", "nchw"): [(64, 2, 128, 1, 1, 1, 0, 4)],
-    ("fp32", "nhwc"): [(128, 1, 128, 0, 1, 1, 0, 16), (32, 1, 128, 0, 1, 1, 0, 16), (16, 2, 64, 0, 1, 1, 0, 16)],
-    ("fp32", "nchw"): [(128, 1, 128, 0, 1, 1, 0, 4), (32, 1, 128, 0, 1, 1, 0, 4)],
-    ("int8", "nhwc"): [(128, 2, 128, 1, 1, 1, 0, 16), (96, 3, 64, 1, 1, 1, 0, 16)],
-    ("int8", "nchw"): [(64, 2, 128, 1, 1, 1, 0, 1)],
+    ("tf32", "nchw"): [Im2col(tile_k=64, blocks=2, row=128, pingpong=1, store_bytes=4)],
+    ("fp32", "nhwc"): [
+        Im2col(tile_k=128, blocks=1, row=128),
+        Im2col(tile_k=32, blocks=1, row=128),
+        Im2col(tile_k=16, blocks=2, row=64),
+    ],
+    ("fp32", "nchw"): [
+        Im2col(tile_k=128, blocks=1, row=128, store_bytes=4),
+        Im2col(tile_k=32, blocks=1, row=128, store_bytes=4),
+    ],
+    ("int8", "nhwc"): [
+        Im2col(tile_k=128, blocks=2, row=128, pingpong=1),
+        Im2col(tile_k=96, blocks=3, row=64, pingpong=1),
+    ],
+    ("int8", "nchw"): [Im2col(tile_k=64, blocks=2, row=128, pingpong=1, store_bytes=1)],
 }
 
-# tile_k, blocks, row, groups, loads
-PATCH: Table = {
+PATCH: Table[Teamed] = {
     ("16-bit", "nhwc"): [
-        (160, 1, 128, 2, 0, 16),
-        (224, 1, 128, 2, 0, 16),
-        (192, 1, 64, 3, 0, 16),
-        (32, 1, 64, 4, 0, 16),
+        Teamed(tile_k=160, blocks=1, row=128, groups=2),
+        Teamed(tile_k=224, blocks=1, row=128, groups=2),
+        Teamed(tile_k=192, blocks=1, row=64, groups=3),
+        Teamed(tile_k=32, blocks=1, row=64, groups=4),
     ],
     ("16-bit", "nchw"): [
-        (128, 2, 64, 2, 32, 16),
-        (192, 1, 64, 2, 32, 2),
-        (128, 1, 128, 2, 64, 2),
-        (96, 1, 128, 2, 64, 2),
-        (32, 4, 32, 2, 32, 2),
+        Teamed(tile_k=128, blocks=2, row=64, groups=2, loads=32),
+        Teamed(tile_k=192, blocks=1, row=64, groups=2, loads=32, store_bytes=2),
+        Teamed(tile_k=128, blocks=1, row=128, groups=2, loads=64, store_bytes=2),
+        Teamed(tile_k=96, blocks=1, row=128, groups=2, loads=64, store_bytes=2),
+        Teamed(tile_k=32, blocks=4, row=32, groups=2, loads=32, store_bytes=2),
     ],
-    ("tf32", "nchw"): [(128, 1, 128, 2, 32, 4), (96, 1, 128, 2, 32, 4), (32, 1, 128, 2, 64, 4)],
-    ("fp32", "nchw"): [(64, 1, 128, 2, 32, 4), (16, 4, 64, 2, 32, 16)],
-    ("int8", "nhwc"): [(32, 2, 32, 4, 0, 16)],
+    ("tf32", "nchw"): [
+        Teamed(tile_k=128, blocks=1, row=128, groups=2, loads=32, store_bytes=4),
+        Teamed(tile_k=96, blocks=1, row=128, groups=2, loads=32, store_bytes=4),
+        Teamed(tile_k=32, blocks=1, row=128, groups=2, loads=64, store_bytes=4),
+    ],
+    ("fp32", "nchw"): [
+        Teamed(tile_k=64, blocks=1, row=128, groups=2, loads=32, store_bytes=4),
+        Teamed(tile_k=16, blocks=4, row=64, groups=2, loads=32),
+    ],
+    ("int8", "nhwc"): [Teamed(tile_k=32, blocks=2, row=32, groups=4)],
 }
 
-# tile_k, blocks, row, groups, loads
-HALO: Table = {
+HALO: Table[Teamed] = {
     ("16-bit", "nhwc"): [
-        (16, 4, 32, 4, 0, 16),
-        (32, 4, 64, 4, 0, 16),
-        (64, 1, 128, 4, 0, 16),
-        (64, 3, 32, 3, 0, 16),
-        (96, 1, 128, 3, 0, 16),
+        Teamed(tile_k=16, blocks=4, row=32, groups=4),
+        Teamed(tile_k=32, blocks=4, row=64, groups=4),
+        Teamed(tile_k=64, blocks=1, row=128, groups=4),
+        Teamed(tile_k=64, blocks=3, row=32, groups=3),
+        Teamed(tile_k=96, blocks=1, row=128, groups=3),
     ],
-    ("16-bit", "nchw"): [(16, 4, 32, 2, 32, 16), (64, 4, 32, 2, 32, 16), (64, 3, 64, 2, 32, 2), (32, 4, 32, 2, 64, 2)],
-    ("tf32", "nhwc"): [(16, 4, 64, 3, 0, 16)],
-    ("tf32", "nchw"): [(16, 4, 64, 2, 32, 16)],
-    ("int8", "nhwc"): [(16, 2, 32, 4, 0, 16), (32, 2, 64, 4, 0, 16)],
+    ("16-bit", "nchw"): [
+        Teamed(tile_k=16, blocks=4, row=32, groups=2, loads=32),
+        Teamed(tile_k=64, blocks=4, row=32, groups=2, loads=32),
+        Teamed(tile_k=64, blocks=3, row=64, groups=2, loads=32, store_bytes=2),
+        Teamed(tile_k=32, blocks=4, row=32, groups=2, loads=64, store_bytes=2),
+    ],
+    ("tf32", "nhwc"): [Teamed(tile_k=16, blocks=4, row=64, groups=3)],
+    ("tf32", "nchw"): [Teamed(tile_k=16, blocks=4, row=64, groups=2, loads=32)],
+    ("int8", "nhwc"): [Teamed(tile_k=16, blocks=2, row=32, groups=4), Teamed(tile_k=32, blocks=2, row=64, groups=4)],
 }
 
 
-def rows(table: Table) -> Iterator[tuple[Format, tuple[int, ...]]]:
+def rows(table: Table[Tiling]) -> Iterator[tuple[Format, Tiling]]:
     """Each row with its format, whose output has the input's type."""
     for (kind, layout), tiles in table.items():
         for math in _MATHS[kind]:
             for tile in tiles:
-                yield Format(math, math.replace("tf32", "fp32"), layout == "nchw", tile[-1]), tile
+                yield Format(math, math.replace("tf32", "fp32"), layout == "nchw", tile.store_bytes), tile

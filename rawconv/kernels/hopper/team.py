@@ -1,4 +1,4 @@
-"""What the patch and halo kernels share: how warpgroups divide the registers, and the transposing loader."""
+"""What the patch and halo kernels share: their tilings, their use of registers, and the transposing loader."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels.arguments import ceil_div, divisor, pointer, round_up
 from rawconv.kernels.family import Source
 from rawconv.kernels.hopper import common
-from rawconv.kernels.hopper.common import BLOCK_PIXELS, SLICE, WARPGROUP, Format
+from rawconv.kernels.hopper.common import BLOCK_PIXELS, CHUNK, SLICE, WARPGROUP, Format
 from rawconv.kernels.hopper.operands import Operands
 from rawconv.problems.conv import ConvProblem
 
@@ -52,15 +52,40 @@ class Team(NamedTuple):
         """A warp's turns at loading that bring this many words of each of a step's channels."""
         return ceil_div(words, _WARP * max(1, self.loads * problem.itemsize // row))
 
-    def source(self, kernel: str, numbers: Format, tile_k: int, blocks: int, row: int) -> Source:
-        marks = f"_transposing{self.loads}" if self.loads else ""
-        variant = f"{self.groups}x{blocks * BLOCK_PIXELS}x{tile_k}x{row}{marks}"
-        return numbers.source(
-            kernel, variant, TILE_K=tile_k, BLOCKS=blocks, ROW=row, GROUPS=self.groups, LOADS=self.loads
-        )
-
     def operands(self, problem: ConvProblem) -> Operands:
         return Operands.planar(problem) if self.loads else Operands.channels_last(problem)
+
+
+class Tiling(NamedTuple):
+    """One configuration of either kernel."""
+
+    tile_k: int
+    blocks: int
+    row: int
+    groups: int
+    loads: int = 0
+    store_bytes: int = CHUNK
+    columns: int = 0  # of a tile; 0 for a patch that is flat, or a halo's squares side by side
+    shared_kib: int = 0
+
+    @property
+    def team(self) -> Team:
+        return Team(self.groups, self.loads)
+
+    @property
+    def pixels(self) -> int:
+        """Of all the warpgroups."""
+        return self.groups * self.blocks * BLOCK_PIXELS
+
+    def fixed_bytes(self, header_bytes: int) -> int:
+        """The shared memory before the patches. The kernels assert that it is what they expect."""
+        return header_bytes + self.groups * common.staging_bytes(self.tile_k)
+
+    def source(self, kernel: str, numbers: Format, **layout: int) -> Source:
+        marks = f"_transposing{self.loads}" if self.loads else ""
+        variant = f"{self.groups}x{self.blocks * BLOCK_PIXELS}x{self.tile_k}x{self.row}{marks}"
+        sizes = {"TILE_K": self.tile_k, "BLOCKS": self.blocks, "ROW": self.row}
+        return numbers.source(kernel, variant, **sizes, GROUPS=self.groups, LOADS=self.loads, **layout)
 
 
 def teams(problem: ConvProblem) -> Iterator[Team]:

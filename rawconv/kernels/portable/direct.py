@@ -89,6 +89,7 @@ class Direct(Family[ConvProblem]):
     name = "portable_direct"
     algorithm: Algorithm = "direct"
     problem_type = ConvProblem
+    takes_residual = True
     has_wide_sums = True
 
     def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:

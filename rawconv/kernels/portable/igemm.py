@@ -36,6 +36,7 @@ class ImplicitGemm(Family[ConvProblem]):
     name = "portable_igemm"
     algorithm: Algorithm = "implicit_gemm"
     problem_type = ConvProblem
+    takes_residual = True
 
     kernel = "igemm"
     parameters = PARAMETERS

@@ -40,4 +40,6 @@ def wide_problem(rng, **fixed):
         fields |= {"out_dtype": "int8", "scaled": True, "rounding": rng.choice(["even", "away"])}
     elif rng.random() < 0.1:
         fields["out_dtype"] = "fp32"
+    if fields["dtype"] != "int8" and fields.get("out_dtype") != "int8":
+        fields.setdefault("residual", rng.random() < 0.3)
     return rc.ConvProblem(**fields)

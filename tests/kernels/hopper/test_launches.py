@@ -50,7 +50,7 @@ def prebuilt_runs(family, info):
 def test_every_buffer_reaches_the_driver(gpu, library, family):
     for problem, candidate in prebuilt_runs(family, gpu.info):
         program = family.build(problem, gpu, candidate.config)
-        names = ["x", "w", "y", *["bias"] * getattr(problem, "bias", 0), *["scale"] * getattr(problem, "scaled", 0)]
+        names = [operand.name for operand in problem.operands]
         names += ["workspace"] * bool(program.workspace_size) + ["counters"] * bool(program.counters_size)
         # Nothing runs, so the addresses need no memory behind them.
         addresses = {name: 0x7A5A00000000 + (index << 36) for index, name in enumerate(names)}

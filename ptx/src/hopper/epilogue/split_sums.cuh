@@ -1,7 +1,7 @@
 // Adding up a tile whose reduction was split between blocks.
 #pragma once
 #include "hopper/instructions/sync.cuh"
-#include "hopper/instructions/wgmma.cuh"
+#include "hopper/step.cuh"
 
 namespace rc {
 

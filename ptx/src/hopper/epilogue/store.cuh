@@ -3,6 +3,7 @@
 // The host defines PLANAR (the output is channels-first) and STORE_BYTES (what its alignment lets one store hold).
 // `locate` maps one of the warpgroup's pixels to its flat index in the output, or to a negative number if there is
 // none.
+// A residual takes the same path backwards, into the place in shared memory that its result then leaves from.
 #pragma once
 #include "common/divisor.h"
 #include "hopper/epilogue/finish.cuh"
@@ -14,6 +15,7 @@ constexpr int kBufferBytes = 9216, kStagingBytes = kBufferBytes + Finisher::kTab
 constexpr int kStoreElements = STORE_BYTES / sizeof(Out);
 constexpr int kPieceChannels = TILE_K % 16 ? 8 : 16;
 constexpr bool kStoresMatrices = sizeof(Out) == 2 && kPieceChannels == 16;
+constexpr int kPlanePitch = kBlockPixels * sizeof(Out) + kChunk;  // the extra chunk spreads channels over the banks
 using StoreBits = Bits<STORE_BYTES>;
 using PairBits = Bits<2 * sizeof(Out)>;
 
@@ -30,6 +32,20 @@ class Writer {
   // Before a tile's products, which hide what it loads.
   RC_DEVICE void prepare(int first_channel) { finisher_.prepare(first_channel, group_); }
 
+  // Likewise. It brings the residual into L2, so that the epilogue does not wait for memory.
+  template <class Locate> RC_DEVICE void prefetch_residual(int first_channel, Locate locate) const {
+    if (!finisher_.has_residual()) return;
+    constexpr int kRun = 64 / sizeof(Out), kPixelStep = PLANAR ? kRun : 1, kChannelStep = PLANAR ? 1 : kRun;
+    constexpr int kAcross = (TILE_K + kChannelStep - 1) / kChannelStep,
+                  kRuns = BLOCKS * kBlockPixels / kPixelStep * kAcross;
+    RC_ROLLED for (u32 run = threadIdx.x % kWarpgroup; run < kRuns; run += kWarpgroup) {
+      const int pixel = locate(run / kAcross * kPixelStep), channel = first_channel + run % kAcross * kChannelStep;
+      if (pixel < 0 || channel >= output_.channels) continue;
+      const Out* output = PLANAR ? plane_element(pixel, channel) : y() + i64(pixel) * output_.channels + channel;
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(residual_of<Out>(output)));
+    }
+  }
+
   template <class Locate> RC_DEVICE void write(Sums (&sums)[BLOCKS], int first_channel, Locate locate) {
     RC_UNROLL for (int block = 0; block < BLOCKS; ++block) {
       auto locate_in_block = [&](int pixel) { return locate(block * kBlockPixels + pixel); };
@@ -43,6 +59,15 @@ class Writer {
   RC_DEVICE static int warp_pixel() { return threadIdx.x % kWarpgroup / kWarp * kWarpPixels; }
 
   RC_DEVICE Out* y() const { return static_cast<Out*>(output_.y); }
+
+  template <class T> RC_DEVICE const T* residual_of(const Out* output) const {
+    return reinterpret_cast<const T*>(static_cast<const Out*>(output_.epilogue.residual) + (output - y()));
+  }
+
+  RC_DEVICE Out* plane_element(u32 pixel, int channel) const {
+    const u32 within = peel(pixel, output_.plane), image = pixel;
+    return y() + (i64(image) * output_.channels + channel) * output_.plane.value + within;
+  }
 
   // Channels-last. Each warp turns its own 16 pixels round, so no barrier is needed.
   template <class Locate> RC_DEVICE void write_rows(const Sums& sums, int first_channel, Locate locate) {
@@ -58,43 +83,72 @@ class Writer {
       rows[pass] = y() + i64(pixel) * output_.channels + channel;
       room[pass] = pixel < 0 ? 0 : output_.channels - channel;
     }
+    const auto chunk_at = [&](int pass) { return swizzled<kRow>(buffer + (pass * kWarp + lane) * kChunk); };
     RC_UNROLL for (int base = 0; base < TILE_K; base += kChannels) {
       __syncwarp();
-      RC_UNROLL for (int offset = 0; offset < kChannels; offset += kPieceChannels) {
-        const auto piece = finisher_.piece<kPieceChannels>(sums, base + offset);
-        if constexpr (kStoresMatrices) {
-          u32 matrices[4];
-          piece.as_matrices(matrices);
-          store_matrices(swizzled<kRow>(buffer + fragment_pixel() * kRow + fragment_byte()) ^ offset * 2, matrices);
-        } else {
-          RC_UNROLL for (int pair = 0; pair < kPieceChannels / 4; ++pair) {
-            const u32 to = swizzled<kRow>(buffer + (pair_pixel() + pair % 2 * 8) * kRow + pair_channel() * sizeof(Out));
-            shared_at<PairBits>(to ^ (offset + pair / 2 * 8) * sizeof(Out)) = piece.pair(pair);
-          }
+      if (finisher_.has_residual()) {
+        RC_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+          if (base < room[pass]) cp_async_chunk(chunk_at(pass), residual_of<StoreBits>(rows[pass] + base));
         }
+        cp_async_wait_all();
+        __syncwarp();
+      }
+      RC_UNROLL for (int offset = 0; offset < kChannels; offset += kPieceChannels) {
+        stage_rows<kRow>(sums, base + offset, buffer, offset);
       }
       __syncwarp();
       RC_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
-        const StoreBits bits = shared_at<StoreBits>(swizzled<kRow>(buffer + (pass * kWarp + lane) * kChunk));
+        const StoreBits bits = shared_at<StoreBits>(chunk_at(pass));
         if (base < room[pass]) *reinterpret_cast<StoreBits*>(rows[pass] + base) = bits;
       }
+    }
+  }
+
+  // Finishes the piece from channel `first` on, and leaves it `offset` channels along the buffer's rows.
+  template <int Row> RC_DEVICE void stage_rows(const Sums& sums, int first, u32 buffer, int offset) const {
+    if constexpr (kStoresMatrices) {
+      const u32 row = swizzled<Row>(buffer + fragment_pixel() * Row + fragment_byte()) ^ offset * 2;
+      u32 matrices[4];
+      const auto piece = finisher_.piece<kPieceChannels>(sums, first, [&](Piece<kPieceChannels>& own) {
+        ldmatrix(matrices, row);
+        own.add_matrices(matrices);
+      });
+      piece.as_matrices(matrices);
+      stmatrix(row, matrices);
+    } else {
+      const auto place = [&](int pair) -> PairBits& {
+        const u32 row = swizzled<Row>(buffer + (pair_pixel() + pair % 2 * 8) * Row + pair_channel() * sizeof(Out));
+        return shared_at<PairBits>(row ^ (offset + pair / 2 * 8) * sizeof(Out));
+      };
+      const auto piece = finisher_.piece<kPieceChannels>(sums, first, [&](Piece<kPieceChannels>& own) {
+        RC_UNROLL for (int pair = 0; pair < kPieceChannels / 4; ++pair) own.add_pair(pair, place(pair));
+      });
+      RC_UNROLL for (int pair = 0; pair < kPieceChannels / 4; ++pair) place(pair) = piece.pair(pair);
     }
   }
 
   // Channels-last, where a pixel's channels do not fill whole chunks.
   template <class Locate> RC_DEVICE void write_elements(const Sums& sums, int first_channel, Locate locate) {
     const int channel = first_channel + pair_channel();
-    const int pixels[2] = {locate(warp_pixel() + pair_pixel()), locate(warp_pixel() + pair_pixel() + 8)};
+    Out* rows[2];
+    int room[2];
+    RC_UNROLL for (int half = 0; half < 2; ++half) {
+      const int pixel = locate(warp_pixel() + pair_pixel() + 8 * half);
+      rows[half] = y() + i64(pixel) * output_.channels + channel;
+      room[half] = pixel < 0 ? 0 : output_.channels - channel;
+    }
     RC_UNROLL for (int base = 0; base < TILE_K; base += 8) {
-      const auto piece = finisher_.piece<8>(sums, base);
+      const auto piece = finisher_.piece<8>(sums, base, [&](Piece<8>& own) {
+        RC_UNROLL for (int i = 0; i < 4; ++i) {
+          if (base + i % 2 < room[i / 2]) own.add(i, *residual_of<Out>(rows[i / 2] + base + i % 2));
+        }
+      });
       RC_UNROLL for (int half = 0; half < 2; ++half) {
-        const int room = pixels[half] < 0 ? 0 : output_.channels - channel;
-        Out* row = y() + i64(pixels[half]) * output_.channels + channel;
         if constexpr (kStoreElements > 1) {
-          if (base < room) *reinterpret_cast<PairBits*>(row + base) = piece.pair(half);
+          if (base < room[half]) *reinterpret_cast<PairBits*>(rows[half] + base) = piece.pair(half);
         } else {
-          if (base < room) row[base] = piece.element(2 * half);
-          if (base + 1 < room) row[base + 1] = piece.element(2 * half + 1);
+          if (base < room[half]) rows[half][base] = piece.element(2 * half);
+          if (base + 1 < room[half]) rows[half][base + 1] = piece.element(2 * half + 1);
         }
       }
     }
@@ -103,42 +157,63 @@ class Writer {
   // Channels-first. The warpgroup transposes a few channels at a time, in two buffers by turns, with one barrier each.
   template <class Locate> RC_DEVICE void write_planes(const Sums& sums, int first_channel, Locate locate) {
     constexpr int kChannels = largest_power_of_two_in(TILE_K, sizeof(Out) == 4 ? 16 : 32);
-    constexpr int kPitch = kBlockPixels * sizeof(Out) + kChunk;  // the extra chunk spreads channels over the banks
     constexpr int kAcross = kBlockPixels / kStoreElements, kDown = kWarpgroup / kAcross;
-    static_assert(2 * kChannels * kPitch <= kBufferBytes, "both buffers must fit in the staging area");
-    const int lane = lane_index(), column = threadIdx.x % kAcross, row = threadIdx.x % kWarpgroup / kAcross;
+    constexpr int kPasses = greater(kChannels / kDown, 1);
+    static_assert(2 * kChannels * kPlanePitch <= kBufferBytes, "both buffers must fit in the staging area");
+    const int column = threadIdx.x % kAcross, row = threadIdx.x % kWarpgroup / kAcross;
     const int pixel = locate(column * kStoreElements);
     const int room = pixel < 0 || row >= kChannels ? 0 : output_.channels - first_channel - row;
-    u32 image = greater(pixel, 0);
-    const u32 within = peel(image, output_.plane);
-    Out* to = y() + (i64(image) * output_.channels + first_channel + row) * output_.plane.value + within;
+    Out* to = plane_element(greater(pixel, 0), first_channel + row);
     const u64 step = u64(output_.plane.value) * lesser(kDown, kChannels);
     RC_UNROLL for (int base = 0; base < TILE_K; base += kChannels) {
       turn_ ^= kBufferBytes / 2;
       const u32 buffer = staging_ + turn_;
-      RC_UNROLL for (int offset = 0; offset < kChannels; offset += kPieceChannels) {
-        const auto piece = finisher_.piece<kPieceChannels>(sums, base + offset);
-        const u32 corner = buffer + offset * kPitch + warp_pixel() * sizeof(Out);
-        if constexpr (kStoresMatrices) {
-          u32 matrices[4];
-          piece.as_matrices(matrices);
-          store_matrices_transposed(corner + (lane / 16 * 8 + lane % 8) * kPitch + (lane & 8) * 2, matrices);
-        } else {
-          RC_UNROLL for (int i = 0; i < kPieceChannels / 2; ++i) {
-            const int channel = i / 4 * 8 + pair_channel() + i % 2, own_pixel = pair_pixel() + i / 2 % 2 * 8;
-            shared_at<Out>(corner + channel * kPitch + own_pixel * sizeof(Out)) = piece.element(i);
-          }
+      const auto place = [&](int pass) -> StoreBits& {
+        return shared_at<StoreBits>(buffer + (pass * kDown + row % kChannels) * kPlanePitch + column * STORE_BYTES);
+      };
+      StoreBits bits[kPasses];
+      if (finisher_.has_residual()) {
+        const Out* from = residual_of<Out>(to);
+        RC_UNROLL for (int pass = 0; pass < kPasses; ++pass, from += step) {
+          bits[pass] = base + pass * kDown < room ? *reinterpret_cast<const StoreBits*>(from) : StoreBits{};
         }
+        RC_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+          if (kDown <= kChannels || row < kChannels) place(pass) = bits[pass];
+        }
+        sync_warpgroup(group_);
+      }
+      RC_UNROLL for (int offset = 0; offset < kChannels; offset += kPieceChannels) {
+        stage_planes(sums, base + offset, buffer + offset * kPlanePitch + warp_pixel() * sizeof(Out));
       }
       sync_warpgroup(group_);
-      constexpr int kPasses = greater(kChannels / kDown, 1);
-      StoreBits bits[kPasses];
-      RC_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
-        bits[pass] = shared_at<StoreBits>(buffer + (pass * kDown + row % kChannels) * kPitch + column * STORE_BYTES);
-      }
+      RC_UNROLL for (int pass = 0; pass < kPasses; ++pass) bits[pass] = place(pass);
       RC_UNROLL for (int pass = 0; pass < kPasses; ++pass, to += step) {
         if (base + pass * kDown < room) *reinterpret_cast<StoreBits*>(to) = bits[pass];
       }
+    }
+  }
+
+  // Finishes the piece from channel `first` on, and leaves it transposed at `corner`.
+  RC_DEVICE void stage_planes(const Sums& sums, int first, u32 corner) const {
+    if constexpr (kStoresMatrices) {
+      const int lane = lane_index();
+      const u32 row = corner + (lane / 16 * 8 + lane % 8) * kPlanePitch + (lane & 8) * 2;
+      u32 matrices[4];
+      const auto piece = finisher_.piece<kPieceChannels>(sums, first, [&](Piece<kPieceChannels>& own) {
+        ldmatrix_trans(matrices, row);
+        own.add_matrices(matrices);
+      });
+      piece.as_matrices(matrices);
+      stmatrix_trans(row, matrices);
+    } else {
+      const auto place = [&](int i) -> Out& {
+        const int channel = i / 4 * 8 + pair_channel() + i % 2, pixel = pair_pixel() + i / 2 % 2 * 8;
+        return shared_at<Out>(corner + channel * kPlanePitch + pixel * sizeof(Out));
+      };
+      const auto piece = finisher_.piece<kPieceChannels>(sums, first, [&](Piece<kPieceChannels>& own) {
+        RC_UNROLL for (int i = 0; i < kPieceChannels / 2; ++i) { own.add(i, place(i)); }
+      });
+      RC_UNROLL for (int i = 0; i < kPieceChannels / 2; ++i) place(i) = piece.element(i);
     }
   }
 

@@ -1,10 +1,11 @@
-// Barriers, rings of buffers, and the order between kernels. Shared memory goes by its 32-bit address throughout.
+// Warps, warpgroups, their barriers, and the order between kernels. Shared memory goes by its 32-bit address
+// throughout.
 #pragma once
 #include "common/platform.h"
 
 namespace rc {
 
-constexpr int kWarp = 32, kWarpgroup = 128, kGroupWarps = kWarpgroup / kWarp, kBarrierBytes = 8;
+constexpr int kWarp = 32, kWarpgroup = 128, kGroupWarps = kWarpgroup / kWarp;
 
 RC_DEVICE u32 shared_base() {
   extern __shared__ __align__(1024) u8 dynamic_shared[];
@@ -17,7 +18,7 @@ RC_DEVICE int lane_index() { return threadIdx.x % kWarp; }
 RC_DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarp, 0); }
 
 // A kernel may start while the one before it on the stream still runs. It touches no global memory before this returns.
-RC_DEVICE void await_earlier_kernels() {
+RC_DEVICE void griddepcontrol_wait() {
   asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }
@@ -35,60 +36,11 @@ RC_DEVICE bool any_in_warpgroup(int group, bool vote) {
 
 RC_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-template <int Count> RC_DEVICE void give_up_registers() {
+template <int Count> RC_DEVICE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
 }
-template <int Count> RC_DEVICE void claim_registers() {
+template <int Count> RC_DEVICE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
-
-// An mbarrier. Indexing gives the ones that follow it.
-struct Barrier {
-  u32 address;
-
-  RC_DEVICE Barrier operator[](u32 index) const { return {address + index * kBarrierBytes}; }
-
-  RC_DEVICE void init(u32 arrivals) const {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
-  }
-
-  RC_DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
-
-  RC_DEVICE void arrive_once_a_warp() const {
-    if (lane_index() == 0) arrive();
-  }
-
-  RC_DEVICE void arrive_in_block(u32 rank) const {
-    asm volatile(
-        "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::
-            "r"(address),
-        "r"(rank)
-        : "memory");
-  }
-
-  RC_DEVICE void arrive_expecting(u32 bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
-  }
-
-  RC_DEVICE void wait(u32 parity) const {
-    asm volatile(
-        "{.reg .pred done; RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra RETRY;}" ::"r"(
-            address),
-        "r"(parity)
-        : "memory");
-  }
-};
-
-RC_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
-
-// A place in a ring of buffers. Readers wait on a slot's `full` barrier for `lap`; writers on its `empty` one for
-// `lap ^ 1`, which a new barrier lets through.
-struct Cursor {
-  u32 slot = 0, lap = 0;
-
-  RC_DEVICE void advance(u32 slots) {
-    if (++slot == slots) slot = 0, lap ^= 1;
-  }
-};
 
 }  // namespace rc

@@ -1,0 +1,126 @@
+"""What the patch and halo families do alike: each is a team of warpgroups over a schedule of its own kind."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+from rawconv.drivers.backend import DeviceInfo
+from rawconv.errors import ProblemError
+from rawconv.kernels import sources
+from rawconv.kernels.family import Buffers, Candidate, Config, Family, Program, Source, Step
+from rawconv.kernels.hopper import common, cost, shipped
+from rawconv.kernels.hopper.common import Format
+from rawconv.kernels.hopper.operands import Operands
+from rawconv.kernels.hopper.team import Team, Tiling, can_run, planar_input, teams
+from rawconv.problems.conv import ConvProblem
+from rawconv.runtime.device import Device
+from rawconv.runtime.tensor_maps import tensor_map
+
+
+class Launchable(Protocol):
+    @property
+    def grid(self) -> int: ...
+
+    @property
+    def shared_bytes(self) -> int: ...
+
+    @property
+    def run_words(self) -> int: ...
+
+    @property
+    def batches(self) -> int: ...
+
+
+Schedule = TypeVar("Schedule", bound=Launchable)
+
+
+class TeamFamily(Family[ConvProblem], Generic[Schedule]):
+    """`deep` is always the problem as `deepened` restates it."""
+
+    algorithm = "implicit_gemm"
+    problem_type = ConvProblem
+    takes_residual = True
+    shape_struct: ClassVar[str]
+    shipped_tilings: ClassVar[shipped.Table[Tiling]]
+
+    @abstractmethod
+    def deepened(self, problem: ConvProblem) -> ConvProblem:
+        """The problem in three dimensions."""
+
+    @abstractmethod
+    def tilings(self, deep: ConvProblem, team: Team, info: DeviceInfo) -> Iterator[tuple[Tiling, Schedule]]:
+        """Those worth estimating."""
+
+    @abstractmethod
+    def schedule(self, deep: ConvProblem, tiling: Tiling, info: DeviceInfo) -> Schedule | None:
+        """None if the tiling cannot run the problem."""
+
+    @abstractmethod
+    def source(self, tiling: Tiling, numbers: Format) -> Source: ...
+
+    @abstractmethod
+    def work(self, deep: ConvProblem, tiling: Tiling, schedule: Schedule) -> cost.Work: ...
+
+    @abstractmethod
+    def shape(self, deep: ConvProblem, tiling: Tiling, schedule: Schedule) -> dict[str, Any]:
+        """The kernel's `shape_struct`, but for its planar input."""
+
+    @abstractmethod
+    def input_view(self, deep: ConvProblem, schedule: Schedule) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The shape that TMA sees the input's pixels in, and that of its box."""
+
+    def has_tiling(self, problem: ConvProblem, info: DeviceInfo) -> bool:
+        deepened = ((self.deepened(team.operands(problem).problem), team) for team in teams(problem))
+        return any(next(self.tilings(deep, team, info), None) for deep, team in deepened)
+
+    def _candidate(self, operands: Operands, deep: ConvProblem, tiling: Tiling, schedule: Schedule) -> Candidate:
+        numbers = Format.of(deep, tiling.store_bytes)
+        work = self.work(deep, tiling, schedule)
+        return cost.candidate(tiling._asdict(), self.source(tiling, numbers), operands, numbers, work)
+
+    def candidates(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Candidate]:
+        found = []
+        for team in teams(problem):
+            operands = team.operands(problem)
+            deep = self.deepened(operands.problem)
+            found += [self._candidate(operands, deep, *each) for each in self.tilings(deep, team, info)]
+        return cost.best_first(found)
+
+    def configured(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Candidate | None:
+        tiling = common.tiling_of(Tiling, config, problem)
+        if tiling is None or not can_run(problem, tiling.team, tiling.row, tiling.shared_kib, info):
+            return None
+        operands = tiling.team.operands(problem)
+        deep = self.deepened(operands.problem)
+        schedule = self.schedule(deep, tiling, info)
+        return self._candidate(operands, deep, tiling, schedule) if schedule else None
+
+    def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
+        tiling = Tiling(**{name: int(value) for name, value in config.items()})
+        operands = tiling.team.operands(problem)
+        deep = self.deepened(operands.problem)
+        schedule = self.schedule(deep, tiling, device.info)
+        if schedule is None:
+            raise ProblemError(f"{self.name} cannot run {problem.label} with {dict(config)}: the patch does not fit")
+        source = self.source(tiling, Format.of(deep, tiling.store_bytes))
+        parameters = f"CUtensorMap x, CUtensorMap w, {self.shape_struct} shape, Output output"
+        kernel = sources.load(device, source, common.prototype(parameters))
+        launcher = kernel.launcher(schedule.grid, tiling.team.threads, schedule.shared_bytes, overlap=True)
+        repacker, shape = operands.launcher(device), self.shape(deep, tiling, schedule)
+        pixels, box = self.input_view(deep, schedule)
+
+        def bind(buffers: Buffers) -> Sequence[Step]:
+            x = w = operands.weight_map(device, buffers, tiling.tile_k, tiling.row)
+            if not tiling.loads:  # else the kernel leaves its first map unused
+                images = operands.input_array(device, buffers, *pixels)
+                x = tensor_map(
+                    images, (*box, tiling.row // deep.itemsize), swizzle=tiling.row, tf32=deep.math == "tf32"
+                )
+            planar = planar_input(deep, buffers.x, schedule.run_words, schedule.batches)
+            main = Step(launcher, (x, w, shape | {"planar": planar}, common.output(deep, buffers)))
+            return [*operands.steps(repacker, buffers), main]
+
+        return Program(source.name, bind, operands.workspace_size)
+
+    def prebuilt(self) -> Sequence[Source]:
+        return [self.source(tiling, numbers) for numbers, tiling in shipped.rows(self.shipped_tilings)]
