@@ -1,6 +1,7 @@
 """The CPU device: which emulator stands for which chip."""
 
 from rawconv.cpu.ptx.backend import PtxBackend
+from rawconv.cpu.ptx.chips import AMPERE, CHIPS
 from rawconv.drivers.backend import Backend, DeviceInfo
 from rawconv.errors import NoDeviceError
 
@@ -12,7 +13,7 @@ def device_count() -> int:
 def open_device(index: int) -> Backend:
     if index != 0:
         raise NoDeviceError(f"there is no cpu:{index}; there is one CPU device")
-    return PtxBackend()
+    return PtxBackend(AMPERE)
 
 
 def describe(index: int) -> DeviceInfo:
@@ -20,4 +21,6 @@ def describe(index: int) -> DeviceInfo:
 
 
 def open_target(target: str) -> Backend:
+    if chip := CHIPS.get(target.removesuffix("a")):
+        return PtxBackend(chip)
     raise NoDeviceError(f"the CPU device does not emulate {target}")

@@ -20,11 +20,16 @@ def suits(image: Image, target: str) -> bool:
     return _rank(image, target) is not None
 
 
-def ranked_images(code_object: CodeObject, target: str, *, formats: Collection[str] | None = None) -> list[list[Image]]:
-    """For each translation unit that has any, the images that suit the target, best first."""
+def ranked_images(code_object: CodeObject, target: str, *, formats: Collection[str] | None = None, any_chip: bool = False) -> list[list[Image]]:
+    """For each translation unit that has any, the images that suit the target, best first.
+
+    With `any_chip`, PTX for other chips comes last, the earliest first.
+    """
     units: dict[int, list[tuple[_Rank, Image]]] = {}
     for image in code_object.images:
         rank = _rank(image, target) if formats is None or image.format in formats else None
+        if rank is None and any_chip and image.format == "ptx" and (built := _SM.fullmatch(image.target)):
+            rank = (-1, -int(built[1]), -int(built[2]))
         if rank is not None:
             units.setdefault(image.unit, []).append((rank, image))
     if not units:

@@ -41,7 +41,8 @@ class Module(BaseModule):
         self.variables: dict[str, DeviceArray] = {}  # those that were asked for
         self.sites = weakref.WeakSet()
         formats = ("ptx",) if device.info.emulated and not device.info.is_amd else None
-        self._units = ranked_images(self.code, device.info.target, formats=formats)  # each one's images, best first
+        # Each unit's images, best first. The emulator takes PTX for a later chip where there is none for its own.
+        self._units = ranked_images(self.code, device.info.target, formats=formats, any_chip=formats is not None)
         self._loaded: dict[int, tuple[Image, Resource]] = {}
         self._unloaded = False
         self._lock = threading.Lock()

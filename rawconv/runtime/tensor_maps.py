@@ -42,7 +42,7 @@ class TensorMap:
             spec = _specify(view, options)
         except ArgumentError as error:
             raise ArgumentError(f"{options['kind']} tensor map of {view.dtype} {view.shape}: {error}") from None
-        self.data = _stand_in(spec) if self.device.info.emulated else self.device.backend.encode_tensor_map(spec)
+        self.data = self.device.backend.encode_tensor_map(spec)
         _live[self.data] = self
 
     def over(self, array: Any) -> "TensorMap":
@@ -206,9 +206,3 @@ def _element(x: DeviceArray, options: Mapping[str, Any]) -> str:
     if x.itemsize not in (1, 2, 4, 8):
         raise ArgumentError(f"an element is {x.itemsize} bytes, expected 1, 2, 4 or 8")
     return "tfloat32" if options["tf32"] else name if name in _NATIVE_ELEMENTS else f"uint{8 * x.itemsize}"
-
-
-def _stand_in(spec: TensorMapSpec) -> bytes:
-    """The CPU device runs no TMA, but can pass a map around: the address, as in a real one, then a digest."""
-    address = spec.address.to_bytes(8, "little")
-    return address + hashlib.shake_128(repr(spec).encode()).digest(TensorMapType().size - len(address))

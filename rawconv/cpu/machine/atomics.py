@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from rawconv.cpu.machine.memory import Access, Memory
-from rawconv.cpu.machine.values import Mask, Value, spread
+from rawconv.cpu.machine.values import U64, Mask, Value, spread
 
 Update = Callable[[Value, Value], Value]  # from the old value and the operand to the new value
 
@@ -56,6 +56,10 @@ def _exchange(memory: Value, queues: _Queues, new: Value) -> Value:
     return old
 
 
+def _same_bits(a: Value, b: Value) -> Value:
+    return a == b if a.itemsize <= 8 else (a.view(U64) == b.view(U64)).reshape(-1, 2).all(axis=1)
+
+
 def _compare_and_swap(memory: Value, queues: _Queues, expected: Value, new: Value) -> Value:
     """In each round, the first thread at each address whose comparison holds succeeds, and those before it fail."""
     old = np.empty(len(new), memory.dtype)
@@ -63,7 +67,7 @@ def _compare_and_swap(memory: Value, queues: _Queues, expected: Value, new: Valu
     while len(pending):
         cells = queues.index[pending]
         old[pending] = memory[cells]
-        matching = pending[old[pending] == expected[pending]]
+        matching = pending[_same_bits(old[pending], expected[pending])]
         if not len(matching):
             break
         won, first = np.unique(queues.index[matching], return_index=True)
@@ -107,6 +111,7 @@ def at_each_address(
 ) -> Value:
     """Call `apply(space, memory, index, operands)` with the active threads of each region, flat."""
     shape, dtype = memory.shape, values[0].dtype
+    memory.stores += 1
     found = np.zeros(shape, dtype)
     for piece in memory.resolve(access, base, mask):
         region = piece.region

@@ -1,5 +1,6 @@
 """The state spaces as a batch of blocks sees them. Every access is checked here."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,9 @@ from rawconv.objects.formats.binary import align_up
 WINDOW_SHIFT = 56
 WINDOWS = {"shared": 0x71 << WINDOW_SHIFT, "local": 0x72 << WINDOW_SHIFT, "param": 0x73 << WINDOW_SHIFT}
 _WINDOW_SPACES = {start >> WINDOW_SHIFT: space for space, start in WINDOWS.items()}
+
+# Above an offset in shared memory: 0 for the block's own, or one more than the rank of a block of its cluster.
+RANK_SHIFT = 24
 
 _OWNERS = {"shared": "the block has", "local": "the thread has", "param": "the read-only arguments are"}
 _FRESH_BYTE = 0xFF  # a NaN in every float type
@@ -52,6 +56,20 @@ class Piece(NamedTuple):
         return Touch(self.cell, access.size, self.mask, chunks_between(self.low, self.end), access.site)
 
 
+class Location(NamedTuple):
+    region: Region
+    copy: int  # whose, of shared or local memory
+    offset: int
+
+
+class Agent(NamedTuple):
+    """What accesses memory on a thread's behalf, and may still be doing so when the thread has gone on."""
+
+    name: str  # "a TMA copy"
+    completion: Hashable  # what tells a thread that it has finished
+    advice: str
+
+
 class _Span:
     """The extremes of an address register. Unrolled code uses one register with many offsets, so they are kept."""
 
@@ -82,10 +100,12 @@ class Memory:
         arguments: bytes,
         check_races: bool,
         warp: int,
-        lockstep: bool,
+        lockstep: bool, cluster: int,
     ) -> None:
         self.heap = heap
         self.shape = shape
+        self.cluster = cluster  # the blocks of one, which are neighbours in the batch, by rank
+        self.stores = 0  # a count, to tell a kernel that waits for ever from one that works
         self.sizes = {**sizes, "param": len(arguments)}
         self._arguments = arguments
         self._regions: dict[str, Region] = {}
@@ -125,6 +145,7 @@ class Memory:
 
     def store_piece(self, access: Access, piece: Piece, cells: Value, *, asynchronous: bool = False) -> None:
         size = access.size
+        self.stores += piece.region.space != "local"
         if self.races and piece.region.space == "shared" and not access.synchronizing:
             self.races.write(piece.touch(access), cells, lambda: self._gather(piece, size), asynchronous=asynchronous)
         index = piece.flat_cell(size)
@@ -136,6 +157,32 @@ class Memory:
             shape = np.broadcast(index, cells, piece.mask).shape
             active = spread(piece.mask, shape)
             memory[spread(index, shape)[active]] = spread(cells, shape)[active]
+
+    def locate(self, access: Access, where: tuple[int, int], low: int, size: int) -> Location:
+        """Where `size` bytes lie that one thread names."""
+        region, start = self._region_at(access, low)
+        if (low | size) & (access.size - 1):
+            raise self._fault(access, np.uint64(low % (1 << 64)), where, "misaligned")
+        if region is None or low < start or low + size > start + region.size:
+            beyond = low if region is None or low < start else max(low, (start + region.size) // access.size * access.size)
+            raise self._fault(access, np.uint64(beyond % (1 << 64)), where, "out-of-bounds")
+        return Location(region, 0 if region.owners is None else int(value_at(region.owners, where)), low - start)
+
+    def gather(self, access: Access, where: tuple[int, int], addresses: Value, agent: Agent | None = None) -> Value:
+        """The cells at many addresses in one region, which one thread reads or has an agent read."""
+        memory, index = self._cells_at(access, where, addresses, agent)
+        return memory.take(index)
+
+    def scatter(self, access: Access, where: tuple[int, int], addresses: Value, cells: Value, agent: Agent) -> None:
+        memory, index = self._cells_at(access, where, addresses, agent, cells)
+        memory[index] = cells
+        self.stores += 1
+
+    def _cells_at(self, access: Access, where: tuple[int, int], addresses: Value, agent: Agent | None, new: Value = None) -> tuple[Value, Value]:
+        low = int(addresses.min())
+        region, copy, offset = self.locate(access, where, low, int(addresses.max()) - low + access.size)
+        index = addresses - (low - offset) >> access.size.bit_length() - 1
+        return region.cells(access.size)[copy], index
 
     def resolve(self, access: Access, base: Value, mask: Mask) -> list[Piece]:
         """Where each active thread's access falls. Raises a Fault if one falls nowhere."""
@@ -190,11 +237,21 @@ class Memory:
         if space in WINDOWS:
             if space == "param" and access.verb != "read":
                 return None, 0
+            if space == "shared" and 0 < (rank := address - start >> RANK_SHIFT) <= self.cluster:
+                return self._neighbour(rank - 1), start + (rank << RANK_SHIFT)
             return self._regions.get(space) or self._create(space), start
         allocation = self.heap.find(address)
         if allocation is None or (allocation.read_only and access.verb != "read"):
             return None, 0
         return allocation, allocation.start
+
+    def _neighbour(self, rank: int) -> Region:
+        """Shared memory as each block sees that of one block of its cluster."""
+        own = self._regions.get("shared") or self._create("shared")
+        if (name := f"rank {rank}") not in self._regions:
+            owners = own.owners - own.owners % self.cluster + rank
+            self._regions[name] = Region("cluster", 0, own.size, own.data, owners) if self.cluster > 1 else own
+        return self._regions[name]
 
     def _create(self, space: str) -> Region:
         blocks, threads = self.shape
@@ -214,7 +271,7 @@ class Memory:
         cells = region.cells(size)
         if region.owners is None or len(cells) == 1:
             return cells[0].take(cell)
-        if cell.ndim == 0:
+        if cell.ndim == 0 and region.space != "cluster":
             return cells[:, cell].reshape(region.owners.shape).copy()
         if region.space == "shared" and len(cell) == 1:
             return cells.take(cell[0], axis=1)

@@ -105,6 +105,11 @@ def first_set(condition: Value) -> tuple[int, int]:
     return block, thread
 
 
+def each_set(condition: Value, shape: Shape) -> list[tuple[int, int]]:
+    """The block and thread of every set element."""
+    return [divmod(position, shape[1]) for position in np.flatnonzero(spread(condition, shape)).tolist()]
+
+
 def value_at(value: Value, where: tuple[int, int]) -> Value:
     """What one thread holds."""
     if value.ndim == 0:

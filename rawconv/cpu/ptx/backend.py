@@ -1,5 +1,6 @@
 """The CPU device as an NVIDIA GPU."""
 
+import dataclasses
 import functools
 import math
 
@@ -10,26 +11,27 @@ from rawconv.cpu.machine.backend import EmulatedBackend, EmulatedLaunch, live
 from rawconv.cpu.machine.values import WARP
 from rawconv.cpu.ptx.launch import run_kernel, shared_bytes
 from rawconv.cpu.ptx.linker import LinkedKernel, Module
-from rawconv.cpu.ptx.special import MULTIPROCESSORS
-from rawconv.drivers.backend import DeviceInfo, FunctionInfo, LaunchConfig, PreparedLaunch
+from rawconv.cpu.ptx import tensor_map
+from rawconv.cpu.ptx.chips import MULTIPROCESSORS, Chip
+from rawconv.drivers.backend import DeviceInfo, FunctionInfo, LaunchConfig, PreparedLaunch, TensorMapSpec
 from rawconv.errors import ArgumentError, LoadError
 from rawconv.objects.image import Image
 from rawconv.text import from_c
 
 _MAX_THREADS = 1024
-_MAX_SHARED = 163 << 10  # as on sm_80
 _MAX_REGISTERS = 255
 _NOMINAL_L2 = 1 << 20
 
 
 class PtxBackend(EmulatedBackend):
-    def __init__(self) -> None:
+    def __init__(self, chip: Chip) -> None:
         super().__init__()
+        self._chip = chip
         self.info = DeviceInfo(
             kind="cpu",
             index=0,
-            name="CPU (emulated sm_80)",
-            target="sm_80",
+            name=f"CPU (emulated {chip.target})",
+            target=chip.target,
             driver=f"NumPy {np.__version__}",
             memory=self.heap.capacity,
             multiprocessors=MULTIPROCESSORS,
@@ -37,7 +39,7 @@ class PtxBackend(EmulatedBackend):
             max_threads=_MAX_THREADS,
             max_block=(_MAX_THREADS, _MAX_THREADS, 64),
             max_grid=(2**31 - 1, 65535, 65535),
-            max_shared=_MAX_SHARED,
+            max_shared=chip.max_shared,
             l2_size=_NOMINAL_L2,
         )
         self._modules: dict[int, Module] = {}
@@ -47,7 +49,7 @@ class PtxBackend(EmulatedBackend):
         if image.format != "ptx":
             raise LoadError(f"the CPU device runs only PTX, and this is a {image.format} for {image.target}")
         module = next(self.handles)
-        self._modules[module] = Module(self.heap, from_c(image.data))
+        self._modules[module] = Module(self.heap, from_c(image.data), self._chip)
         return module
 
     def unload(self, module: int) -> None:
@@ -76,16 +78,19 @@ class PtxBackend(EmulatedBackend):
             layout=tuple((offset, param.size) for param, offset in program.layout.argument_offsets.items()),
         )
 
+    def encode_tensor_map(self, spec: TensorMapSpec) -> bytes:
+        return tensor_map.encode(spec)
+
     def prepare(self, function: int, signature: Signature, config: LaunchConfig, size: int) -> PreparedLaunch:
         kernel, name = live(self._kernels, function, "kernel"), signature.short_name
-        offsets = kernel.program.layout.argument_offsets
-        needed = max((offset + param.size for param, offset in offsets.items()), default=0)
-        if size < needed:
-            raise ArgumentError(f"{name}: its arguments take {needed} bytes, not {size}")
-        if config.cluster and math.prod(config.cluster) > 1:
-            raise ArgumentError(f"{name}: the CPU device emulates sm_80, which has no clusters")
+        if size < kernel.argument_bytes:
+            raise ArgumentError(f"{name}: its arguments take {kernel.argument_bytes} bytes, not {size}")
+        chip = kernel.module.unit.chip
+        config = dataclasses.replace(config, cluster=config.cluster or signature.cluster)
+        if config.cluster and math.prod(config.cluster) > 1 and not chip.has_clusters:
+            raise ArgumentError(f'{name}: {chip.target} has no clusters. Use Device("cpu:sm_90")')
         if not 0 < math.prod(config.block) <= _MAX_THREADS:
             raise ArgumentError(f"{name}: a block has 1 to {_MAX_THREADS} threads, not {config.block}")
-        if (shared := shared_bytes(kernel, config)) > _MAX_SHARED:
-            raise ArgumentError(f"{name}: {shared} bytes of shared memory exceed the limit of {_MAX_SHARED}")
+        if (shared := shared_bytes(kernel, config)) > chip.max_shared:
+            raise ArgumentError(f"{name}: {shared} bytes of shared memory exceed the limit of {chip.max_shared}")
         return EmulatedLaunch(self, functools.partial(run_kernel, kernel, signature), config, size)

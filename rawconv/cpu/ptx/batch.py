@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from rawconv.cpu.ptx.mbarrier_state import MBarrier
 from rawconv.cpu.machine.blocks import Blocks
 from rawconv.cpu.machine.races import Touch
-from rawconv.cpu.machine.values import Mask, Value
+from rawconv.cpu.machine.values import Mask, Value, each_set
 
 Registers = list[Value]
 
@@ -23,9 +24,21 @@ class Batch:
         self.blocks, self.threads = blocks.memory.shape
         self.alive = blocks.alive  # the threads that exist and have not exited
         self.grid_workspace = grid_workspace  # where a cooperative launch keeps its grid barrier
+        self.cluster = self.config.cluster or (1, 1, 1)
+        self.cluster_arrivals: Value = np.int64(0)  # how often each thread has done barrier.cluster.arrive
+        self.cluster_waits: Value = np.int64(0)
+        self.mbarriers: dict[tuple[int, int], MBarrier] = {}  # by block and offset
         self.commits: Value = np.int64(0)  # the cp.async-groups that each thread has committed
         self.copies: list[tuple[Touch, Value]] = []  # those in flight, and the group of each
         self.fragments: dict[tuple[Any, ...], Any] = {}  # matrices lately unpacked for mma
+
+
+    @property
+    def ranks(self) -> Value:
+        """Each block's in its cluster."""
+        if self.memory.cluster == 1:
+            return np.uint32(0)
+        return np.arange(self.blocks, dtype=np.uint32)[:, None] % self.memory.cluster
 
 
 class Threads:
@@ -40,6 +53,10 @@ class Threads:
     @property
     def active(self) -> Value:
         return np.ones((1, 1), bool) if self.mask is None else self.mask
+
+    def each(self) -> list[tuple[int, int]]:
+        """The block and number of each, for instructions that few threads do."""
+        return each_set(self.active, self.batch.memory.shape)
 
 
 Step = Callable[[Registers, Threads], None]

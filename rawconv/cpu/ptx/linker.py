@@ -16,6 +16,7 @@ from rawconv.cpu.ptx.system_calls import SYSTEM_CALLS
 from rawconv.cpu.ptx.translation.decode import refusal
 from rawconv.cpu.ptx.translation.program import Program
 from rawconv.cpu.ptx.types import TYPES
+from rawconv.cpu.ptx.chips import AMPERE, MOST_ARGUMENT_BYTES, Chip
 from rawconv.errors import LoadError
 from rawconv.objects.formats.binary import align_up
 
@@ -24,7 +25,6 @@ _FUNCTION_STRIDE = 16
 _RECURSION_BYTES = 8192  # of stack, where its depth cannot be known
 _LARGEST_STACK = 512 << 10
 _DYNAMIC_SHARED_ALIGN = 16
-_MOST_DECODED_AT_LOAD = 20_000  # instructions, about a second's work; a larger module's kernels wait until asked for
 _BYTE_OF = re.compile(r"0[xX](FF(?:00)*)\((.*)\)", re.IGNORECASE)  # 0xFF00(x): the second byte of an address
 _GENERIC = re.compile(r"generic\(([^)]*)\)")
 
@@ -32,23 +32,16 @@ _GENERIC = re.compile(r"generic\(([^)]*)\)")
 class _Source:
     """What does not depend on where the variables are, and so is shared by every load of the same text."""
 
-    def __init__(self, text: str) -> None:
-        self.unit = parse(text)
+    def __init__(self, text: str, chip: Chip) -> None:
+        self.unit = parse(text, chip)
         self._programs: dict[str, Program] = {}
         self._lock = threading.Lock()
-        bodies = {name: function.body for name, function in self.unit.functions.items() if function.body is not None}
-        for instruction in itertools.chain(*bodies.values()):
-            try:
-                look_up(instruction.opcode)
-            except Unsupported as reason:
-                raise refusal(instruction, reason) from None
-        if sum(map(len, bodies.values())) <= _MOST_DECODED_AT_LOAD:
-            for name in bodies:
-                self.program(name)
 
     def program(self, name: str) -> Program:
         with self._lock:
             if name not in self._programs:
+                if reason := self.unit.functions[name].refusal:
+                    raise LoadError(f"the CPU device cannot run {name}: {reason}")
                 program = Program(self.unit, self.unit.functions[name])
                 self._check_calls(program)
                 self._programs[name] = program
@@ -69,9 +62,9 @@ _source = functools.lru_cache(maxsize=32)(_Source)
 
 
 class Module:
-    def __init__(self, heap: Heap, text: str) -> None:
+    def __init__(self, heap: Heap, text: str, chip: Chip = AMPERE) -> None:
         self.heap = heap
-        self.source = _source(text)
+        self.source = _source(text, chip)
         self.unit: Unit = self.source.unit
         self.addresses: dict[Variable | Name, int] = {
             Name(name): _FUNCTION_WINDOW + _FUNCTION_STRIDE * index for index, name in enumerate(self.unit.functions)
@@ -138,6 +131,10 @@ class LinkedKernel:
         self.name = name
         self.module = module
         self.program = module.source.program(name)
+        offsets = self.program.layout.argument_offsets
+        self.argument_bytes = max((offset + param.size for param, offset in offsets.items()), default=0)
+        if self.argument_bytes > MOST_ARGUMENT_BYTES:
+            raise LoadError(f"{name} has {self.argument_bytes} bytes of parameters; the limit is {MOST_ARGUMENT_BYTES}")
         self.programs = {name: self.program}
         self.functions_by_address: dict[int, str] = {}
         self.addresses = dict(module.addresses)

@@ -9,13 +9,15 @@ from rawconv.cpu.ptx.syntax import (
     Label,
     Register,
     Scope,
-    Several,
+    Source,
     Unit,
     Unsupported,
     Variable,
+    items,
     parse_integer,
 )
 from rawconv.cpu.ptx.types import TYPES
+from rawconv.cpu.ptx.chips import Chip
 from rawconv.errors import LoadError
 
 _COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
@@ -25,7 +27,7 @@ _STATEMENT = re.compile(
       (?P<label>[\w$%]+)\s*:(?!:)
     | (?P<instruction>(?:@\s*(?P<guard>!?\s*[\w$%]+)\s+)?(?P<opcode>[a-z][\w.:]*)(?P<operands>[^;]*));
     | (?P<brace>[{{}};])
-    | \.loc\s+(?P<loc>\d+\s+\d+)[^\n]*
+    | \.loc\s+(?P<loc>\d+\s+\d+[^\n]*)
     | (?P<header>\.(?:version|target|address_size)\s+[\w.]+(?:\s*,\s*\w+)*|\.file\b[^\n]*)
     | (?P<section>\.section\b[^{{]*\{{[^}}]*\}})
     | (?P<function>{_LINKAGE}\.(?:entry|func)\b(?:\.pragma[^;]*;|[^{{;])*[{{;])
@@ -45,11 +47,12 @@ _THREAD_LIMIT = re.compile(r"\.(?:maxntid|reqntid)\s+(\d+(?:\s*,\s*\d+)*)")
 _FILE = re.compile(r'\.file\s+(\d+)\s+"(.*?)"')
 _SPACES = {"reg", "global", "const", "shared", "local", "param"}
 _IGNORED = (".pragma", ".callprototype", ".calltargets")
-_COMPONENTS = ("xr", "yg", "zb", "wa")
+_TARGET = re.compile(r"\.target\b.*?\bsm_(\d{2,3})", re.DOTALL)
+_PLACE = re.compile(r"(?:^|inlined_at\s+)(\d+)\s+(\d+)\s*(\d*)")
 
 
-def parse(text: str) -> Unit:
-    parser = _Parser()
+def parse(text: str, chip: Chip) -> Unit:
+    parser = _Parser(chip)
     try:
         parser.read(_COMMENT.sub(_blank_comment, text))
     except Unsupported as error:
@@ -62,13 +65,14 @@ def _blank_comment(match: re.Match[str]) -> str:
 
 
 class _Parser:
-    def __init__(self) -> None:
-        self.unit = Unit()
+    def __init__(self, chip: Chip) -> None:
+        self.unit = Unit(chip)
         self.scope = self.unit.scope
         self.function: Function | None = None
         self.body: list[Instruction] = []
         self.label = Label("")
-        self.source: tuple[int, int] | None = None
+        self.source: Source = ()
+        self.sources: dict[tuple[str, ...], Source] = {}  # the latest of each file, line and column
         self.line = 1
 
     def read(self, text: str) -> None:
@@ -96,8 +100,7 @@ class _Parser:
         if kind == "label":
             self.label = self.scope.names[text] = Label(text, len(self.body))
         elif kind == "loc":
-            file, line = map(int, text.split())
-            self.source = (file, line) if line else None
+            self._location(text)
         elif kind == "brace":
             self._brace(text)
         elif kind == "header":
@@ -108,6 +111,12 @@ class _Parser:
             self._declaration(text)
         elif kind == "instruction":
             raise Unsupported(f"{text[:40]!r} is outside any function")
+
+    def _location(self, text: str) -> None:
+        here, *calls = _PLACE.findall(text)
+        callers = self.sources.get(calls[0], ((int(calls[0][0]), int(calls[0][1])),)) if calls else ()
+        own = ((int(here[0]), int(here[1])),) if int(here[1]) else ()
+        self.source = self.sources[here] = own + callers
 
     def _brace(self, text: str) -> None:
         if text == "{":
@@ -122,6 +131,8 @@ class _Parser:
     def _header(self, text: str) -> None:
         if match := _FILE.match(text):
             self.unit.files[int(match[1])] = match[2]
+        elif match := _TARGET.match(text):
+            self.unit.chip = Chip(max(self.unit.chip.number, int(match[1])))
         elif text.split()[:2] == [".address_size", "32"]:
             raise Unsupported("its addresses have 32 bits, and only 64 are supported")
 
@@ -130,22 +141,16 @@ class _Parser:
         if not match or self.function:
             raise Unsupported("a function's heading is malformed or misplaced")
         scope = Scope(self.unit.scope)
-        params, results = (
-            [
-                declared
-                for part in (match[name] or "").split(",")
-                if part.strip()
-                for declared in self._declare(part, scope)
-            ]
-            for name in ("params", "results")
-        )
-        function = Function(match["name"], match["kind"] == "entry", params, results)
+        function = Function(match["name"], match["kind"] == "entry", [], [])
+        for name, declared in (("params", function.params), ("results", function.results)):
+            for part in filter(str.strip, (match[name] or "").split(",")):
+                declared += self._declare_or_refuse(part, scope, function)
         if limit := _THREAD_LIMIT.search(match["directives"]):
             function.max_threads = math.prod(int(extent) for extent in limit[1].split(","))
         if text.endswith("{"):
             self.body = function.body = []
             self.function = self.unit.functions[function.name] = function
-            self.scope, self.source = scope, None
+            self.scope, self.source = scope, ()
         else:
             self.unit.functions.setdefault(function.name, function)
 
@@ -158,10 +163,19 @@ class _Parser:
                 raise Unsupported("an alias names no function")
             self.unit.functions[names[0]] = self.unit.functions[names[1]]
         elif not text.startswith(_IGNORED):
-            for declared in self._declare(text, self.scope):
+            for declared in self._declare_or_refuse(text, self.scope, self.function):
                 if isinstance(declared, Variable):
                     is_private = declared.space in ("local", "param")
                     (self.function if self.function and is_private else self.unit).variables.append(declared)
+
+    def _declare_or_refuse(self, text: str, scope: Scope, function: Function | None) -> list[Variable | Register]:
+        """What the CPU device lacks, such as a texture, spoils only the functions that have or use it."""
+        try:
+            return self._declare(text, scope)
+        except Unsupported as reason:
+            if function:
+                function.refusal = f"PTX line {self.line}: {reason}"
+            return []
 
     def _declare(self, text: str, scope: Scope) -> list[Variable | Register]:
         words, align, position = _qualifiers(text)
@@ -177,8 +191,11 @@ class _Parser:
             if not match:
                 raise Unsupported(f"{declarator.strip()[:40]!r} is not a name")
             name = match["name"]
+            if space == "reg" and match["count"]:
+                scope.numbered[name] = (int(match["count"]), type_name, width)
+                continue
             if space == "reg":
-                declared += _declare_registers(scope, name, match["count"], type_name, width)
+                declared += [item for item in items(scope.declare(name, type_name, width)) if isinstance(item, Register)]
                 continue
             element = TYPES[type_name].itemsize * width
             extents = tuple(
@@ -205,13 +222,3 @@ def _qualifiers(text: str) -> tuple[list[str], int, int]:
     return words, align, position
 
 
-def _declare_registers(scope: Scope, name: str, count: str | None, type_name: str, width: int) -> list[Register]:
-    if count:
-        scope.numbered[name] = (int(count), type_name)
-        return []
-    registers = [Register(name, type_name) for _ in range(width)]
-    scope.names[name] = registers[0] if width == 1 else Several(tuple(registers))
-    if width > 1:
-        for register, letters in zip(registers, _COMPONENTS, strict=False):
-            scope.names.update({f"{name}.{letter}": register for letter in letters})
-    return registers

@@ -22,6 +22,7 @@ from rawconv.cpu.ptx.syntax import (
     Unit,
     Unsupported,
     Variable,
+    items,
 )
 
 Reader = Callable[[Registers], Value]
@@ -68,10 +69,6 @@ def encode_immediate(immediate: Immediate, dtype: DType) -> Value:
         with np.errstate(over="ignore"):
             return np.dtype(f"f{max(dtype.itemsize, 2)}").type(immediate.value).view(dtype)
     return unsigned(immediate.value % (1 << 8 * dtype.itemsize)).view(dtype)
-
-
-def items(operand: Operand) -> tuple[Operand, ...]:
-    return operand.items if isinstance(operand, Several) else (operand,)
 
 
 @dataclass

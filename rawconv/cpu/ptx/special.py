@@ -8,8 +8,8 @@ import numpy as np
 from rawconv.cpu.machine.blocks import coordinate
 from rawconv.cpu.machine.values import U32, WARP, Value, lane_bits
 from rawconv.cpu.ptx.batch import Batch
+from rawconv.cpu.ptx.chips import MULTIPROCESSORS
 
-MULTIPROCESSORS = 4  # few, so that kernels which size their grid by it stay quick
 _WARPS_A_MULTIPROCESSOR = 64
 
 # Cooperative groups keeps the scratch of tiles larger than a warp in the first bytes of shared memory.
@@ -38,6 +38,10 @@ def _axis(axis: int, name: str) -> dict[str, Reader]:
         f"%ntid.{name}": lambda batch: np.uint32(batch.config.block[axis]),
         f"%ctaid.{name}": lambda batch: batch.place.index(axis),
         f"%nctaid.{name}": lambda batch: np.uint32(batch.config.grid[axis]),
+        f"%clusterid.{name}": lambda batch: batch.place.index(axis) // batch.cluster[axis],
+        f"%nclusterid.{name}": lambda batch: np.uint32(batch.config.grid[axis] // batch.cluster[axis]),
+        f"%cluster_ctaid.{name}": lambda batch: batch.place.index(axis) % batch.cluster[axis],
+        f"%cluster_nctaid.{name}": lambda batch: np.uint32(batch.cluster[axis]),
     }
 
 
@@ -46,6 +50,9 @@ SPECIAL_REGISTERS: dict[str, Reader] = {
     **_axis(1, "y"),
     **_axis(2, "z"),
     **{name: _constant(offset) for name, offset in RESERVED_REGISTERS.items()},
+    "%cluster_ctarank": lambda batch: batch.ranks,
+    "%cluster_nctarank": lambda batch: np.uint32(batch.memory.cluster),
+    "%is_explicit_cluster": lambda batch: np.bool_(batch.config.cluster is not None),
     "%laneid": lambda batch: _thread(batch) % WARP,
     "%warpid": lambda batch: _thread(batch) // WARP,
     "%nwarpid": _constant(_WARPS_A_MULTIPROCESSOR),
@@ -59,6 +66,7 @@ SPECIAL_REGISTERS: dict[str, Reader] = {
     "%lanemask_gt": lambda batch: ~((lane_bits(batch.threads) << 1) - 1),
     "%dynamic_smem_size": lambda batch: np.uint32(batch.config.shared),
     "%total_smem_size": lambda batch: np.uint32(batch.memory.sizes["shared"]),
+    "%aggr_smem_size": lambda batch: np.uint32(batch.memory.sizes["shared"] + RESERVED_SHARED),
     # Cooperative groups finds the grid's barrier through these two.
     "%envreg1": lambda batch: np.uint32(batch.grid_workspace >> 32),
     "%envreg2": lambda batch: np.uint32(batch.grid_workspace & 0xFFFFFFFF),

@@ -7,8 +7,9 @@ import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from rawconv.cpu.ptx.chips import AMPERE, Chip
 from rawconv.cpu.ptx.types import TYPES
-from rawconv.text import printable
+from rawconv.text import printable, shortened
 
 
 class Unsupported(Exception):
@@ -64,7 +65,7 @@ class Address(NamedTuple):
 
 
 class Several(NamedTuple):
-    """`{a, b}`, `(a, b)` or `a|b`."""
+    """`{a, b}`, `(a, b)`, `a|b` or `[map, {x, y}]`."""
 
     items: tuple[Operand, ...]
 
@@ -77,11 +78,18 @@ Operand = Register | Variable | Label | Immediate | Name | Address | Several | N
 
 SINK = Name("_")
 
-_NUMBERED = re.compile(r"(.*?)(0|[1-9]\d*)")
+_NUMBERED = re.compile(r"(.*?)(0|[1-9]\d*)(?:\.[xyzwrgba])?")
+_COMPONENTS = ("xr", "yg", "zb", "wa")
 _OPERAND = re.compile(r"\{[^}]*\}(?:\s*\|[^,]+)?|\[[^\]]*\]|\([^)]*\)|[^,\s][^,]*")
 _SUM = re.compile(r"([^+\-\s]+)\s*(?:\+\s*|(?=-))(.+)", re.DOTALL)
 _ELEMENT = re.compile(r"([\w$%]+)\[(\w+)\]")
 _INTEGER = re.compile(r"([-+~]?)\s*(0[xX][0-9a-fA-F]+|0[bB][01]+|\d+)U?")
+# The files of the toolkits and of Triton, into which nobody can put a repair.
+_LIBRARY = re.compile(
+    r"/(nvidia/[^/]+|cuda[-_.\w]*|targets/[^/]+)(/bin/\.\.)?/include/|^/usr/include/|/triton/language/"
+    r"|/include/(cutlass|cute|cub|thrust)/|(^|/)__nv_\w+\.h$"
+)
+_LONGEST_SHOWN = 200  # a wgmma lists up to 128 registers
 _FLOAT_CODES = {"0f": ">f", "0d": ">d"}
 
 
@@ -91,16 +99,24 @@ class Scope:
     def __init__(self, parent: Scope | None = None) -> None:
         self.parent = parent
         self.names: dict[str, Operand] = {}
-        self.numbered: dict[str, tuple[int, str]] = {}  # `%r<9>`: the prefix -> how many, and their type
+        self.numbered: dict[str, tuple[int, str, int]] = {}  # `%r<9>`: the prefix -> how many, their type and width
+
+    def declare(self, name: str, type_name: str, width: int) -> Register | Several:
+        """A register, or a vector of them."""
+        registers = [Register(name, type_name) for _ in range(width)]
+        declared = self.names[name] = registers[0] if width == 1 else Several(tuple(registers))
+        for register, letters in zip(registers, _COMPONENTS if width > 1 else (), strict=False):
+            self.names.update({f"{name}.{letter}": register for letter in letters})
+        return declared
 
     def find(self, name: str) -> Operand | None:
         if found := self.names.get(name):
             return found
         if self.numbered and (match := _NUMBERED.fullmatch(name)) and match[1] in self.numbered:
-            count, type_name = self.numbered[match[1]]
+            count, type_name, width = self.numbered[match[1]]
             if int(match[2]) < count:
-                register = self.names[name] = Register(name, type_name)
-                return register
+                self.declare(match[1] + match[2], type_name, width)
+                return self.names.get(name)
         return self.parent.find(name) if self.parent else None
 
     def operands(self, text: str) -> list[Operand]:
@@ -116,8 +132,9 @@ class Scope:
         if text[0] in "{(":
             return Several(tuple(self.operands(text[1:-1])))
         if text[0] == "[":
-            inner = self.operand(text[1:-1].strip())
-            return inner if isinstance(inner, Address) else Address(inner, 0)
+            inner, *coordinates = self.operands(text[1:-1]) or [self.operand("")]
+            address = inner if isinstance(inner, Address) else Address(inner, 0)
+            return Several((address, *coordinates)) if coordinates else address
         if text[0] == "!":
             return Negated(self.operand(text[1:].strip()))
         if text[0] in "0123456789-+~.":
@@ -133,13 +150,17 @@ class Scope:
         return Immediate(32) if text == "WARP_SZ" else Name(text)
 
 
+# From `.loc`: a file's number and a line, then those of each call that it was inlined at.
+Source = tuple[tuple[int, int], ...]
+
+
 class Instruction(NamedTuple):
     opcode: str  # with its modifiers: "ld.global.f32"
     operands: str  # as written
     guard: str | None  # "%p1" or "!%p1"
     scope: Scope
     line: int
-    source: tuple[int, int] | None  # the file's number and the line, from `.loc`
+    source: Source
     site: int  # its place among all the module's instructions
 
     def __str__(self) -> str:
@@ -156,12 +177,14 @@ class Function:
     max_threads: int | None = None
     body: list[Instruction] | None = None  # None if it is only declared
     variables: list[Variable] = field(default_factory=list)
+    refusal: str | None = None  # a declaration in it that the CPU device lacks
 
 
 @dataclass
 class Unit:
     """A whole PTX file."""
 
+    chip: Chip = AMPERE  # the device's, or the file's target if that is later
     scope: Scope = field(default_factory=Scope)
     functions: dict[str, Function] = field(default_factory=dict)
     variables: list[Variable] = field(default_factory=list)
@@ -169,10 +192,15 @@ class Unit:
     instructions: list[Instruction] = field(default_factory=list)
 
     def describe(self, site: int) -> str:
-        instruction, source = self.instructions[site], ""
-        if instruction.source and instruction.source[0] in self.files:
-            source = f" ({self.files[instruction.source[0]]}:{instruction.source[1]})"
-        return printable(f"PTX line {instruction.line}{source}: {instruction}")
+        instruction = self.instructions[site]
+        lines = [f"{self.files[file]}:{line}" for file, line in instruction.source if file in self.files]
+        own = [line for line in lines if not _LIBRARY.search(line.rpartition(":")[0].replace("\\", "/"))]
+        source = f" ({', inlined at '.join(own or lines[:1])})" if lines else ""
+        return printable(f"PTX line {instruction.line}{source}: {shortened(str(instruction), _LONGEST_SHOWN)}")
+
+
+def items(operand: Operand) -> tuple[Operand, ...]:
+    return operand.items if isinstance(operand, Several) else (operand,)
 
 
 def parse_integer(text: str) -> int:

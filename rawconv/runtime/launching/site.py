@@ -110,7 +110,7 @@ class Site:
             self._refuse(f"the cluster {cluster}", f"{required}, which the kernel requires")
         if min(cluster) < 1 or math.prod(cluster) > _LARGEST_CLUSTER:
             self._refuse(f"the cluster {cluster}", f"1 to {_LARGEST_CLUSTER} blocks")
-        if math.prod(cluster) > 1 and kernel.device.info.kind != "cuda":
+        if math.prod(cluster) > 1 and kernel.device.info.is_amd:
             raise ArgumentError(f"{self.name}: clusters need an NVIDIA GPU of sm_90 or later, not {kernel.device}.")
 
     def _refuse(self, got: str, expected: str) -> NoReturn:

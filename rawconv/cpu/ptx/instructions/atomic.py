@@ -9,6 +9,8 @@ from rawconv.cpu.machine.values import F32, F64, Value, any_set
 from rawconv.cpu.ptx.batch import Registers, Step, Threads
 from rawconv.cpu.ptx.floats import FORMATS, canonical, flush, round_to, to_single
 from rawconv.cpu.ptx.instructions.arithmetic.half import HALVES, high_half, low_half, pair_of
+from rawconv.cpu.ptx.instructions.arithmetic.single import extreme
+from rawconv.cpu.ptx.syntax import Unsupported, items
 from rawconv.cpu.ptx.instructions.moves import CACHE_HINTS, SCOPES, SPACES, bind_access, space_of
 from rawconv.cpu.ptx.instructions.table import Opcode, Operation, Semantics, instruction
 from rawconv.cpu.ptx.site import Site
@@ -26,15 +28,18 @@ _UPDATES: dict[str, Operation] = {
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
 }
 _NAMES = " ".join([*_UPDATES, "cas"])
-_MODIFIERS = f"{_NAMES} {SPACES} {SCOPES} {CACHE_HINTS} relaxed acquire release acq_rel noftz"
+_MODIFIERS = f"{_NAMES} {SPACES} {SCOPES} {CACHE_HINTS} relaxed acquire release acq_rel noftz v2 v4 v8"
 # Sums of numbers above this cannot be subnormal, so flushing makes no difference to them.
 _NEVER_FLUSHED = 2.0**-100
 
 
-def _add_halves(type_name: str) -> Operation:
-    form = FORMATS[type_name]
+def _on_halves(opcode: Opcode) -> Operation:
+    type_name = opcode.types[0]
+    form, choose = FORMATS[type_name], None if opcode.has("add") else extreme(Opcode(opcode.choice("min max"), (), ()))
 
     def one(a: Value, b: Value) -> Value:
+        if choose:
+            return round_to(choose(to_single(a, form), to_single(b, form)), form, "rn")
         return round_to(odd_sum(to_single(a, form).astype(F64), to_single(b, form).astype(F64), "rn"), form, "rn")
 
     if type_name.endswith("x2"):
@@ -46,9 +51,9 @@ def _is_plain(values: Value) -> bool:
     return not any_set(~np.isfinite(values) | ((values != 0) & (np.abs(values) < _NEVER_FLUSHED)))
 
 
-def _update_for(opcode: Opcode, space: str, current: Value, operand: Value) -> Operation:
+def update_of(opcode: Opcode, space: str, current: Value, operand: Value) -> Operation:
     if opcode.types[0] in HALVES.split():
-        return _add_halves(opcode.types[0])
+        return _on_halves(opcode)
     if opcode.dtype is F32 and opcode.has("add") and not (_is_plain(operand) and _is_plain(current)):
         if space == "global":
             return lambda a, b: canonical(flush(flush(a) + flush(b)))
@@ -63,11 +68,11 @@ def _update_for(opcode: Opcode, space: str, current: Value, operand: Value) -> O
 def _apply(opcode: Opcode, wanted: bool, space: str, memory: Value, index: Value, operands: list[Value]) -> Value:
     """Update memory, and return what each thread found there if that is wanted."""
     name = opcode.choice(_NAMES)
-    update = None if name == "cas" else _update_for(opcode, space, memory[index], operands[0])
+    update = None if name == "cas" else update_of(opcode, space, memory[index], operands[0])
     return take_turns(update, memory, index, operands, wanted)
 
 
-@instruction("atom red", f"b16 b32 b64 u32 u64 s32 s64 f32 f64 {HALVES}", _MODIFIERS)
+@instruction("atom red", f"b16 b32 b64 b128 u32 u64 s32 s64 f32 f64 {HALVES}", _MODIFIERS)
 def _atomic(opcode: Opcode) -> Semantics:
     dtype, has_result = opcode.dtype, opcode.name == "atom"
     count = 2 if opcode.choice(_NAMES) == "cas" else 1
@@ -76,19 +81,24 @@ def _atomic(opcode: Opcode) -> Semantics:
     def bind(site: Site) -> Step:
         site.expect(has_result + count + 1, has_result + count + 2)
         address, *sources = site.operands[has_result:]
-        base, access = bind_access(site, space_of(opcode), address, dtype.itemsize, "atomic update", True)
-        readers = [site.reader(source, dtype) for source in sources[:count]]
-        target = site.target(site.operands[0]) if has_result else site.layout.add(None)
-        apply = functools.partial(_apply, opcode, has_result and site.operands[0] not in site.layout.unread)
+        elements = list(zip(*(site.readers(source, dtype) for source in sources[:count]), strict=False))
+        base, whole = bind_access(site, space_of(opcode), address, dtype.itemsize * len(elements), "atomic update", True)
+        accesses = [whole._replace(offset=whole.offset + at, size=dtype.itemsize) for at in range(0, whole.size, dtype.itemsize)]
+        results = items(site.operands[0]) if has_result else ()
+        targets = [site.target(result) for result in results] or [site.layout.add(None) for _ in elements]
+        if len(targets) != len(elements):
+            raise Unsupported("its operands differ in length")
+        apply = functools.partial(_apply, opcode, any(result not in site.layout.unread for result in results))
 
         def step(registers: Registers, threads: Threads) -> None:
-            races = threads.batch.memory.races
-            if releases and races:
-                races.publish(threads.mask)
-            values = [read(registers) for read in readers]
-            registers[target] = at_each_address(
-                threads.batch.memory, access, registers[base], threads.mask, values, apply
-            )
+            memory, at = threads.batch.memory, registers[base]
+            if releases:
+                memory.fence(threads.mask)
+            if len(elements) > 1:  # each element is atomic by itself, but the whole must be aligned
+                memory.resolve(whole, at, threads.mask)
+            operands = [[read(registers) for read in readers] for readers in elements]
+            for target, access, values in zip(targets, accesses, operands, strict=True):
+                registers[target] = at_each_address(memory, access, at, threads.mask, values, apply)
 
         return step
 

@@ -5,15 +5,11 @@ from dataclasses import dataclass
 from rawconv.cpu.machine.faults import Fault
 from rawconv.cpu.machine.values import PRED, U32, U64, first_set
 from rawconv.cpu.ptx.batch import Registers, Step, Threads
-from rawconv.cpu.ptx.instructions.table import Opcode, Semantics, instruction
-from rawconv.cpu.ptx.site import Reader, Site, items
-from rawconv.cpu.ptx.syntax import Instruction, Name, Register, Several, Unsupported, Variable
+from rawconv.cpu.ptx.instructions.table import Ending, Opcode, Semantics, instruction
+from rawconv.cpu.ptx.site import Reader, Site
+from rawconv.cpu.ptx.syntax import items
+from rawconv.cpu.ptx.syntax import Instruction, Name, Operand, Register, Several, Unsupported, Variable
 from rawconv.cpu.ptx.types import TYPES
-
-
-@dataclass
-class Ending:
-    instruction: Instruction
 
 
 @dataclass
@@ -74,6 +70,7 @@ def _steer_with_result(opcode: Opcode) -> Semantics:
 @instruction("griddepcontrol", modifiers="launch_dependents wait")  # launches never overlap here
 @instruction("pmevent", modifiers="mask")
 @instruction("nanosleep", "u32")
+@instruction("setmaxnreg", "u32", "inc dec sync aligned")
 def _nothing(opcode: Opcode) -> Semantics:
     return Semantics(None, writes=False, polls=opcode.name == "nanosleep")
 
@@ -117,13 +114,18 @@ def _bind_barrier(opcode: Opcode, site: Site) -> Barrier:
     return barrier
 
 
+def _flat(operand: Operand) -> tuple[Operand, ...]:
+    """A vector register is passed as its elements."""
+    return tuple(element for item in items(operand) for element in items(item))
+
+
 def _bind_call(site: Site) -> Call:
     operands = list(site.operands)
-    results = items(operands.pop(0)) if isinstance(operands[0], Several) else ()
+    results = _flat(operands.pop(0)) if isinstance(operands[0], Several) else ()
     if not operands:
         raise Unsupported("it names no function")
     callee = operands[0]
-    arguments = operands[1].items if len(operands) > 1 and isinstance(operands[1], Several) else ()
+    arguments = _flat(operands[1]) if len(operands) > 1 and isinstance(operands[1], Several) else ()
     dtypes = [TYPES[argument.type] if isinstance(argument, Register) else U64 for argument in arguments]
     if isinstance(callee, Name):
         function = site.layout.unit.functions.get(callee.text)

@@ -29,7 +29,8 @@ from rawconv.cpu.ptx.batch import Batch, Registers, Step, Threads
 from rawconv.cpu.ptx.floats import BFLOAT, HALF, canonical, from_exact, to_single
 from rawconv.cpu.ptx.instructions.moves import bind_access, space_of
 from rawconv.cpu.ptx.instructions.table import WHOLE_WARP, Opcode, Semantics, instruction
-from rawconv.cpu.ptx.site import Site, items
+from rawconv.cpu.ptx.site import Site
+from rawconv.cpu.ptx.syntax import items
 from rawconv.cpu.ptx.syntax import Unsupported
 
 TILE_ROWS = 8

@@ -2,22 +2,24 @@
 
 import numpy as np
 
-from rawconv.cpu.machine.memory import WINDOW_SHIFT, WINDOWS, Access
-from rawconv.cpu.machine.values import CELLS, U64, UNSIGNED, DType, Value, join, reinterpret, split, widen
+from rawconv.cpu.machine.memory import RANK_SHIFT, WINDOW_SHIFT, WINDOWS, Access
+from rawconv.cpu.machine.values import CELLS, U32, U64, UNSIGNED, DType, Value, join, reinterpret, split, widen
 from rawconv.cpu.ptx.batch import Registers, Step, Threads
 from rawconv.cpu.ptx.instructions.table import Opcode, Semantics, bind_operation, instruction, pure
-from rawconv.cpu.ptx.site import Site, items
+from rawconv.cpu.ptx.site import Site
+from rawconv.cpu.ptx.syntax import items
 from rawconv.cpu.ptx.special import CLOCKS
 from rawconv.cpu.ptx.syntax import Address, Name, Operand, Register, Unsupported, Variable
 
-SPACES = "global shared shared::cta local const param param::entry param::func"
-SCOPES = "cta gpu sys"
+SPACES = "global shared shared::cta shared::cluster local const param param::entry param::func"
+SCOPES = "cta cluster gpu sys"
 CACHE_HINTS = (
     "L1::evict_normal L1::evict_unchanged L1::evict_first L1::evict_last L1::no_allocate "
     "L2::evict_normal L2::evict_first L2::evict_last L2::evict_unchanged L2::cache_hint L2::64B L2::128B L2::256B"
 )
 _ORDERS = "volatile relaxed acquire release mmio"
-_MEMORY_TYPES = "b8 b16 b32 b64 u8 u16 u32 u64 s8 s16 s32 s64 f32 f64"
+_RESTRICTIONS = "mbarrier_init sync_restrict::shared::cta sync_restrict::shared::cluster"
+_MEMORY_TYPES = "b8 b16 b32 b64 u8 u16 u32 u64 s8 s16 s32 s64 f32 f64 b128"
 _MEMORY_MODIFIERS = f"{SPACES} {SCOPES} {CACHE_HINTS} {_ORDERS} weak v2 v4 ca cg cs lu cv nc wb wt"
 
 
@@ -41,7 +43,7 @@ def bind_access(
     return base, Access(space, offset, size, verb, site.instruction.site, synchronizing)
 
 
-@instruction("mov", "pred b16 b32 b64 u16 u32 u64 s16 s32 s64 f16 f16x2 bf16 bf16x2 f32 f64", "v2 v4")
+@instruction("mov", "pred b16 b32 b64 u16 u32 u64 s16 s32 s64 f16 f16x2 bf16 bf16x2 f32 f64 b128", "v2 v4")
 def _move(opcode: Opcode) -> Semantics:
     def bind(site: Site) -> Step:
         site.expect(2)
@@ -50,6 +52,8 @@ def _move(opcode: Opcode) -> Semantics:
             return _bind_clock(site, source.text, opcode.dtype)
         if opcode.modifiers:
             return _bind_vector_move(site, opcode.dtype)
+        if opcode.types == ("b128",) and len(items(result)) != len(items(source)):
+            return _bind_halves(site)
         if len(items(result)) > 1:
             return _bind_unpack(site, opcode.dtype)
         if len(items(source)) > 1:
@@ -80,6 +84,20 @@ def _bind_vector_move(site: Site, dtype: DType) -> Step:
 
     def step(registers: Registers, threads: Threads) -> None:
         for target, value in zip(targets, [read(registers) for read in readers], strict=False):
+            registers[target] = value
+
+    return step
+
+
+def _bind_halves(site: Site) -> Step:
+    """To or from 128 bits, on which NumPy cannot shift."""
+    targets = site.targets(site.operands[0])
+    part = _part_type(CELLS[16], max(len(items(operand)) for operand in site.operands))
+    readers = site.readers(site.operands[1], part if len(targets) == 1 else CELLS[16])
+
+    def step(registers: Registers, threads: Threads) -> None:
+        whole = join([read(registers) for read in readers])
+        for target, value in zip(targets, [whole] if len(targets) == 1 else split(whole, part), strict=True):
             registers[target] = value
 
     return step
@@ -199,6 +217,9 @@ def _is_in_space(opcode: Opcode) -> Semantics:
             address = reinterpret(registers[slot], U64)
             if space in WINDOWS:
                 registers[target] = address >> WINDOW_SHIFT == WINDOWS[space] >> WINDOW_SHIFT
+                if space == "shared" and not opcode.has("shared::cluster"):
+                    named = address.astype(U32) >> RANK_SHIFT
+                    registers[target] = registers[target] & ((named == 0) | (named == threads.batch.ranks + 1))
                 return
             inside: Value = address >> WINDOW_SHIFT == 0
             constant = address != address
@@ -211,16 +232,20 @@ def _is_in_space(opcode: Opcode) -> Semantics:
     return Semantics(bind)
 
 
-@instruction("membar fence", modifiers=f"{SCOPES} gl sc acq_rel acquire release")
+@instruction("membar fence", modifiers=f"{SCOPES} gl sc acq_rel acquire release {_RESTRICTIONS}")
 def _fence(opcode: Opcode) -> Semantics:
     def step(registers: Registers, threads: Threads) -> None:
-        if races := threads.batch.memory.races:
-            races.publish(threads.mask)
+        threads.batch.memory.fence(threads.mask)
 
     return Semantics(lambda site: step, writes=False)
 
 
-@instruction("prefetch prefetchu applypriority discard", modifiers=f"global local L1 L2 {CACHE_HINTS}")
+@instruction("membar fence", modifiers=f"proxy async async::generic alias tensormap::generic acquire release {SPACES} {SCOPES} {_RESTRICTIONS}")
+def _proxy_fence(opcode: Opcode) -> Semantics:
+    return Semantics(None, writes=False)
+
+
+@instruction("prefetch prefetchu applypriority discard", modifiers=f"global local const param tensormap L1 L2 {CACHE_HINTS}")
 def _cache_advice(opcode: Opcode) -> Semantics:
     return Semantics(None, writes=False)
 

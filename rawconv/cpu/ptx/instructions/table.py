@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rawconv.cpu.machine.values import DType, Value, reinterpret, widen
+from rawconv.cpu.machine.faults import Fault
 from rawconv.cpu.ptx.batch import Registers, Step, Threads
-from rawconv.cpu.ptx.site import Site, items
-from rawconv.cpu.ptx.syntax import Address, Negated, Register, Unsupported
+from rawconv.cpu.ptx.site import Site
+from rawconv.cpu.ptx.syntax import items
+from rawconv.cpu.ptx.syntax import Address, Instruction, Negated, Register, Unsupported
 from rawconv.cpu.ptx.types import TYPES
 
 WHOLE_WARP = -2
@@ -42,6 +44,23 @@ class Opcode(NamedTuple):
         return 8 * self.dtype.itemsize
 
 
+@dataclass
+class Ending:
+    """An instruction that ends a basic block, and that the scheduler carries out."""
+
+    instruction: Instruction
+
+
+@dataclass
+class Await(Ending):
+    """Threads go on once a condition holds for them."""
+
+    ready: Callable[[Registers, Threads], Value]
+    finish: Callable[[Registers, Threads], None]  # for the threads that go on
+    explain: Callable[[Registers, Threads], Fault]  # why they never will
+    target: int | None = None  # if the wait may time out: the predicate that says whether it succeeded
+
+
 @dataclass(frozen=True)
 class Semantics:
     bind: Callable[[Site], Step] | None  # None if it does nothing here, or only steers control
@@ -49,6 +68,8 @@ class Semantics:
     members: int | None = None  # the operand that names the lanes it waits for, or WHOLE_WARP
     polls: bool = False  # a loop around it may be waiting for another thread
     steers: bool = False  # it ends a basic block, and the scheduler carries it out
+    awaits: Callable[[Site], Await] | None = None  # with `steers`
+    accumulates: bool = False  # its result is a source too
     carry_in: bool = False  # the carry flag is one more source
     carry_out: bool = False  # and one more result
     elementwise: tuple[Operation, tuple[DType, ...]] | None = None  # so that a run of it can be done at once
@@ -61,6 +82,7 @@ class _Entry(NamedTuple):
     types: frozenset[str]
     modifiers: frozenset[str]
     type_counts: tuple[int, ...]
+    needs: frozenset[str]
     build: Builder
 
 
@@ -68,14 +90,17 @@ _TABLE: dict[str, list[_Entry]] = {}
 
 
 def instruction(
-    names: str, types: str = "", modifiers: str = "", *, type_counts: tuple[int, ...] = ()
+    names: str, types: str = "", modifiers: str = "", *, type_counts: tuple[int, ...] = (), needs: str = ""
 ) -> Callable[[Builder], Builder]:
-    """Enter instructions into the table, with all the types and modifiers that they may have."""
+    """Enter instructions into the table, with all the types and modifiers that they may have.
+
+    `needs` lists words of which an opcode must have one, where two entries would otherwise take it.
+    """
 
     def enter(build: Builder) -> Builder:
         counts = type_counts or (1 if types else 0,)
         for name in names.split():
-            entry = _Entry(frozenset(types.split()), frozenset(modifiers.split()), counts, build)
+            entry = _Entry(frozenset(types.split()), frozenset(modifiers.split()), counts, frozenset(needs.split()), build)
             _TABLE.setdefault(name, []).append(entry)
         return build
 
@@ -93,7 +118,7 @@ def look_up(text: str) -> tuple[Opcode, Semantics]:
     opcode = Opcode(name, tuple(word for word in words if word not in TYPES), types)
     for entry in _TABLE.get(name, ()):
         fits = entry.types.issuperset(types) and entry.modifiers.issuperset(opcode.modifiers)
-        if fits and len(types) in entry.type_counts:
+        if fits and len(types) in entry.type_counts and not (entry.needs and entry.needs.isdisjoint(words)):
             return opcode, entry.build(opcode)
     raise Unsupported("the CPU device lacks this instruction")
 

@@ -104,6 +104,25 @@ def _vote(opcode: Opcode) -> Semantics:
     return Semantics(bind, members=_LAST)
 
 
+@instruction("elect", modifiers="sync")
+def _elect(opcode: Opcode) -> Semantics:
+    def bind(site: Site) -> Step:
+        site.expect(2)
+        targets, read_members = site.targets(site.operands[0]), site.reader(site.operands[1], U32)
+
+        def step(registers: Registers, threads: Threads) -> None:
+            count = threads.batch.threads
+            members = ballot(threads.active, count) & read_members(registers)
+            lowest = members & -members
+            results = np.bitwise_count(lowest - 1).astype(U32), lowest == lane_bits(count)
+            for target, result in zip(targets[::-1], results[::-1], strict=False):
+                registers[target] = result
+
+        return step
+
+    return Semantics(bind, members=_LAST)
+
+
 @instruction("activemask", "b32")
 def _active_mask(opcode: Opcode) -> Semantics:
     def bind(site: Site) -> Step:

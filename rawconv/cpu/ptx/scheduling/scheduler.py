@@ -13,6 +13,8 @@ from rawconv.cpu.ptx.linker import LinkedKernel
 from rawconv.cpu.ptx.scheduling.barriers import Barriers
 from rawconv.cpu.ptx.scheduling.groups import Caller, Group
 from rawconv.cpu.ptx.scheduling.rendezvous import meet
+from rawconv.cpu.ptx.instructions.table import Await
+from rawconv.cpu.ptx.scheduling.waits import Waits
 from rawconv.cpu.ptx.special import SPECIAL_REGISTERS
 from rawconv.cpu.ptx.syntax import Instruction, Name, Register, Variable
 from rawconv.cpu.ptx.system_calls import SYSTEM_CALLS
@@ -31,6 +33,7 @@ class Scheduler:
         self._barriers = Barriers(batch)
         self._ready: dict[Place, Group] = {}
         self._gathering: dict[Place, Group] = {}  # they wait for the rest of their warp
+        self._waits = Waits(batch)
         self._yielded: list[Group] = []
         self._specials: dict[str, Value] = {}
         self._endings: dict[type, Callable[[Group, Any], Block | None]] = {
@@ -41,6 +44,7 @@ class Scheduler:
             Exit: self._exit,
             Barrier: self._barrier,
             WarpBarrier: self._warp_barrier,
+            Await: self._await,
         }
         self._block = kernel.program.blocks[0]  # the last that ran
         self.stopped_at: Instruction | None = None  # where an exception, an interrupt included, found it
@@ -54,6 +58,8 @@ class Scheduler:
         except BaseException:
             self.stopped_at = self.stopped_at or _last_instruction(self._block)
             raise
+        if stuck := self._waits.deadlock():
+            raise stuck
         if not self._alone():
             raise self._barriers.deadlock(list(self._gathering.values()))
 
@@ -63,6 +69,9 @@ class Scheduler:
             done, held = meet(list(self._gathering.values()))
             self._gathering = {group.place: group for group in held}
             self._resume(done)
+        self._resume(self._waits.release())
+        if not self._ready:
+            self._resume(self._waits.time_out(others_poll=bool(self._yielded)))
         yielded, self._yielded = self._yielded, []
         for group in yielded:
             self._enqueue(group)
@@ -71,7 +80,9 @@ class Scheduler:
     def _alone(self) -> bool:
         """Whether the running group holds every living thread."""
         barriers = self._barriers
-        return not (self._ready or self._gathering or self._yielded or barriers.waiters or barriers.warp_waiters)
+        if self._ready or self._gathering or self._yielded or self._waits.waiting:
+            return False
+        return not (barriers.waiters or barriers.warp_waiters)
 
     def _enqueue(self, group: Group) -> None:
         place = group.place
@@ -172,6 +183,10 @@ class Scheduler:
         self._barriers.warp_waiters.append((group, barrier))
         self._resume(self._barriers.release())
         return None
+
+    def _await(self, group: Group, wait: Await) -> Block | None:
+        going = self._waits.arrive(group)
+        return going.block.successors[0] if going else None
 
     def _resume(self, groups: list[Group]) -> None:
         for group in groups:

@@ -63,6 +63,8 @@ def _decode(instruction: Instruction) -> Decoded:
     has_result = semantics.writes and (opcode.name != "call" or isinstance(operands[0], Several))
     writes = _registers(operands[:1]) if has_result else []
     reads = _registers(operands[1:] if has_result else operands)
+    if semantics.accumulates:
+        reads += writes
     if guard:
         reads += _registers([guard]) + writes  # threads that skip it keep the old value
     return Decoded(instruction, opcode, semantics, operands, guard, reads, writes)
@@ -91,7 +93,7 @@ def _skip_unless(step: Decoded) -> Decoded:
 def build_graph(function: Function) -> Node:
     body = function.body or []
     line, site = (body[-1].line, body[-1].site) if body else (0, 0)
-    closing = Instruction("ret", "", None, Scope(), line, None, site)
+    closing = Instruction("ret", "", None, Scope(), line, (), site)
     code = [_decode(instruction) for instruction in (*body, closing)]
     jumps = {index: _targets(step) for index, step in enumerate(code) if step.opcode.name in ("bra", "brx")}
     labelled = {label.position: Node() for labels in jumps.values() for label in labels}

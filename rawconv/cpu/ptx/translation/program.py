@@ -11,7 +11,8 @@ import numpy as np
 
 from rawconv.cpu.machine.values import PRED, U32, blend, both
 from rawconv.cpu.ptx.batch import Registers, Step, Threads
-from rawconv.cpu.ptx.instructions.control import Branch, Ending, bind_ending
+from rawconv.cpu.ptx.instructions.control import Branch, bind_ending
+from rawconv.cpu.ptx.instructions.table import Ending
 from rawconv.cpu.ptx.instructions.table import WHOLE_WARP
 from rawconv.cpu.ptx.site import Layout, Reader, Site
 from rawconv.cpu.ptx.syntax import Function, Immediate, Instruction, Register, Unit, Unsupported, Variable
@@ -21,7 +22,6 @@ from rawconv.cpu.ptx.translation.runs import bind_run, gather_runs
 from rawconv.cpu.ptx.types import TYPES
 from rawconv.objects.formats.binary import align_up
 
-_ARGUMENT_BANK_START = 0x160  # on sm_80; an argument is aligned by its place in the bank, not in the buffer
 FRAME_ALIGN = 16
 
 _serials = itertools.count()
@@ -69,7 +69,7 @@ class Program:
         for bit in set_bits(nodes[0].live):
             initial[slots[numbered[bit]]] = TYPES[numbered[bit].type].type(0)
         unread = set(slots).difference(*(step.reads for node in nodes for step in node.code))
-        self.layout = Layout(unit, function, slots, initial, unread, _argument_offsets(function))
+        self.layout = Layout(unit, function, slots, initial, unread, _argument_offsets(function, unit.chip.bank_start))
         self.registers = max(slots.values(), default=0) + 1
         self.frame_offsets, self.frame_size = _lay_out_frame(function)
 
@@ -87,6 +87,8 @@ class Program:
             try:
                 if step.opcode.name == "bra":
                     block.ending = Branch(step.instruction, site.reader(step.guard, PRED)) if step.guard else None
+                elif step.semantics.awaits:
+                    block.ending = step.semantics.awaits(site)
                 elif step.semantics.steers:
                     block.ending = bind_ending(step.opcode, site)
                 elif step.semantics.bind:
@@ -102,7 +104,7 @@ class Program:
 
 def _bind_gathering(block: Block, members: int, site: Site) -> None:
     block.members = site.reader(Immediate(-1) if members == WHOLE_WARP else site.operands[members], U32)
-    if members != WHOLE_WARP:
+    if members != WHOLE_WARP and len(site.operands) > 2:
         opcode = block.node.code[0].opcode
         result, value, *rest = site.operands
         read_value = site.reader(value, PRED if opcode.name == "vote" else opcode.dtype)
@@ -128,13 +130,13 @@ def _guarded(inner: Step, step: Decoded, site: Site) -> Step:
     return guarded
 
 
-def _argument_offsets(function: Function) -> dict[Variable, int]:
+def _argument_offsets(function: Function, bank_start: int) -> dict[Variable, int]:
     offsets = {}
-    position = _ARGUMENT_BANK_START
+    position = bank_start
     for param in function.params:
         if function.is_kernel and isinstance(param, Variable):
             position = align_up(position, param.align)
-            offsets[param] = position - _ARGUMENT_BANK_START
+            offsets[param] = position - bank_start
             position += param.size
     return offsets
 

@@ -4,7 +4,11 @@ import numpy as np
 
 from rawconv.cpu.machine.values import F32, F64, S32, U32, U64, UNSIGNED, DType, Value, any_set
 from rawconv.cpu.ptx.floats import FORMATS, SINGLE, canonical, flush, round_to, saturate, to_single
-from rawconv.cpu.ptx.instructions.arithmetic.half import pair_of, relu
+from rawconv.cpu.ptx.instructions.arithmetic.half import high_half, low_half, pair_of, relu
+from rawconv.numerics import rounding
+from rawconv.numerics.types import BY_PTX
+from rawconv.cpu.machine.values import U16
+from rawconv.cpu.ptx.floats import HALF
 from rawconv.cpu.ptx.instructions.table import Opcode, Operation, Semantics, instruction, pure
 from rawconv.cpu.ptx.syntax import Unsupported
 from rawconv.cpu.ptx.types import TYPES
@@ -16,6 +20,7 @@ _FLOATS = "f16 bf16 f32 f64"
 _ROUNDINGS = "rn rz rm rp"
 _WHOLE_ROUNDINGS = "rni rzi rmi rpi"
 _TF32_ULP = np.uint32(1 << 13)
+_NAN8 = np.uint8(0x7F)
 _NARROW_RANGES = {"u4": (4, 0, 15), "s4": (4, -8, 7), "u2": (2, 0, 3), "s2": (2, -2, 1)}
 
 
@@ -111,7 +116,41 @@ def _keep_payload(double: Value, rounded: Value, form: NumberType) -> Value:
     return np.where(is_nan, nan.astype(UNSIGNED[rounded.itemsize]).view(rounded.dtype), rounded)
 
 
-@instruction("cvt", "tf32 f32", "rna satfinite", type_counts=(2,))
+@instruction("cvt", "e4m3x2 e5m2x2 f32 f16x2", "rn satfinite relu", type_counts=(2,), needs="e4m3x2 e5m2x2")
+def _with_fp8(opcode: Opcode) -> Semantics:
+    result, source = opcode.types
+    limit = relu if opcode.has("relu") else lambda value: value
+    form = BY_PTX[(source if result == "f16x2" else result).removesuffix("x2")]
+
+    def widened(byte: Value) -> Value:
+        return round_to(limit(rounding.decode(byte, form)), HALF, "rn")
+
+    def narrowed(value: Value) -> Value:
+        return np.where(value != value, _NAN8, rounding.encode(limit(value), form, saturate=True)).astype(U16)
+
+    def from_singles(high: Value, low: Value) -> Value:
+        return narrowed(high) << 8 | narrowed(low)
+
+    def from_halves(pair: Value) -> Value:
+        return from_singles(to_single(high_half(pair), HALF), to_single(low_half(pair), HALF))
+
+    if result == "f16x2":
+        return pure(lambda pair: pair_of(widened(pair & 0xFF), widened(pair >> 8)), U16)
+    return pure(from_singles, F32, F32, widens=True, costly=True) if source == "f32" else pure(from_halves, U32, widens=True, costly=True)
+
+
+@instruction("cvt", "tf32 f32", "rn rz relu satfinite", type_counts=(2,), needs="tf32")
+def _round_to_tensor_float(opcode: Opcode) -> Semantics:
+    mode, limit = opcode.choice("rn rz"), relu if opcode.has("relu") else lambda value: value
+
+    def operation(value: Value) -> Value:
+        rounded = rounding.rounded(limit(value), BY_PTX["tf32"], mode, saturate=opcode.has("satfinite"))
+        return canonical(rounded.astype(F32)).view(U32) & -_TF32_ULP
+
+    return pure(operation, F32, costly=True)
+
+
+@instruction("cvt", "tf32 f32", "rna satfinite", type_counts=(2,), needs="tf32")
 def _to_tensor_float(opcode: Opcode) -> Semantics:
     """The hardware does this on the bits, which shows in what becomes of a NaN."""
     if opcode.types != ("tf32", "f32"):

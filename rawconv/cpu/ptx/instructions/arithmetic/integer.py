@@ -67,6 +67,24 @@ def _carrying(opcode: Opcode, pair: Operation, *inputs: DType) -> Semantics:
     return pure(lambda *values: pair(*values)[0], *inputs, pair=pair, carry_in=carry_in, carry_out=opcode.has("cc"))
 
 
+@instruction("add min max", "u16x2 s16x2", "relu")
+def _on_pairs(opcode: Opcode) -> Semantics:
+    operation = {"add": np.add, "min": np.minimum, "max": np.maximum}[opcode.name]
+    half = S16 if opcode.types[0] == "s16x2" else U16
+
+    def one(a: Value, b: Value) -> Value:
+        result = operation(a.astype(half), b.astype(half))
+        return (np.maximum(result, 0) if opcode.has("relu") else result).astype(U16).astype(U32)
+
+    return pure(lambda a, b: one(a >> 16, b >> 16) << 16 | one(a, b), U32, U32)
+
+
+@instruction("min max", "s32", "relu", needs="relu")
+def _extreme_or_zero(opcode: Opcode) -> Semantics:
+    operation = np.minimum if opcode.name == "min" else np.maximum
+    return pure(lambda a, b: np.maximum(operation(a, b), 0), S32, S32)
+
+
 @instruction("add sub addc subc", INTEGERS, "sat cc")
 def _add(opcode: Opcode) -> Semantics:
     adds, dtype = opcode.name.startswith("add"), _unsigned(opcode)

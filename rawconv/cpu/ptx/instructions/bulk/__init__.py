@@ -1,0 +1,1 @@
+"""Hopper's asynchronous copies, which one thread starts. The bytes move at once."""
