@@ -20,7 +20,9 @@ def suits(image: Image, target: str) -> bool:
     return _rank(image, target) is not None
 
 
-def ranked_images(code_object: CodeObject, target: str, *, formats: Collection[str] | None = None, any_chip: bool = False) -> list[list[Image]]:
+def ranked_images(
+    code_object: CodeObject, target: str, *, formats: Collection[str] | None = None, any_chip: bool = False
+) -> list[list[Image]]:
     """For each translation unit that has any, the images that suit the target, best first.
 
     With `any_chip`, PTX for other chips comes last, the earliest first.

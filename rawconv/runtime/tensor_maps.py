@@ -1,11 +1,9 @@
 """Tensor maps, which tell Hopper's TMA unit how to copy tiles of an array."""
 
-import hashlib
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from rawconv.abi.types import TensorMapType
 from rawconv.drivers.backend import TensorMapSpec
 from rawconv.errors import ArgumentError
 from rawconv.numerics import dtypes

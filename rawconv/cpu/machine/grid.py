@@ -7,12 +7,12 @@ from collections.abc import Callable
 import numpy as np
 
 from rawconv.cpu.machine.blocks import Blocks, Grid, coordinate
-from rawconv.cpu.machine.values import Value
-from rawconv.drivers.backend import LaunchConfig
 from rawconv.cpu.machine.faults import Fault
 from rawconv.cpu.machine.memory import Memory
 from rawconv.cpu.machine.progress import Progress
 from rawconv.cpu.machine.report import describe_fault
+from rawconv.cpu.machine.values import Value
+from rawconv.drivers.backend import LaunchConfig
 from rawconv.errors import ArgumentError, KernelError
 from rawconv.objects.formats.binary import align_up
 

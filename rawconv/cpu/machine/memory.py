@@ -100,7 +100,8 @@ class Memory:
         arguments: bytes,
         check_races: bool,
         warp: int,
-        lockstep: bool, cluster: int,
+        lockstep: bool,
+        cluster: int,
     ) -> None:
         self.heap = heap
         self.shape = shape
@@ -164,7 +165,9 @@ class Memory:
         if (low | size) & (access.size - 1):
             raise self._fault(access, np.uint64(low % (1 << 64)), where, "misaligned")
         if region is None or low < start or low + size > start + region.size:
-            beyond = low if region is None or low < start else max(low, (start + region.size) // access.size * access.size)
+            beyond = (
+                low if region is None or low < start else max(low, (start + region.size) // access.size * access.size)
+            )
             raise self._fault(access, np.uint64(beyond % (1 << 64)), where, "out-of-bounds")
         return Location(region, 0 if region.owners is None else int(value_at(region.owners, where)), low - start)
 
@@ -178,7 +181,9 @@ class Memory:
         memory[index] = cells
         self.stores += 1
 
-    def _cells_at(self, access: Access, where: tuple[int, int], addresses: Value, agent: Agent | None, new: Value = None) -> tuple[Value, Value]:
+    def _cells_at(
+        self, access: Access, where: tuple[int, int], addresses: Value, agent: Agent | None, new: Value = None
+    ) -> tuple[Value, Value]:
         low = int(addresses.min())
         region, copy, offset = self.locate(access, where, low, int(addresses.max()) - low + access.size)
         index = addresses - (low - offset) >> access.size.bit_length() - 1

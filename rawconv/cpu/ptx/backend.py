@@ -9,10 +9,10 @@ import numpy as np
 from rawconv.abi.signature import Signature
 from rawconv.cpu.machine.backend import EmulatedBackend, EmulatedLaunch, live
 from rawconv.cpu.machine.values import WARP
-from rawconv.cpu.ptx.launch import run_kernel, shared_bytes
-from rawconv.cpu.ptx.linker import LinkedKernel, Module
 from rawconv.cpu.ptx import tensor_map
 from rawconv.cpu.ptx.chips import MULTIPROCESSORS, Chip
+from rawconv.cpu.ptx.launch import run_kernel, shared_bytes
+from rawconv.cpu.ptx.linker import LinkedKernel, Module
 from rawconv.drivers.backend import DeviceInfo, FunctionInfo, LaunchConfig, PreparedLaunch, TensorMapSpec
 from rawconv.errors import ArgumentError, LoadError
 from rawconv.objects.image import Image

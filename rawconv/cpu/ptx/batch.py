@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rawconv.cpu.ptx.mbarrier_state import MBarrier
 from rawconv.cpu.machine.blocks import Blocks
 from rawconv.cpu.machine.races import Touch
 from rawconv.cpu.machine.values import Mask, Value, each_set
+from rawconv.cpu.ptx.mbarrier_state import MBarrier
 
 Registers = list[Value]
 
@@ -31,7 +31,6 @@ class Batch:
         self.commits: Value = np.int64(0)  # the cp.async-groups that each thread has committed
         self.copies: list[tuple[Touch, Value]] = []  # those in flight, and the group of each
         self.fragments: dict[tuple[Any, ...], Any] = {}  # matrices lately unpacked for mma
-
 
     @property
     def ranks(self) -> Value:

@@ -1,13 +1,12 @@
 """A loaded module: its variables in memory, and its kernels with all that they call."""
 
 import functools
-import itertools
 import re
 import threading
 
 from rawconv.cpu.machine.heap import Allocation, Heap
+from rawconv.cpu.ptx.chips import AMPERE, MOST_ARGUMENT_BYTES, Chip
 from rawconv.cpu.ptx.instructions.control import Call
-from rawconv.cpu.ptx.instructions.families import look_up
 from rawconv.cpu.ptx.parser import parse
 from rawconv.cpu.ptx.site import encode_immediate
 from rawconv.cpu.ptx.special import RESERVED_REGISTERS, RESERVED_SHARED
@@ -16,7 +15,6 @@ from rawconv.cpu.ptx.system_calls import SYSTEM_CALLS
 from rawconv.cpu.ptx.translation.decode import refusal
 from rawconv.cpu.ptx.translation.program import Program
 from rawconv.cpu.ptx.types import TYPES
-from rawconv.cpu.ptx.chips import AMPERE, MOST_ARGUMENT_BYTES, Chip
 from rawconv.errors import LoadError
 from rawconv.objects.formats.binary import align_up
 

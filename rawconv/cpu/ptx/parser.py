@@ -3,6 +3,7 @@
 import math
 import re
 
+from rawconv.cpu.ptx.chips import Chip
 from rawconv.cpu.ptx.syntax import (
     Function,
     Instruction,
@@ -17,7 +18,6 @@ from rawconv.cpu.ptx.syntax import (
     parse_integer,
 )
 from rawconv.cpu.ptx.types import TYPES
-from rawconv.cpu.ptx.chips import Chip
 from rawconv.errors import LoadError
 
 _COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
@@ -195,7 +195,9 @@ class _Parser:
                 scope.numbered[name] = (int(match["count"]), type_name, width)
                 continue
             if space == "reg":
-                declared += [item for item in items(scope.declare(name, type_name, width)) if isinstance(item, Register)]
+                declared += [
+                    item for item in items(scope.declare(name, type_name, width)) if isinstance(item, Register)
+                ]
                 continue
             element = TYPES[type_name].itemsize * width
             extents = tuple(
@@ -220,5 +222,3 @@ def _qualifiers(text: str) -> tuple[list[str], int, int]:
         elif match["align"] and "ptr" not in words:  # after .ptr it is the pointee's
             align = parse_integer(match["align"])
     return words, align, position
-
-

@@ -10,10 +10,10 @@ from rawconv.cpu.ptx.batch import Registers, Step, Threads
 from rawconv.cpu.ptx.floats import FORMATS, canonical, flush, round_to, to_single
 from rawconv.cpu.ptx.instructions.arithmetic.half import HALVES, high_half, low_half, pair_of
 from rawconv.cpu.ptx.instructions.arithmetic.single import extreme
-from rawconv.cpu.ptx.syntax import Unsupported, items
 from rawconv.cpu.ptx.instructions.moves import CACHE_HINTS, SCOPES, SPACES, bind_access, space_of
 from rawconv.cpu.ptx.instructions.table import Opcode, Operation, Semantics, instruction
 from rawconv.cpu.ptx.site import Site
+from rawconv.cpu.ptx.syntax import Unsupported, items
 from rawconv.numerics.rounding import odd_sum
 
 _UPDATES: dict[str, Operation] = {
@@ -82,8 +82,12 @@ def _atomic(opcode: Opcode) -> Semantics:
         site.expect(has_result + count + 1, has_result + count + 2)
         address, *sources = site.operands[has_result:]
         elements = list(zip(*(site.readers(source, dtype) for source in sources[:count]), strict=False))
-        base, whole = bind_access(site, space_of(opcode), address, dtype.itemsize * len(elements), "atomic update", True)
-        accesses = [whole._replace(offset=whole.offset + at, size=dtype.itemsize) for at in range(0, whole.size, dtype.itemsize)]
+        base, whole = bind_access(
+            site, space_of(opcode), address, dtype.itemsize * len(elements), "atomic update", True
+        )
+        accesses = [
+            whole._replace(offset=whole.offset + at, size=dtype.itemsize) for at in range(0, whole.size, dtype.itemsize)
+        ]
         results = items(site.operands[0]) if has_result else ()
         targets = [site.target(result) for result in results] or [site.layout.add(None) for _ in elements]
         if len(targets) != len(elements):

@@ -69,10 +69,14 @@ def _cluster_barrier(opcode: Opcode) -> Semantics:
     def explain(registers: Registers, threads: Threads) -> Fault:
         batch, where = threads.batch, first_set(threads.active)
         size = batch.memory.cluster
-        absent = spread(both(batch.alive, batch.cluster_arrivals <= value_at(batch.cluster_waits, where)), batch.memory.shape)
+        absent = spread(
+            both(batch.alive, batch.cluster_arrivals <= value_at(batch.cluster_waits, where)), batch.memory.shape
+        )
         count = np.count_nonzero(absent.reshape(-1, size * batch.threads)[where[0] // size])
         return Fault(f"the cluster's barrier cannot complete: {count} threads never arrive", where, kind="deadlock")
 
     if opcode.choice("arrive wait") == "arrive":
         return Semantics(lambda site: arrive, writes=False)
-    return Semantics(None, writes=False, steers=True, awaits=lambda site: Await(site.instruction, ready, finish, explain))
+    return Semantics(
+        None, writes=False, steers=True, awaits=lambda site: Await(site.instruction, ready, finish, explain)
+    )

@@ -7,8 +7,7 @@ from rawconv.cpu.machine.values import PRED, U32, U64, first_set
 from rawconv.cpu.ptx.batch import Registers, Step, Threads
 from rawconv.cpu.ptx.instructions.table import Ending, Opcode, Semantics, instruction
 from rawconv.cpu.ptx.site import Reader, Site
-from rawconv.cpu.ptx.syntax import items
-from rawconv.cpu.ptx.syntax import Instruction, Name, Operand, Register, Several, Unsupported, Variable
+from rawconv.cpu.ptx.syntax import Name, Operand, Register, Several, Unsupported, Variable, items
 from rawconv.cpu.ptx.types import TYPES
 
 

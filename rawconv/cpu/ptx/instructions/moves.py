@@ -7,9 +7,8 @@ from rawconv.cpu.machine.values import CELLS, U32, U64, UNSIGNED, DType, Value, 
 from rawconv.cpu.ptx.batch import Registers, Step, Threads
 from rawconv.cpu.ptx.instructions.table import Opcode, Semantics, bind_operation, instruction, pure
 from rawconv.cpu.ptx.site import Site
-from rawconv.cpu.ptx.syntax import items
 from rawconv.cpu.ptx.special import CLOCKS
-from rawconv.cpu.ptx.syntax import Address, Name, Operand, Register, Unsupported, Variable
+from rawconv.cpu.ptx.syntax import Address, Name, Operand, Register, Unsupported, Variable, items
 
 SPACES = "global shared shared::cta shared::cluster local const param param::entry param::func"
 SCOPES = "cta cluster gpu sys"
@@ -240,12 +239,17 @@ def _fence(opcode: Opcode) -> Semantics:
     return Semantics(lambda site: step, writes=False)
 
 
-@instruction("membar fence", modifiers=f"proxy async async::generic alias tensormap::generic acquire release {SPACES} {SCOPES} {_RESTRICTIONS}")
+@instruction(
+    "membar fence",
+    modifiers=f"proxy async async::generic alias tensormap::generic acquire release {SPACES} {SCOPES} {_RESTRICTIONS}",
+)
 def _proxy_fence(opcode: Opcode) -> Semantics:
     return Semantics(None, writes=False)
 
 
-@instruction("prefetch prefetchu applypriority discard", modifiers=f"global local const param tensormap L1 L2 {CACHE_HINTS}")
+@instruction(
+    "prefetch prefetchu applypriority discard", modifiers=f"global local const param tensormap L1 L2 {CACHE_HINTS}"
+)
 def _cache_advice(opcode: Opcode) -> Semantics:
     return Semantics(None, writes=False)
 

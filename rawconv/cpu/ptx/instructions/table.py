@@ -5,12 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rawconv.cpu.machine.values import DType, Value, reinterpret, widen
 from rawconv.cpu.machine.faults import Fault
+from rawconv.cpu.machine.values import DType, Value, reinterpret, widen
 from rawconv.cpu.ptx.batch import Registers, Step, Threads
 from rawconv.cpu.ptx.site import Site
-from rawconv.cpu.ptx.syntax import items
-from rawconv.cpu.ptx.syntax import Address, Instruction, Negated, Register, Unsupported
+from rawconv.cpu.ptx.syntax import Address, Instruction, Negated, Register, Unsupported, items
 from rawconv.cpu.ptx.types import TYPES
 
 WHOLE_WARP = -2
@@ -100,7 +99,9 @@ def instruction(
     def enter(build: Builder) -> Builder:
         counts = type_counts or (1 if types else 0,)
         for name in names.split():
-            entry = _Entry(frozenset(types.split()), frozenset(modifiers.split()), counts, frozenset(needs.split()), build)
+            entry = _Entry(
+                frozenset(types.split()), frozenset(modifiers.split()), counts, frozenset(needs.split()), build
+            )
             _TABLE.setdefault(name, []).append(entry)
         return build
 

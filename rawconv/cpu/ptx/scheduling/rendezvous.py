@@ -4,8 +4,7 @@ from rawconv.cpu.machine.values import ballot, blend
 from rawconv.cpu.ptx.batch import Threads
 from rawconv.cpu.ptx.scheduling.groups import Group
 from rawconv.cpu.ptx.site import Layout, Site
-from rawconv.cpu.ptx.syntax import items
-from rawconv.cpu.ptx.syntax import Register, Several
+from rawconv.cpu.ptx.syntax import Register, Several, items
 
 
 def meet(waiting: list[Group]) -> tuple[list[Group], list[Group]]:

@@ -9,11 +9,11 @@ from rawconv.cpu.machine.faults import Fault
 from rawconv.cpu.machine.values import Value, ballot, first_set
 from rawconv.cpu.ptx.batch import Batch, Registers
 from rawconv.cpu.ptx.instructions.control import Barrier, Branch, Call, Exit, Return, Switch, WarpBarrier
+from rawconv.cpu.ptx.instructions.table import Await
 from rawconv.cpu.ptx.linker import LinkedKernel
 from rawconv.cpu.ptx.scheduling.barriers import Barriers
 from rawconv.cpu.ptx.scheduling.groups import Caller, Group
 from rawconv.cpu.ptx.scheduling.rendezvous import meet
-from rawconv.cpu.ptx.instructions.table import Await
 from rawconv.cpu.ptx.scheduling.waits import Waits
 from rawconv.cpu.ptx.special import SPECIAL_REGISTERS
 from rawconv.cpu.ptx.syntax import Instruction, Name, Register, Variable

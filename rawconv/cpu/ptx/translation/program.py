@@ -12,8 +12,7 @@ import numpy as np
 from rawconv.cpu.machine.values import PRED, U32, blend, both
 from rawconv.cpu.ptx.batch import Registers, Step, Threads
 from rawconv.cpu.ptx.instructions.control import Branch, bind_ending
-from rawconv.cpu.ptx.instructions.table import Ending
-from rawconv.cpu.ptx.instructions.table import WHOLE_WARP
+from rawconv.cpu.ptx.instructions.table import WHOLE_WARP, Ending
 from rawconv.cpu.ptx.site import Layout, Reader, Site
 from rawconv.cpu.ptx.syntax import Function, Immediate, Instruction, Register, Unit, Unsupported, Variable
 from rawconv.cpu.ptx.translation.decode import blaming, build_graph, refusal

@@ -2,18 +2,15 @@
 
 import numpy as np
 
-from rawconv.cpu.machine.values import F32, F64, S32, U32, U64, UNSIGNED, DType, Value, any_set
-from rawconv.cpu.ptx.floats import FORMATS, SINGLE, canonical, flush, round_to, saturate, to_single
+from rawconv.cpu.machine.values import F32, F64, S32, U16, U32, U64, UNSIGNED, DType, Value, any_set
+from rawconv.cpu.ptx.floats import FORMATS, HALF, SINGLE, canonical, flush, round_to, saturate, to_single
 from rawconv.cpu.ptx.instructions.arithmetic.half import high_half, low_half, pair_of, relu
-from rawconv.numerics import rounding
-from rawconv.numerics.types import BY_PTX
-from rawconv.cpu.machine.values import U16
-from rawconv.cpu.ptx.floats import HALF
 from rawconv.cpu.ptx.instructions.table import Opcode, Operation, Semantics, instruction, pure
 from rawconv.cpu.ptx.syntax import Unsupported
 from rawconv.cpu.ptx.types import TYPES
+from rawconv.numerics import rounding
 from rawconv.numerics.rounding import TO_INTEGER, odd_sum, two_sum
-from rawconv.numerics.types import NumberType
+from rawconv.numerics.types import BY_PTX, NumberType
 
 _INTEGERS = "u8 u16 u32 u64 s8 s16 s32 s64"
 _FLOATS = "f16 bf16 f32 f64"
@@ -136,7 +133,11 @@ def _with_fp8(opcode: Opcode) -> Semantics:
 
     if result == "f16x2":
         return pure(lambda pair: pair_of(widened(pair & 0xFF), widened(pair >> 8)), U16)
-    return pure(from_singles, F32, F32, widens=True, costly=True) if source == "f32" else pure(from_halves, U32, widens=True, costly=True)
+    return (
+        pure(from_singles, F32, F32, widens=True, costly=True)
+        if source == "f32"
+        else pure(from_halves, U32, widens=True, costly=True)
+    )
 
 
 @instruction("cvt", "tf32 f32", "rn rz relu satfinite", type_counts=(2,), needs="tf32")

@@ -57,7 +57,9 @@ def _copy(opcode: Opcode) -> Semantics:
     return Semantics(bind, writes=False)
 
 
-@instruction("st red", _TYPES, f"async weak relaxed cluster shared::cluster mbarrier::complete_tx::bytes v2 v4 {REDUCTIONS}")
+@instruction(
+    "st red", _TYPES, f"async weak relaxed cluster shared::cluster mbarrier::complete_tx::bytes v2 v4 {REDUCTIONS}"
+)
 def _store_asynchronously(opcode: Opcode) -> Semantics:
     opcode.choice("mbarrier::complete_tx::bytes")
     reduction, word = opcode if opcode.name == "red" else None, UNSIGNED[opcode.dtype.itemsize]

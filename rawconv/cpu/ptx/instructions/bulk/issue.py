@@ -6,7 +6,7 @@ import numpy as np
 
 from rawconv.cpu.machine.faults import Fault
 from rawconv.cpu.machine.memory import RANK_SHIFT, Access, Agent
-from rawconv.cpu.machine.values import CELLS, U32, Value, value_at
+from rawconv.cpu.machine.values import CELLS, Value, value_at
 from rawconv.cpu.ptx import mbarrier_state
 from rawconv.cpu.ptx.batch import Batch, Registers, Step, Threads
 from rawconv.cpu.ptx.instructions.atomic import update_of
@@ -22,7 +22,9 @@ MODIFIERS = f"async bulk reduce bulk_group mbarrier::complete_tx::bytes multicas
 OFFSET_BITS = (1 << RANK_SHIFT) - 1
 
 _AWAIT_PHASE = "Wait for the phase of the copy's mbarrier first, and expect all the phase's bytes."
-_AWAIT_GROUP = "Commit the copy and wait for it (cp.async.bulk.wait_group), then pass a barrier if another thread goes on."
+_AWAIT_GROUP = (
+    "Commit the copy and wait for it (cp.async.bulk.wait_group), then pass a barrier if another thread goes on."
+)
 
 
 class Issue:
@@ -37,7 +39,7 @@ class Issue:
         return int(value.view(f"{'i' if signed else 'u'}{value.itemsize}"))
 
     def address(self, place: tuple[int, int]) -> int:
-        return (self.number(place[0]) + place[1]) % (1 << 8 * self._registers[place[0]].itemsize)
+        return (self.number(place[0]) + place[1]) & (1 << 8 * int(self._registers[place[0]].itemsize)) - 1
 
     def shared_address(self, place: tuple[int, int]) -> int:
         """From a shared address or a generic one."""
@@ -80,7 +82,14 @@ class Delivery:
         self._barrier = site.address(barrier)
         self._ranks = site.source(rest[0], TYPES["u16"]) if multicasts else None
 
-    def deliver(self, issue: Issue, name: str, addresses: Value, fetch: Callable[[Agent], Value], reduction: Opcode | None = None) -> None:
+    def deliver(
+        self,
+        issue: Issue,
+        name: str,
+        addresses: Value,
+        fetch: Callable[[Agent], Value],
+        reduction: Opcode | None = None,
+    ) -> None:
         """`fetch` reads the cells that go to those addresses."""
         barrier_address, cells = issue.shared_address(self._barrier), None
         for rank_bits in self._destinations(issue):

@@ -18,7 +18,7 @@ from rawconv.cpu.ptx.site import Site
 from rawconv.cpu.ptx.syntax import Operand, Unsupported, items
 from rawconv.cpu.ptx.tensor_map import TensorMap
 from rawconv.numerics import rounding
-from rawconv.numerics.types import BY_NUMPY, TYPES
+from rawconv.numerics.types import TYPES
 
 _NAME = "a TMA copy"
 _RANKS = "1d 2d 3d 4d 5d"
@@ -168,7 +168,9 @@ def _replace(opcode: Opcode) -> Semantics:
     return Semantics(bind, writes=False)
 
 
-@instruction("tensormap", modifiers=f"cp_fenceproxy global shared::cta tensormap::generic release sync aligned {SCOPES}")
+@instruction(
+    "tensormap", modifiers=f"cp_fenceproxy global shared::cta tensormap::generic release sync aligned {SCOPES}"
+)
 def _publish(opcode: Opcode) -> Semantics:
     def bind(site: Site) -> Step:
         site.expect(3)

@@ -7,7 +7,16 @@ import numpy as np
 
 from rawconv.cpu.machine.values import F64, U32, U64, UNSIGNED, WARP, Value, join, split
 from rawconv.cpu.ptx.batch import Registers, Step, Threads
-from rawconv.cpu.ptx.instructions.mma import ELEMENTS, TILE_ROWS, accumulate, factor, multiply
+from rawconv.cpu.ptx.instructions.matrix.fragments import (
+    ELEMENTS,
+    LANES_A_ROW,
+    TILE_ROWS,
+    accumulator,
+    element_types,
+    factor,
+    multiplier,
+    registers_of,
+)
 from rawconv.cpu.ptx.instructions.moves import bind_access, space_of
 from rawconv.cpu.ptx.instructions.table import WHOLE_WARP, Opcode, Semantics, instruction
 from rawconv.cpu.ptx.site import Reader, Site
@@ -16,7 +25,6 @@ from rawconv.cpu.ptx.syntax import Operand, Unsupported
 _SHAPES = "m16n16k16 m8n32k16 m32n8k16 m16n16k8 m8n8k4 m8n8k32 m8n8k128"
 _TYPES = "f16 bf16 tf32 f32 f64 s32 s8 u8"
 _COMMON = f"sync aligned row col s4 u4 b1 {_SHAPES}"
-_LANES_A_ROW = 4
 
 
 @dataclass(frozen=True)
@@ -42,18 +50,13 @@ def _fragment(opcode: Opcode, matrix: str, type_name: str) -> _Fragment:
     return _Fragment(m if matrix == "a" else n, k, bits, max(32 // bits, 1))
 
 
-def _element_types(opcode: Opcode) -> list[str]:
-    narrow = [modifier for modifier in opcode.modifiers if modifier in ELEMENTS]
-    return [*opcode.types[:1], *narrow, *opcode.types[1:]]
-
-
 class _Transfer:
     """The accesses that move a fragment: for each lane, one an element, in the order of its registers."""
 
     def __init__(self, opcode: Opcode, site: Site, address: Operand, verb: str) -> None:
         site.expect(2, 3)
         matrix = opcode.choice("a b c d")
-        self.fragment = fragment = _fragment(opcode, matrix, _element_types(opcode)[0])
+        self.fragment = fragment = _fragment(opcode, matrix, element_types(opcode)[0])
         self._by_rows = (opcode.choice("row col") == "row") != (matrix == "b")
         self._base, self.access = bind_access(site, space_of(opcode), address, max(fragment.bits // 8, 1), verb, False)
         dense = np.uint32(fragment.columns if self._by_rows else fragment.rows)
@@ -62,13 +65,13 @@ class _Transfer:
     def addresses(self, registers: Registers, threads: Threads) -> list[Value]:
         fragment, base, pitch = self.fragment, registers[self._base], self._pitch(registers).astype(U64)
         lane = np.arange(threads.batch.threads, dtype=U64)[None] % WARP
-        down, width = fragment.rows // TILE_ROWS, _LANES_A_ROW * fragment.run
+        down, width = fragment.rows // TILE_ROWS, LANES_A_ROW * fragment.run
         unsigned = UNSIGNED[base.itemsize]
         found = []
         for tile in range(down * fragment.columns // width):
-            row = tile % down * TILE_ROWS + lane // _LANES_A_ROW
+            row = tile % down * TILE_ROWS + lane // LANES_A_ROW
             for element in range(0, fragment.run, max(8 // fragment.bits, 1)):
-                column = tile // down * width + lane % _LANES_A_ROW * fragment.run + element
+                column = tile // down * width + lane % LANES_A_ROW * fragment.run + element
                 index = row * pitch + column if self._by_rows else column * pitch + row
                 found.append(base.view(unsigned) + (index * fragment.bits // 8).astype(unsigned))
         return found
@@ -123,7 +126,7 @@ def _store(opcode: Opcode) -> Semantics:
 
 @instruction("wmma", _TYPES, f"mma satfinite rn and xor popc {_COMMON}", type_counts=(2, 4))
 def _multiply(opcode: Opcode) -> Semantics:
-    type_d, *factor_types, type_c = _element_types(opcode)
+    type_d, *factor_types, type_c = element_types(opcode)
     type_a, type_b = factor_types or ("f16", "f16")
     a, b, c = _fragment(opcode, "a", type_a), _fragment(opcode, "b", type_b), _fragment(opcode, "c", type_c)
 
@@ -133,15 +136,14 @@ def _multiply(opcode: Opcode) -> Semantics:
         slots_a, slots_b, slots_c = (site.sources(operand, word) for operand in site.operands[1:])
         if len(slots_a) < a.registers or len(slots_b) < b.registers or len(slots_c) != c.registers:
             raise Unsupported("a fragment has the wrong number of registers")
-        slabs = c.columns // TILE_ROWS
+        multiply = multiplier(opcode, site.layout.unit.chip, type_a, type_b, type_d)
 
         def step(registers: Registers, threads: Threads) -> None:
             batch = threads.batch
             left = factor(batch, [registers[slot] for slot in slots_a[: a.registers]], type_a, a.rows, False)
             right = factor(batch, [registers[slot] for slot in slots_b[: b.registers]], type_b, b.rows, True)
-            products = np.concatenate(np.split(multiply(opcode, left, right), slabs, axis=3), axis=2)
-            results = accumulate(opcode, products, [registers[slot] for slot in slots_c], type_c, type_d)
-            for target, result in zip(targets, results, strict=True):
+            sums = accumulator([registers[slot] for slot in slots_c], type_c, c.rows, batch.threads)
+            for target, result in zip(targets, registers_of(multiply(left, right, sums), type_d), strict=True):
                 registers[target] = result
 
         return step
