@@ -26,6 +26,7 @@ class Grid:
     describe: Callable[[int], str]  # a site, for messages: "PTX line 49 (kernel.cu:6): st.global.f32 [%rd11], %f2"
     warp: int = WARP
     lockstep: bool = False  # a warp's lanes need no barrier among themselves, as on AMD
+    arguments_start: int = 0  # the first argument's address in the "param" space
     register_bytes: int = 0  # of a thread, if registers should limit the size of a batch
 
 

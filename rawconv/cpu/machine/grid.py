@@ -42,7 +42,17 @@ def run_grid(grid: Grid, run_batch: Callable[[Blocks], None]) -> None:
         for first in range(0, total, step):
             numbers = _block_numbers(config, np.arange(first, min(first + step, total)))
             shape = (len(numbers), threads)
-            memory = Memory(grid.heap, shape, sizes, grid.arguments, check_races, grid.warp, grid.lockstep, cluster)
+            memory = Memory(
+                grid.heap,
+                shape,
+                sizes,
+                grid.arguments,
+                check_races,
+                grid.warp,
+                grid.lockstep,
+                cluster,
+                grid.arguments_start,
+            )
             blocks = Blocks(grid, numbers, memory, alive)
             try:
                 run_batch(blocks)

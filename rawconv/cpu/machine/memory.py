@@ -102,13 +102,14 @@ class Memory:
         warp: int,
         lockstep: bool,
         cluster: int,
+        arguments_start: int,
     ) -> None:
         self.heap = heap
         self.shape = shape
         self.cluster = cluster  # the blocks of one, which are neighbours in the batch, by rank
         self.stores = 0  # a count, to tell a kernel that waits for ever from one that works
         self.sizes = {**sizes, "param": len(arguments)}
-        self._arguments = arguments
+        self._arguments, self._arguments_start = arguments, arguments_start
         self._regions: dict[str, Region] = {}
         self._spans: dict[int, _Span] = {}
         shared_bytes = align_up(sizes["shared"], LARGEST_ACCESS)
@@ -242,6 +243,8 @@ class Memory:
         if space in WINDOWS:
             if space == "param" and access.verb != "read":
                 return None, 0
+            if space == "param":
+                start += self._arguments_start
             if space == "shared" and 0 < (rank := address - start >> RANK_SHIFT) <= self.cluster:
                 return self._neighbour(rank - 1), start + (rank << RANK_SHIFT)
             return self._regions.get(space) or self._create(space), start
@@ -290,7 +293,7 @@ class Memory:
             address -= WINDOWS.get(space, 0)
         action = f"{access.verb} of {access.size} byte{'s' if access.size > 1 else ''}"
         if space in WINDOWS:
-            address = (address + (1 << 31)) % (1 << 32) - (1 << 31)
+            address = (address + (1 << 31)) % (1 << 32) - (1 << 31) - self._arguments_start * (space == "param")
             detail = f"; {_OWNERS[space]} {self.sizes[space]} bytes" if problem != "misaligned" else ""
             return Fault(f"{problem} {action} at {space} address {address}{detail}", where)
         return Fault(_describe(problem, action, address, self.heap.around(address)), where, address=address)

@@ -21,8 +21,17 @@ def shared_bytes(kernel: LinkedKernel, config: LaunchConfig) -> int:
 
 
 def run_kernel(kernel: LinkedKernel, signature: Signature, config: LaunchConfig, arguments: bytes) -> None:
-    heap, describe = kernel.module.heap, kernel.module.unit.describe
-    grid = Grid(signature, config, arguments, heap, shared_bytes(kernel, config), kernel.stack_size, describe)
+    heap, unit = kernel.module.heap, kernel.module.unit
+    grid = Grid(
+        signature,
+        config,
+        arguments,
+        heap,
+        shared_bytes(kernel, config),
+        kernel.stack_size,
+        unit.describe,
+        arguments_start=unit.chip.bank_start,
+    )
     if not config.cooperative:
         run_grid(grid, functools.partial(_run_batch, kernel, 0))
         return

@@ -136,7 +136,7 @@ class LinkedKernel:
         self.programs = {name: self.program}
         self.functions_by_address: dict[int, str] = {}
         self.addresses = dict(module.addresses)
-        self.addresses.update(self.program.layout.argument_offsets.items())
+        self.addresses.update({param: module.unit.chip.bank_start + offset for param, offset in offsets.items()})
         self.stack_size = self._link(self.program, (), {})
         if self.stack_size > _LARGEST_STACK:
             raise LoadError(f"{name} needs {self.stack_size} bytes of local memory; the limit is {_LARGEST_STACK}")

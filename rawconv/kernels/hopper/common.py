@@ -45,7 +45,7 @@ def is_pointwise(problem: ConvProblem) -> bool:
 
 def refusal(problem: ConvProblem, info: DeviceInfo) -> str | None:
     """Why no Hopper kernel can run the problem."""
-    if info.kind != "cuda" or sources.sm_number(info) != 90:
+    if sources.sm_number(info) != 90:
         return "it needs a Hopper GPU (sm_90)"
     if problem.has_ops or problem.vector != 1:
         return "it takes neither C expressions nor vectorised channels"

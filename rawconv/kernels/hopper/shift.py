@@ -102,7 +102,7 @@ class HopperShift(Family[ShiftProblem]):
     problem_type = ShiftProblem
 
     def refusal(self, problem: ShiftProblem, info: DeviceInfo) -> str | None:
-        if info.kind != "cuda" or sources.sm_number(info) != 90:
+        if sources.sm_number(info) != 90:
             return "it needs a Hopper GPU (sm_90)"
         if problem.itemsize != 2 or problem.n % _CHUNK_ELEMENTS or problem.k % _CHUNK_ELEMENTS:
             return f"it takes fp16 and bf16, with n and k multiples of {_CHUNK_ELEMENTS}"

@@ -28,8 +28,7 @@ class Kernel(NamedTuple):
 
 
 APPROXIMATE = (2e-6, 1e-7)  # ex2, lg2, rcp, rsqrt and their kin
-TENSOR_SUMS = (1e-6, 2e-6)
-HALF_RESULT = (2**-10, 1e-3)  # either of those, then rounded to half precision
+HALF_RESULT = (2**-10, 1e-3)  # one of those, then rounded to half precision
 
 
 def given(array):
@@ -104,7 +103,6 @@ CUDA = {
             2,
             128,
             [reals(32 * 56, "f2"), reals(56 * 32, "f2", "b"), zeros(1024, "f4"), n(56)],
-            tolerance=TENSOR_SUMS,
         ),
         _wmma("wmma_half", "f2", "f4"),
         _wmma("wmma_half_sums", "f2", "f2"),

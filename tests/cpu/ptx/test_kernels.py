@@ -20,17 +20,17 @@ def assert_recorded(kernel, results):
 
 
 @pytest.mark.parametrize(("source", "kernel"), ALL, ids=[kernel.name for _, kernel in ALL])
-def test_results_are_the_gpus(device, source, kernel):
-    assert_recorded(kernel, run_kernel(device, source, kernel))
+def test_results_are_the_gpus(h100, source, kernel):
+    assert_recorded(kernel, run_kernel(h100, source, kernel))
 
 
 @pytest.mark.parametrize(("source", "kernel"), CUDA, ids=[kernel.name for _, kernel in CUDA])
-def test_a_debug_build_gives_them_too(cpu, source, kernel):
+def test_a_debug_build_gives_them_too(hopper_cpu, source, kernel):
     """Nothing is inlined there, barriers and shuffles included, and every address is generic."""
-    assert_recorded(kernel, run_kernel(cpu, source, kernel, (*OPTIONS, "-G")))
+    assert_recorded(kernel, run_kernel(hopper_cpu, source, kernel, (*OPTIONS, "-G")))
 
 
 @pytest.mark.parametrize(("source", "kernel"), ALL, ids=[kernel.name for _, kernel in ALL])
-def test_results_do_not_depend_on_how_blocks_are_batched(cpu, monkeypatch, source, kernel):
+def test_results_do_not_depend_on_how_blocks_are_batched(hopper_cpu, monkeypatch, source, kernel):
     monkeypatch.setattr("rawconv.cpu.machine.grid._THREADS_A_BATCH", 64)
-    assert_recorded(kernel, run_kernel(cpu, source, kernel))
+    assert_recorded(kernel, run_kernel(hopper_cpu, source, kernel))

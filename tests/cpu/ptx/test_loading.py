@@ -30,23 +30,25 @@ def kernel_with(line):
 @pytest.mark.parametrize(
     "line",
     [
-        "wgmma.fence.sync.aligned;",
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%r0], [%rd0, {%r1, %r2}], [%r3];",
+        "tcgen05.fence::before_thread_sync;",
         "tex.1d.v4.s32.s32 {%r0, %r1, %r2, %r3}, [%rd0, {%r0}];",
         "add.unheard_of.s32 %r0, %r1, %r2;",
-        "cvt.rn.satfinite.e4m3x2.f32 %r0, %r1, %r2;",
+        "cvt.rn.satfinite.e2m1x2.f32 %r0, %r1, %r2;",
     ],
 )
-def test_a_missing_instruction_is_refused_at_load_by_name_and_line(cpu, line):
+def test_a_missing_instruction_refuses_its_kernel_by_name_and_line(cpu, line):
+    module = cpu.load(kernel_with(line) + b".visible .entry other() { ret; }")
+    module.kernel("other")[1, 1]()
     opcode = re.match(r"[\w.:]+", line)[0]
     with pytest.raises(rc.LoadError, match=f"{re.escape(opcode)} at PTX line 8: the CPU device lacks"):
-        cpu.load(kernel_with(line))
+        module.kernel("only")
 
 
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("mov.u32 %r0, %clusterid.x;", "%clusterid.x is not declared"),
+        ("mov.u32 %r0, %pm0;", "%pm0 is not declared"),
+        (".local .texref picture;", "the declaration .* is not supported"),
         ("mov.u32 %r4, 0;", "does not go to a declared register"),
         ("add.u32 %r0, %r1;", "it has 2 operands, not 3"),
         ("shfl.sync.up.b32 %r0, %r1, 1, 0, %lanes;", "%lanes is not declared"),
@@ -54,16 +56,38 @@ def test_a_missing_instruction_is_refused_at_load_by_name_and_line(cpu, line):
         ("call elsewhere;", "the function elsewhere is not defined"),
     ],
 )
-def test_a_bad_operand_is_refused_at_load(cpu, line, cause):
+def test_a_bad_operand_is_refused(cpu, line, cause):
     with pytest.raises(rc.LoadError, match=f"PTX line 8: .*{cause}"):
-        cpu.load(kernel_with(line))
+        cpu.load(kernel_with(line)).kernel("only")
 
 
-def test_a_large_modules_operands_are_checked_when_its_kernel_is_asked_for(cpu, monkeypatch):
-    monkeypatch.setattr("rawconv.cpu.ptx.linker._MOST_DECODED_AT_LOAD", 1)
-    module = cpu.load(kernel_with("mov.u32 %r0, %clusterid.y;"))
-    with pytest.raises(rc.LoadError, match=r"PTX line 8: %clusterid\.y is not declared"):
-        module.kernel("only")
+@pytest.mark.parametrize("target", ["sm_90", "sm_90a", "sm_100f", "sm_120"])
+def test_ptx_for_a_later_target_runs(cpu, target):
+    with pytest.raises(rc.KernelError, match="trap"):
+        cpu.load(kernel_with("trap;").replace(b"sm_80", target.encode())).kernel("only")[1, 1]()
+
+
+def test_a_texture_in_the_module_spoils_no_other_kernel(cpu):
+    cpu.load(kernel_with("").replace(b".extern", b".global .texref picture; .extern")).kernel("only")[1, 1]()
+
+
+def test_vector_registers_may_be_parameters_and_come_in_ranges(cpu):
+    text = b""".version 7.0 .target sm_80 .address_size 64
+    .func (.reg .v2 .u32 both) turn(.reg .v2 .u32 pair) { mov.u32 both.x, pair.y; mov.u32 both.y, pair.x; ret; }
+    .visible .entry only(.param .u64 out) {
+        .reg .b64 to; .reg .v2 .u32 %v<3>;
+        mov.u32 %v1.x, 3; mov.u32 %v1.g, 4; call (%v2), turn, (%v1);
+        ld.param.u64 to, [out]; st.global.v2.u32 [to], %v2;
+    }"""
+    out = cpu.zeros(2, "u4")
+    cpu.load(text).kernel("only")[1, 1](out)
+    assert out.numpy().tolist() == [4, 3]
+
+
+def test_parameters_past_cudas_limit_are_refused(cpu):
+    cpu.load(kernel_with("").replace(b"only()", b"only(.param .b8 all[32764])")).kernel("only")
+    with pytest.raises(rc.LoadError, match="32765 bytes of parameters; the limit is 32764"):
+        cpu.load(kernel_with("").replace(b"only()", b"only(.param .b8 all[32765])")).kernel("only")
 
 
 def test_waiting_for_an_earlier_launch_is_accepted(cpu):

@@ -215,8 +215,8 @@ def memory():
                 yield Case(f"red.{update}", f"{store} red.{space}.{update} [{space}_], x1; {load}", inputs, (kind,))
 
 
-def _collective(name, code, inputs, outputs, tolerance=None):
-    return Case(name, code, tuple(inputs), tuple(outputs), tolerance)
+def _collective(name, code, inputs, outputs):
+    return Case(name, code, tuple(inputs), tuple(outputs))
 
 
 def warp():
@@ -256,12 +256,12 @@ def _registers(prefix, start, count):
     return "{" + ", ".join(f"{prefix}{place}" for place in range(start, start + count)) + "}"
 
 
-def _mma(shape, types, counts, kinds, tolerance=None, ending=""):
+def _mma(shape, types, counts, kinds, ending=""):
     (d, a, b), name = counts, f"mma.sync.aligned.{shape}.row.col.{types}{ending}"
     operands = _registers("y", 0, d), _registers("x", 0, a), _registers("x", a, b), _registers("x", a + b, d)
     code = f"{name} {', '.join(operands)};"
     result = {"f16": "f16x2", "satfinite": "s32"}.get(types.split(".")[0], types.split(".")[0])
-    return _collective(f"{name} on {kinds[0]}", code, [kinds[0]] * (a + b) + [kinds[1]] * d, [result] * d, tolerance)
+    return _collective(f"{name} on {kinds[0]}", code, [kinds[0]] * (a + b) + [kinds[1]] * d, [result] * d)
 
 
 def tensor():
@@ -271,13 +271,13 @@ def tensor():
         code += f"{opcode} {_registers('y', 0, count)}, [w0]; bar.sync 0;"
         yield _collective(opcode, code, ["real f32"] * 4, ["b32"] * count)
     yield _collective("movmatrix", "movmatrix.sync.aligned.m8n8.trans.b16 y0, x0;", ["real f32"] * 4, ["b32"])
-    for style, tolerance in (("whole", None), ("real", (2**-21, 2**-20))):
+    for style in ("whole", "real"):
         for element, shapes in (("f16", (8, 16)), ("bf16", (8, 16)), ("tf32", (4, 8))):
             kinds = (f"{style} {element.replace('tf', 'f')}", f"{style} f32")
             for depth, counts in zip(shapes, ((4, 2, 1), (4, 4, 2)), strict=True):
-                yield _mma(f"m16n8k{depth}", f"f32.{element}.{element}.f32", counts, kinds, tolerance)
-        yield _mma("m16n8k16", "f16.f16.f16.f16", (2, 4, 2), [f"{style} f16"] * 2, tolerance and (2**-10, 2**-20))
-        yield _mma("m8n8k4", "f64.f64.f64.f64", (2, 1, 1), [f"{style} f64"] * 2, tolerance and (2**-51, 2**-51))
+                yield _mma(f"m16n8k{depth}", f"f32.{element}.{element}.f32", counts, kinds)
+        yield _mma("m16n8k16", "f16.f16.f16.f16", (2, 4, 2), [f"{style} f16"] * 2)
+        yield _mma("m8n8k4", "f64.f64.f64.f64", (2, 1, 1), [f"{style} f64"] * 2)
     sizes = (("m8n8", 1, (2, 1, 1)), ("m16n8", 1, (4, 2, 1)), ("m16n8", 2, (4, 4, 2)))
     for (size, factor, counts), (a, b) in itertools.product(sizes, (("s", "s"), ("u", "s"), ("u", "u"))):
         for width in (8, 4):

@@ -13,7 +13,7 @@ from tests.cpu.ptx.instructions.runner import BLOCK, by_inputs, describe_mismatc
 
 # These give no value to record. test_control_flow.py, test_faults.py and the whole kernels run them.
 WITHOUT_A_VALUE = {"bra", "brx", "call", "exit", "trap", "brkpt", "griddepcontrol", "discard"}
-IN_WHOLE_KERNELS = {"wmma"}  # the layout of its registers is left open
+IN_WHOLE_KERNELS = {"wmma", "wgmma", "setmaxnreg", "stmatrix", "elect", "mapa", "getctarank", "tensormap"}
 
 
 def assert_agree(mismatches):
@@ -22,9 +22,9 @@ def assert_agree(mismatches):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_results_are_the_gpus(device, family):
+def test_results_are_the_gpus(h100, family):
     cases = list(FAMILIES[family]())
-    recorded, results = recordings.load(family), run_cases(device, cases)
+    recorded, results = recordings.load(family), run_cases(h100, cases)
     assert set(recorded) == set(results), "the cases changed: run tools/record_cpu_golden.py"
     assert_agree(
         describe_mismatch(case, columns(case.inputs), results[case.name], recorded[case.name]) for case in cases
