@@ -155,6 +155,8 @@ def test_a_failed_load_says_why(device, module):
         module.kernel("sapxy")
     with pytest.raises(rc.LoadError, match="geometry"):
         module.kernel()
+    if device.info.emulated:  # it takes PTX for any target
+        return
     with pytest.raises(rc.LoadError, match=f"(?s)(?=.*sm_121a)(?=.*{device.info.target.partition(':')[0]})"):
         device.load(b".version 9.0\n.target sm_121a\n.address_size 64\n.visible .entry f() { ret; }")
 
