@@ -40,8 +40,10 @@ __all__ = [
     "ShiftProblem",
     "Signature",
     "Stream",
+    "Surface",
     "Tables",
     "TensorMap",
+    "Texture",
     "Timing",
     "Trial",
     "Tuning",
@@ -60,6 +62,7 @@ __all__ = [
     "gemm",
     "guard",
     "im2col_map",
+    "link",
     "pack_channels",
     "pack_filter",
     "plan",
@@ -68,7 +71,9 @@ __all__ = [
     "reference",
     "replay",
     "shift_conv",
+    "surface",
     "tensor_map",
+    "texture",
     "tune",
     "unpack_channels",
     "unpack_filter",
@@ -118,10 +123,12 @@ if TYPE_CHECKING:
     from rawconv.runtime.device import Device
     from rawconv.runtime.kernel import Kernel
     from rawconv.runtime.launcher import Launcher
+    from rawconv.runtime.linking import link
     from rawconv.runtime.module import Module
     from rawconv.runtime.pointers import ptr
     from rawconv.runtime.streams import Event, Graph, Stream
     from rawconv.runtime.tensor_maps import TensorMap, im2col_map, tensor_map
+    from rawconv.runtime.textures import Surface, Texture, surface, texture
     from rawconv.tuning.search import Tuning, tune
     from rawconv.tuning.timing import Timing, bench
     from rawconv.tuning.trials import Trial
@@ -158,6 +165,8 @@ else:
         "runtime.launcher": "Launcher",
         "runtime.pointers": "ptr",
         "runtime.compiler": "compile",
+        "runtime.linking": "link",
+        "runtime.textures": "Surface Texture surface texture",
         "runtime.tensor_maps": "tensor_map im2col_map TensorMap",
         "verify.compare": "compare assert_close",
         "verify.guard": "guard",

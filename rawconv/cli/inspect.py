@@ -77,6 +77,8 @@ def command(
     code_object = for_target(code_object, target)
     symbols = select_symbols(code_object, kernel)
 
+    # Finding them unpacks each image again, which would slow a library's listing.
+    with_variables = full or not os.path.isfile(file) or os.path.getsize(file) <= _LIBRARY_BYTES
     if emit:
         _emit(code_object, symbols, kernel, prototype, emit, output, as_json)
     elif buffer is not None or hex_text is not None:
@@ -89,12 +91,12 @@ def command(
     elif as_json:
         from rawconv.objects.records import json_listing
 
-        for piece in json_listing(code_object, None if kernel is None else set(symbols)):
+        for piece in json_listing(code_object, None if kernel is None else set(symbols), with_variables):
             click.echo(piece, nl=False)
     elif full or len(symbols) <= _MOST_KERNELS_IN_FULL:
-        _print_paragraphs(inspect_text.in_full(code_object, variants(code_object, symbols)))
+        _print_paragraphs(inspect_text.in_full(code_object, variants(code_object, symbols), with_variables))
     else:
-        _print_paragraphs(inspect_text.summary(code_object, symbols))
+        _print_paragraphs(inspect_text.summary(code_object, symbols, with_variables))
         common.note("Name a kernel, or pass --full, to see argument layouts.")
 
 

@@ -11,6 +11,7 @@ from rawconv.cli import common
 from rawconv.objects import bytemap
 from rawconv.objects.formats.ptx import MAX_PORTABLE_ALIGN
 from rawconv.objects.image import CodeObject, Image, stated_kernels
+from rawconv.objects.symbols import symbols_of
 from rawconv.objects.variants import Variant, image_label
 from rawconv.text import counted, printable, shortened
 
@@ -32,15 +33,17 @@ _NUMBERS = (
 )
 
 
-def in_full(code_object: CodeObject, variants: list[Variant]) -> Iterator[str]:
+def in_full(code_object: CodeObject, variants: list[Variant], with_variables: bool) -> Iterator[str]:
     """Paragraphs, to be printed as they come."""
     yield _heading(code_object)
+    yield from _variables(code_object) if with_variables else ()
     yield from map(_variant, variants)
 
 
-def summary(code_object: CodeObject, symbols: list[str]) -> Iterator[str]:
+def summary(code_object: CodeObject, symbols: list[str], with_variables: bool) -> Iterator[str]:
     """A table for each target, with a row for each kernel."""
     yield _heading(code_object)
+    yield from _variables(code_object) if with_variables else ()
     names = {symbol: printable(demangled_text(symbol)) for symbol in symbols}
     by_target: dict[str, list[Image]] = {}
     for image in code_object.images:
@@ -49,6 +52,19 @@ def summary(code_object: CodeObject, symbols: list[str]) -> Iterator[str]:
         kernels = [kernel for image in images for kernel in stated_kernels(image).values() if kernel.name in names]
         if kernels:
             yield f"{printable(target)}\n{_kernel_table(images[0], kernels, names)}"
+
+
+def _variables(code_object: CodeObject) -> Iterator[str]:
+    """Each once, however many targets have it."""
+    found = [symbols_of(image) for image in code_object.images]
+    rows: list[dict[str, object]] = [
+        {"bytes": variable.size, "space": variable.space, "variable": printable(demangled_text(variable.name))}
+        for variable in dict.fromkeys(variable for each in found for variable in each.variables)
+    ]
+    if rows:
+        yield _table(rows)
+    if undefined := dict.fromkeys(name for each in found for name in each.undefined):
+        yield "undefined, until it is linked: " + ", ".join(printable(demangled_text(name)) for name in undefined)
 
 
 def _kernel_table(image: Image, kernels: list[Signature], names: dict[str, str]) -> str:

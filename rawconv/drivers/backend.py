@@ -106,6 +106,46 @@ class Compiled(NamedTuple):
     log: str
 
 
+class Texels(NamedTuple):
+    shape: tuple[int, ...]  # the slowest axis first, without the channels
+    dtype: str
+    channels: int
+    size: int  # bytes, with all its channels
+
+
+class Sampling(NamedTuple):
+    filter: str
+    address: str
+    unit_coordinates: bool
+    unit_values: bool
+
+
+class Textures(ABC):
+    """A device's opaque arrays, and the texture and surface objects that kernels reach them by."""
+
+    @abstractmethod
+    def create_array(self, texels: Texels) -> int: ...
+
+    @abstractmethod
+    def copy_array(self, array: int, texels: Texels, host: int, *, to_array: bool) -> None: ...
+
+    @abstractmethod
+    def create_texture(self, texels: Texels, sampling: Sampling, array: int = 0, address: int = 0) -> int:
+        """Over an array, or over plain memory."""
+
+    @abstractmethod
+    def create_surface(self, array: int) -> int: ...
+
+    @abstractmethod
+    def destroy_array(self, array: int) -> None: ...
+
+    @abstractmethod
+    def destroy_texture(self, texture: int) -> None: ...
+
+    @abstractmethod
+    def destroy_surface(self, surface: int) -> None: ...
+
+
 class Backend(ABC):
     """One device. Its methods work from any thread and leave the caller's current context or device alone.
 
@@ -222,6 +262,9 @@ class Backend(ABC):
 
     def encode_tensor_map(self, spec: TensorMapSpec) -> bytes:
         raise ArgumentError(f"tensor maps need an NVIDIA GPU of sm_90 or later, and this is {self.info.target}")
+
+    def textures(self) -> Textures:
+        raise ArgumentError(f"textures and surfaces need an NVIDIA GPU, and this is a {self.info.kind} device")
 
     def map_host(self, address: int, size: int) -> int:
         """A device address for host memory that kernels use in place, until `unmap_host` is given it."""

@@ -8,9 +8,12 @@ from rawconv.abi.signature import Param, Signature
 from rawconv.abi.spelling import spell
 from rawconv.objects import bytemap
 from rawconv.objects.image import CodeObject, Image, stated_kernels
+from rawconv.objects.symbols import symbols_of
 
 
-def json_listing(code_object: CodeObject, symbols: Collection[str] | None = None) -> Iterator[str]:
+def json_listing(
+    code_object: CodeObject, symbols: Collection[str] | None = None, with_variables: bool = True
+) -> Iterator[str]:
     """One JSON document in pieces, a kernel a line: a library's listing is never whole in memory."""
     # The readers share equal parameter lists and resources, so the JSON of each is made once, under its id.
     kernels: dict[tuple[str, int], str] = {}
@@ -38,6 +41,7 @@ def json_listing(code_object: CodeObject, symbols: Collection[str] | None = None
         lines = [kernel_json(image, kernel) for kernel in stated if symbols is None or kernel.name in symbols]
         if lines or symbols is None:
             about = {"format": image.format, "target": image.target, "version": image.version, "unit": image.unit}
+            about |= _symbols_record(image) if with_variables else {"variables": None, "undefined": None}
             yield f'{separator}\n  {{{_members(about)}, "kernels": [{",".join(lines)}]}}'
             separator = ","
     yield f'],\n "unreadable": {json.dumps(code_object.unreadable)}}}\n'
@@ -46,6 +50,11 @@ def json_listing(code_object: CodeObject, symbols: Collection[str] | None = None
 def _members(record: dict[str, Any]) -> str:
     """The object's JSON without its braces."""
     return json.dumps(record)[1:-1]
+
+
+def _symbols_record(image: Image) -> dict[str, Any]:
+    found = symbols_of(image)
+    return {"variables": [variable._asdict() for variable in found.variables], "undefined": found.undefined}
 
 
 def _layout_record(signature: Signature) -> dict[str, Any]:

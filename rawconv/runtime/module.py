@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from rawconv.abi.mangled import demangled_text
 from rawconv.abi.signature import Signature
 from rawconv.errors import ArgumentError, LoadError
 from rawconv.numerics import dtypes
@@ -17,12 +18,16 @@ from rawconv.objects.lookup import find_kernel
 from rawconv.objects.placement import place
 from rawconv.objects.reader import read
 from rawconv.objects.selection import ranked_images
+from rawconv.objects.symbols import symbols_of, unlinked_advice
 from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.core import shapes
 from rawconv.runtime.core.base import BaseDevice
 from rawconv.runtime.core.resources import Resource
 from rawconv.runtime.kernel import Kernel
 from rawconv.runtime.launching.loaded import BaseModule
+from rawconv.text import shortened
+
+_MOST_LISTED = 12
 
 
 class Module(BaseModule):
@@ -74,7 +79,10 @@ class Module(BaseModule):
         unit = next(unit for unit in range(len(self._units)) if symbol in self._image(unit).kernels)
         image, resource = self._load(unit)
         signature = find_kernel(image.kernels, symbol, origin=self.code.origin)
-        handle, info = self.device.backend.function(resource.handle, symbol)
+        try:
+            handle, info = self.device.backend.function(resource.handle, symbol)
+        except LoadError as error:  # the driver loads an unlinked cubin, and leaves out its unfinished kernels
+            raise LoadError(f"{error}{unlinked_advice(image)}") from None
         if info.layout is not None:
             signature = place(signature, info.layout)
         if signature.size is None:
@@ -82,12 +90,15 @@ class Module(BaseModule):
         return Kernel(self, handle, info, signature, prototype, strict)
 
     def variable(self, name: str, dtype: Any = "uint8", shape: shapes.Shape | None = None) -> DeviceArray:
-        """An array over a `__device__` or `__constant__` variable. Without a shape it has one dimension."""
+        """An array over a `__device__` or `__constant__` variable, by its symbol or its name in C++.
+
+        Without a shape it has one dimension.
+        """
         if not isinstance(name, str) or "\0" in name:
             raise ArgumentError(f"got {name!r} as a variable's name, expected a string")
         self.check_loaded()
         if name not in self.variables:
-            self.variables[name] = self._find_variable(self.code.aliases.get(name, name))
+            self.variables[name] = self._variable_named(name)
         whole, dtype = self.variables[name], dtypes.resolve(dtype)
         sizes = (whole.nbytes // dtype.itemsize,) if shape is None else shapes.check_shape(shape)
         if math.prod(sizes) * dtype.itemsize != whole.nbytes:
@@ -122,12 +133,31 @@ class Module(BaseModule):
                 try:
                     self._loaded[unit] = image, Resource(self.device, backend.load(image), backend.unload)
                 except LoadError as error:
-                    refusals.append(str(error))
+                    refusals.append(f"{error}{unlinked_advice(image)}")
                 else:
                     return self._loaded[unit]
         raise LoadError(f"cannot load {self.code.origin} on {self.device}: " + "\n  Then: ".join(refusals))
 
-    def _find_variable(self, symbol: str) -> DeviceArray:
+    def _variable_named(self, name: str) -> DeviceArray:
+        if (found := self._find_variable(self.code.aliases.get(name, name))) is not None:
+            return found
+        images = map(self._image, range(len(self._units)))
+        known = {each.name: demangled_text(each.name) for image in images for each in symbols_of(image).variables}
+        wanted = name.replace(" ", "").removeprefix("::")
+        spelled = {symbol: text.replace(" ", "") for symbol, text in known.items()}
+        matches = [symbol for symbol, text in spelled.items() if text == wanted]
+        matches = matches or [symbol for symbol, text in spelled.items() if text.endswith(f"::{wanted}")]
+        if len(matches) == 1 and (found := self._find_variable(matches[0])) is not None:
+            return found
+        listed = ", ".join(shortened(known[symbol]) for symbol in (matches or list(known))[:_MOST_LISTED])
+        if len(matches) > 1:
+            raise LoadError(f"{self.code.origin} has {len(matches)} variables named {name!r}: {listed}")
+        raise LoadError(
+            f"{self.code.origin} has no __device__ or __constant__ variable named {name!r}.\n"
+            f"  It has {listed or 'none'}. The compiler drops a static one that is not used."
+        )
+
+    def _find_variable(self, symbol: str) -> DeviceArray | None:
         for unit in range(len(self._units)):
             if symbol.encode() in self._image(unit).data:
                 _, resource = self._load(unit)
@@ -136,10 +166,7 @@ class Module(BaseModule):
                 except LoadError:
                     continue
                 return DeviceArray.at(self.device, address, size, "uint8", owner=resource)
-        raise LoadError(
-            f"{self.code.origin} has no __device__ or __constant__ variable named {symbol!r}.\n"
-            "  One in a namespace goes by its mangled name, and the compiler drops a static one that is not used."
-        )
+        return None
 
     def __repr__(self) -> str:
         return f"<Module {self.code.origin}: {self.image.format} for {self.image.target} on {self.device}>"

@@ -14,9 +14,22 @@ ENUMS = [
     (api.FunctionAttribute, driver.CUfunction_attribute, "CU_FUNC_ATTRIBUTE_"),
     (api.LaunchAttributeId, driver.CUlaunchAttributeID, "CU_LAUNCH_ATTRIBUTE_"),
     (api.TensorMapElement, driver.CUtensorMapDataType, "CU_TENSOR_MAP_DATA_TYPE_"),
+    (api.AddressMode, driver.CUaddress_mode, "CU_TR_ADDRESS_MODE_"),
+    (api.FilterMode, driver.CUfilter_mode, "CU_TR_FILTER_MODE_"),
 ]
 EIGHT_BYTES = {"size_t", "CUdeviceptr", "unsigned long long", "CUmemGenericAllocationHandle"}
-HANDLES = {"CUcontext", "CUstream", "CUevent", "CUmodule", "CUfunction", "CUgraph", "CUgraphExec"}
+HANDLES = {
+    "CUarray",
+    "CUtexObject",
+    "CUsurfObject",
+    "CUcontext",
+    "CUstream",
+    "CUevent",
+    "CUmodule",
+    "CUfunction",
+    "CUgraph",
+    "CUgraphExec",
+}
 
 
 @pytest.mark.parametrize(("ours", "theirs", "prefix"), ENUMS)
@@ -29,6 +42,7 @@ def test_enums(ours, theirs, prefix):
 def test_constants():
     theirs = {name: member.value for kind in vars(driver).values() for name, member in members(kind).items()}
     theirs |= {name.removesuffix("_AS_INT"): value for name, value in vars(driver).items() if name.endswith("_AS_INT")}
+    theirs |= {name: value for name, value in vars(driver).items() if name.startswith("CU_TRSF_")}
     ours = {name: value for name, value in vars(api).items() if name.startswith("CU_")}
     ours |= {f"CU_TENSOR_MAP_SWIZZLE_{size}B": value for size, value in api.SWIZZLES.items()}
     ours |= {f"CU_TENSOR_MAP_L2_PROMOTION_L2_{size}B": value for size, value in api.L2_PROMOTIONS.items()}
@@ -61,6 +75,21 @@ def test_the_memory_structs():
     ours = api.CUmemAccessDesc(api.CUmemLocation(1, 6), 3)
     theirs = driver.CUmemAccessDesc(_ptr=ctypes.addressof(ours))
     assert (theirs.location.id, theirs.flags) == (6, 3)
+
+
+def test_the_texture_structs():
+    def theirs(ours):
+        return getattr(driver, type(ours).__name__)(_ptr=ctypes.addressof(ours))
+
+    ours = api.CUDA_RESOURCE_DESC(3, 0x1200, api.ARRAY_FORMATS["float16"], 4, (5, 6, 64), 9)
+    plane = theirs(ours).res.pitch2D
+    assert (int(plane.devPtr), plane.format.name, plane.numChannels) == (0x1200, "CU_AD_FORMAT_HALF", 4)
+    assert (plane.width, plane.height, plane.pitchInBytes, theirs(ours).flags) == (5, 6, 64, 9)
+    ours = api.CUDA_MEMCPY3D(api.CopySide(memoryType=1, host=7, pitch=8, height=9), api.CopySide(array=10), 11, 12, 13)
+    copy = theirs(ours)
+    assert (copy.srcHost, copy.srcPitch, copy.srcHeight, int(copy.dstArray), copy.Depth) == (7, 8, 9, 10, 13)
+    ours = api.CUDA_TEXTURE_DESC((0, 2, 3), 1, 2)
+    assert (theirs(ours).addressMode, theirs(ours).filterMode, theirs(ours).flags) == ([0, 2, 3], 1, 2)
 
 
 @pytest.fixture(scope="module")

@@ -44,6 +44,8 @@ MEMBERS = {
     "DeviceInfo": "kind index name target driver memory multiprocessors warp_size max_threads max_block max_grid "
     "max_shared emulated",
     "Resources": "registers scalar_registers accumulator_registers shared stack spills warp_size",
+    "Texture": "handle device",
+    "Surface": "handle device numpy",
     "TensorMap": "data array",
     "Explanation": "kernel arguments problems notes as_dict __bool__",
     "Diff": "changes compared breaking as_dict",

@@ -101,6 +101,22 @@ class TensorMapElement(IntEnum):
     TFLOAT32 = 11
 
 
+class AddressMode(IntEnum):
+    """CUaddress_mode, without the prefix CU_TR_ADDRESS_MODE_."""
+
+    WRAP = 0
+    CLAMP = 1
+    MIRROR = 2
+    BORDER = 3
+
+
+class FilterMode(IntEnum):
+    """CUfilter_mode, without the prefix CU_TR_FILTER_MODE_."""
+
+    POINT = 0
+    LINEAR = 1
+
+
 CU_LAUNCH_PARAM_END = 0
 CU_LAUNCH_PARAM_BUFFER_POINTER = 1
 CU_LAUNCH_PARAM_BUFFER_SIZE = 2
@@ -120,6 +136,15 @@ CU_MEM_ALLOC_GRANULARITY_MINIMUM = 0
 CU_TENSOR_MAP_INTERLEAVE_NONE = 0
 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE = 0
 CU_TENSOR_MAP_FLOAT_OOB_FILL_NAN_REQUEST_ZERO_FMA = 1
+CU_MEMORYTYPE_HOST = 1
+CU_MEMORYTYPE_ARRAY = 3
+CU_RESOURCE_TYPE_ARRAY = 0
+CU_RESOURCE_TYPE_LINEAR = 2
+CU_RESOURCE_TYPE_PITCH2D = 3
+CU_TRSF_READ_AS_INTEGER = 1
+CU_TRSF_NORMALIZED_COORDINATES = 2
+CUDA_ARRAY3D_SURFACE_LDST = 2
+ARRAY_FORMATS = {"uint8": 1, "uint16": 2, "uint32": 3, "int8": 8, "int16": 9, "int32": 10, "float16": 16, "float32": 32}
 SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}  # bytes -> CUtensorMapSwizzle
 L2_PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}  # bytes -> CUtensorMapL2promotion
 
@@ -161,6 +186,49 @@ class CUmemAllocationProp(ctypes.Structure):
 
 class CUmemAccessDesc(ctypes.Structure):
     _fields_ = (("location", CUmemLocation), ("flags", c_int))
+
+
+class CUDA_ARRAY3D_DESCRIPTOR(ctypes.Structure):
+    _fields_ = (
+        *((name, c_size_t) for name in ("Width", "Height", "Depth")),
+        *((name, c_uint) for name in ("Format", "NumChannels", "Flags")),
+    )
+
+
+class CopySide(ctypes.Structure):
+    """The fields of CUDA_MEMCPY3D that begin with src, and those with dst."""
+
+    _fields_ = (
+        ("corner", c_size_t * 4),
+        ("memoryType", c_int),
+        *((name, c_void_p) for name in ("host", "device", "array", "reserved")),
+        *((name, c_size_t) for name in ("pitch", "height")),
+    )
+
+
+class CUDA_MEMCPY3D(ctypes.Structure):
+    _fields_ = (
+        ("src", CopySide),
+        ("dst", CopySide),
+        *((name, c_size_t) for name in ("WidthInBytes", "Height", "Depth")),
+    )
+
+
+class CUDA_RESOURCE_DESC(ctypes.Structure):
+    """Each member of its 128-byte union is a start of these fields."""
+
+    _fields_ = (
+        ("resType", c_int),
+        ("handle", c_void_p),
+        ("format", c_int),
+        ("numChannels", c_uint),
+        ("extent", c_size_t * 14),
+        ("flags", c_uint),
+    )
+
+
+class CUDA_TEXTURE_DESC(ctypes.Structure):
+    _fields_ = (("addressMode", c_int * 3), ("filterMode", c_int), ("flags", c_uint), ("unused", c_int * 21))
 
 
 _Address = c_uint64
@@ -232,6 +300,13 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuFuncGetParamInfo": (_Handle, c_size_t, POINTER(c_size_t), POINTER(c_size_t)),
     "cuOccupancyMaxActiveBlocksPerMultiprocessor": (POINTER(c_int), _Handle, c_int, c_size_t),
     "cuLaunchKernelEx": (POINTER(CUlaunchConfig), _Handle, POINTER(c_void_p), POINTER(c_void_p)),
+    "cuArray3DCreate_v2": (_NewHandle, POINTER(CUDA_ARRAY3D_DESCRIPTOR)),
+    "cuArrayDestroy": (_Handle,),
+    "cuMemcpy3D_v2": (POINTER(CUDA_MEMCPY3D),),
+    "cuTexObjectCreate": (POINTER(c_uint64), POINTER(CUDA_RESOURCE_DESC), POINTER(CUDA_TEXTURE_DESC), c_void_p),
+    "cuTexObjectDestroy": (c_uint64,),
+    "cuSurfObjectCreate": (POINTER(c_uint64), POINTER(CUDA_RESOURCE_DESC)),
+    "cuSurfObjectDestroy": (c_uint64,),
     "cuTensorMapEncodeTiled": (*_MAP_HEAD, POINTER(c_uint), *_MAP_TAIL),
     "cuTensorMapEncodeIm2col": (*_MAP_HEAD, POINTER(c_int), POINTER(c_int), c_uint, c_uint, *_MAP_TAIL),
 }

@@ -15,6 +15,7 @@ from rawconv.drivers.cuda import api, captures
 from rawconv.drivers.cuda.api import DeviceAttribute, FunctionAttribute, Status
 from rawconv.drivers.cuda.context import Context
 from rawconv.drivers.cuda.launch import CudaLaunch
+from rawconv.drivers.cuda.textures import CudaTextures
 from rawconv.errors import ArgumentError, LoadError, NoDeviceError
 from rawconv.objects.image import Image
 from rawconv.text import from_c
@@ -262,6 +263,9 @@ class CudaBackend(Backend):
         if math.prod(config.cluster or signature.cluster or ()) > _PORTABLE_CLUSTER_SIZE:
             self._context.call("cuFuncSetAttribute", function, FunctionAttribute.NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
         return CudaLaunch(self._context, function, signature.name, config, size, self.info.multiprocessors)
+
+    def textures(self) -> CudaTextures:
+        return CudaTextures(self._context)
 
     def encode_tensor_map(self, spec: TensorMapSpec) -> bytes:
         if self._sm < _HOPPER:

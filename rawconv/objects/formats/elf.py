@@ -19,8 +19,8 @@ EM_AMDGPU = 224
 ET_REL = 1
 SHT_NULL, SHT_PROGBITS, SHT_SYMTAB = 0, 1, 2
 SHT_NOTE, SHT_NOBITS, SHT_DYNSYM = 7, 8, 11
-SHF_EXECINSTR = 0x4
-STT_FUNC = 2
+SHF_WRITE, SHF_EXECINSTR = 0x1, 0x4
+STT_OBJECT, STT_FUNC = 1, 2
 
 _CLASS_64, _LITTLE_ENDIAN = 2, 1
 _PT_NOTE = 4
@@ -29,6 +29,8 @@ _HEADER = struct.Struct("<4sBBxBB7xHH4x8xQQI2xHHHHH")
 _SECTION = struct.Struct("<IIQQQQII16x")
 _SEGMENT = struct.Struct("<I4xQ16xQ16x")
 _SYMBOL = struct.Struct("<IBBH16x")
+_SIZED_SYMBOL = struct.Struct("<IBBH8xQ")
+_STB_GLOBAL = 1
 _NOTE = struct.Struct("<III")
 _MACHINE_OFFSET = 18
 
@@ -48,6 +50,15 @@ class Symbol(NamedTuple):
     number: int
     name: str
     other: int
+
+
+class SymbolEntry(NamedTuple):
+    name: str
+    type: int
+    is_global: bool
+    other: int
+    section: int  # 0 if it is undefined
+    size: int
 
 
 def machine_of(head: bytes) -> int:
@@ -134,18 +145,28 @@ class Elf:
             check_span(self.data, section.offset, section.size, f"{self.label}: section {shortened(section.name)}")
         return self.data[section.offset : section.offset + section.size]
 
-    def symbols(self, symbol_type: int) -> list[Symbol]:
-        """The defined symbols of one type."""
+    def _symbol_table(self) -> tuple[memoryview, _Strings]:
         tables = {section.type: section for section in self.sections if section.type in (SHT_SYMTAB, SHT_DYNSYM)}
         table = tables.get(SHT_SYMTAB) or tables.get(SHT_DYNSYM)
         if table is None:
-            return []
+            return memoryview(b""), _Strings(memoryview(b""), self.label)
         what = f"{self.label}: the symbol table at offset {table.offset:#x}"
         if table.size % _SYMBOL.size or table.link >= len(self.sections):
             raise FormatError(f"{what} has a wrong size, or no names")
-        rows = enumerate(_SYMBOL.iter_unpack(self.contents(table)))
+        return self.contents(table), _Strings(self.contents(self.sections[table.link]), what)
+
+    def symbol_entries(self) -> list[SymbolEntry]:
+        table, strings = self._symbol_table()
+        rows = list(_SIZED_SYMBOL.iter_unpack(table))
+        named = zip(strings.at([row[0] for row in rows]), rows, strict=True)
+        return [SymbolEntry(name, info & 0xF, info >> 4 == _STB_GLOBAL, *rest) for name, (_, info, *rest) in named]
+
+    def symbols(self, symbol_type: int) -> list[Symbol]:
+        """The defined symbols of one type, quickly."""
+        table, strings = self._symbol_table()
+        rows = enumerate(_SYMBOL.iter_unpack(table))
         chosen = [(n, name, other) for n, (name, info, other, section) in rows if info & 0xF == symbol_type and section]
-        names = _Strings(self.contents(self.sections[table.link]), what).at([name for _, name, _ in chosen])
+        names = strings.at([name for _, name, _ in chosen])
         # A library has each name once for every target.
         return [Symbol(number, sys.intern(name), other) for (number, _, other), name in zip(chosen, names, strict=True)]
 

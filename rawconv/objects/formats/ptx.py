@@ -21,7 +21,7 @@ MAX_PORTABLE_ALIGN = 16
 
 _WARP_SIZE = 32
 _MAX_HEADER_BYTES = 4096
-_TYPE_SIZES = {
+TYPE_SIZES = {
     **{f"{kind}{bits}": bits // 8 for kind in "bsu" for bits in (8, 16, 32, 64)},
     **{"b128": 16, "f16": 2, "bf16": 2, "f16x2": 4, "bf16x2": 4, "f32": 4, "f64": 8},
     **{"texref": 8, "samplerref": 8, "surfref": 8},
@@ -224,7 +224,7 @@ def _declaration(text: str) -> tuple[str | None, Type, int]:
     for word, number in _QUALIFIER.findall(match[1]):
         if word == "align" and number:
             align = align if base else _number(number)  # after the type, it aligns the pointee
-        elif word in _TYPE_SIZES and base is None:
+        elif word in TYPE_SIZES and base is None:
             base = word
         elif word in ("v2", "v4"):
             lanes = int(word[1])
@@ -240,14 +240,14 @@ def _declaration(text: str) -> tuple[str | None, Type, int]:
     if len(lengths) > 8 or not all(re.fullmatch(rf"{_NUMBER}\s*", length, re.ASCII) for length in lengths):
         raise FormatError("has a malformed array length")
 
-    element_size = _TYPE_SIZES[base] * lanes
+    element_size = TYPE_SIZES[base] * lanes
     is_aggregate = bool(lengths) or lanes > 1
     type_ = Opaque(element_size * math.prod(map(_number, lengths))) if is_aggregate else _scalar(base, is_pointer)
     return None if _GENERATED_NAME.fullmatch(match[2]) else match[2], type_, max(align, element_size)
 
 
 def _scalar(base: str, is_pointer: bool) -> Type:
-    size = _TYPE_SIZES[base]
+    size = TYPE_SIZES[base]
     if is_pointer:
         return Pointer(size=size)
     if base in BY_PTX and BY_PTX[base].is_float:
