@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 from rawconv.drivers.backend import DeviceInfo
+from rawconv.numerics.order import Order
 from rawconv.problems.base import Problem
 from rawconv.runtime.device import Device
 from rawconv.runtime.launcher import Launcher
@@ -108,6 +109,10 @@ class Family(ABC, Generic[ProblemType]):
     @abstractmethod
     def build(self, problem: ProblemType, device: Device, config: Config) -> Program:
         """Load the kernels, and work out their grids and arguments."""
+
+    def order(self, problem: ProblemType, info: DeviceInfo, config: Config) -> Order | None:
+        """How a configuration adds up an output's products, for a reference that gives its bits; None if unstated."""
+        return None
 
     @abstractmethod
     def prebuilt(self) -> Sequence[Source]:

@@ -9,6 +9,7 @@ from rawconv.drivers.backend import DeviceInfo
 from rawconv.errors import CompileError, ProblemError
 from rawconv.kernels import families, sources
 from rawconv.kernels.family import Algorithm, Candidate, Config, Family, Program
+from rawconv.numerics.order import Order
 from rawconv.ops.forms import Form, forms
 from rawconv.problems import fields
 from rawconv.problems.base import Problem
@@ -41,6 +42,10 @@ class Choice:
     @property
     def prebuilt(self) -> bool:
         return all(map(sources.is_prebuilt, self.candidate.sources))
+
+    def order(self, info: DeviceInfo) -> Order | None:
+        inner = self.family.order(self.form.problem, info, self.candidate.config)
+        return inner and self.form.order(inner)
 
     def build(self, device: Device) -> Program:
         return self.form.program(self.family.build(self.form.problem, device, self.candidate.config), device)

@@ -10,6 +10,7 @@ from rawconv.kernels.arguments import round_up
 from rawconv.kernels.family import Buffers, Candidate, Config, Program, Step
 from rawconv.kernels.pitches import weight_pitches
 from rawconv.kernels.portable import copy, targets
+from rawconv.numerics.order import Order
 from rawconv.problems.base import Problem
 from rawconv.problems.conv import ConvProblem
 from rawconv.problems.gemm import GemmProblem
@@ -37,6 +38,9 @@ class Form:
     def program(self, inner: Program, device: Device) -> Program:
         return inner
 
+    def order(self, inner: Order) -> Order | None:
+        return inner
+
 
 @dataclass(frozen=True)
 class Swapped(Form):
@@ -47,6 +51,10 @@ class Swapped(Form):
             return inner.bind(buffers._replace(x=buffers.w, w=buffers.x))
 
         return dataclasses.replace(inner, bind=bind)
+
+    def order(self, inner: Order) -> Order | None:
+        """Split operands are not treated alike, and an order cannot say that they changed places."""
+        return None if "split" in inner.tf32_of_each else dataclasses.replace(inner, tf32=inner.tf32_of_each[::-1])
 
 
 @dataclass(frozen=True)
@@ -89,6 +97,9 @@ class Flipped(Form):
         estimate = inner.estimate_us + _COPY_US + self._weight_bytes / _COPY_BYTES_A_US
         needed = (copy.source_for(targets.target_of(info)), *inner.sources)
         return Candidate(inner.config, estimate, needed, inner.alignment)
+
+    def order(self, inner: Order) -> Order:
+        return dataclasses.replace(inner, reversed_taps=True)
 
     def program(self, inner: Program, device: Device) -> Program:
         gradient, taps = self.gradient, math.prod(self.gradient.filter)

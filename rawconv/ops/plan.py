@@ -9,6 +9,7 @@ from rawconv.abi.signature import Param
 from rawconv.abi.types import Pointer, Scalar
 from rawconv.errors import ArgumentError
 from rawconv.kernels.family import Config
+from rawconv.numerics.order import Order
 from rawconv.numerics.types import TYPES
 from rawconv.ops import strides
 from rawconv.ops.executable import Executable, matching_executable
@@ -36,6 +37,7 @@ class Plan:
     def __init__(self, executable: Executable) -> None:
         self.problem, self.device = executable.problem, executable.device
         self.config, self.algorithm = executable.choice.config, executable.choice.algorithm
+        self._choice = executable.choice
         self.kernel = self.name = executable.program.kernel
         self.workspace_size = executable.program.workspace_size
         self.stream: Any = None
@@ -58,6 +60,11 @@ class Plan:
             Param(index * _POINTER_SIZE, _POINTER_SIZE, pointers[index], "prototype", tensor.name, _POINTER_SIZE)
             for index, tensor in enumerate(self._tensors)
         )
+
+    @property
+    def order(self) -> Order | None:
+        """How its kernel adds up an output's products; None if it does not say."""
+        return self._choice.order(self.device.info)
 
     @property
     def workspace(self) -> DeviceArray | None:

@@ -62,7 +62,7 @@ def fastest(problem: Problem, device: Device, found: Sequence[Choice]) -> Choice
         return Plan(Executable(problem, device, [by_name[_name(config)]], None))
 
     host = data.operands(problem)
-    expected = expect_all(problem, host, data.affordable_sample(problem))
+    expected = expect_all(problem, host, data.affordable_sample(problem), device)
     args = [
         device.empty(operand.shape, operand.dtype) if operand.role == "output" else device.array(host[operand.name])
         for operand in problem.operands

@@ -176,7 +176,7 @@ def run(problem: Problem, device: Device, settings: Settings) -> Trial:
     if not settings.verify:
         return Trial(plan, microseconds, None, warnings=warnings)
     expected = reference.expect(
-        problem, **host, sample=None if settings.verify_all else data.affordable_sample(problem)
+        problem, **host, device=device, sample=None if settings.verify_all else data.affordable_sample(problem)
     )
     unwritten = _unwritten(result) if expected.checked < math.prod(result.shape) else 0
     return Trial(plan, microseconds, compare(result, expected), unwritten, warnings)

@@ -1,6 +1,6 @@
 """The references, with the same keywords as the operations.
 
-`algorithm`, `device` and `stream` change no result. They are taken so that one dict of options serves both.
+`algorithm` and `stream` are taken so that one dict of options serves both. `device` may only widen the bound.
 """
 
 from collections.abc import Callable, Mapping
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rawconv.errors import ProblemError
-from rawconv.numerics.dtypes import resolve
+from rawconv.numerics.order import Order
 from rawconv.numerics.rounding import Floats, round_to
 from rawconv.numerics.types import FLOATS, type_name
 from rawconv.problems import calls, fields
@@ -19,12 +19,13 @@ from rawconv.problems.gemm import GemmProblem
 from rawconv.problems.operands import Operand
 from rawconv.problems.shift import ShiftProblem
 from rawconv.reference import gradients, products
+from rawconv.reference.arrays import host_array
 from rawconv.reference.epilogue import Epilogue
-from rawconv.reference.evaluation import Widen, evaluate
+from rawconv.reference.evaluation import Task, Widen, widen
 from rawconv.reference.expected import Expected
 from rawconv.reference.expressions import Function, as_function
 from rawconv.reference.products import Array, Product
-from rawconv.reference.sums import Arithmetic
+from rawconv.reference.sums import Arithmetic, sums_type
 
 _OPS = ("input_op", "weight_op", "output_op")
 _EPILOGUE_ARRAYS = {"bias": "bias", "scale": "scaled", "residual": "residual"}  # and the field that announces each
@@ -34,18 +35,6 @@ _CONV_PRODUCTS: dict[str, Callable[[ConvProblem, Array, Array], Product]] = {
     "weights": gradients.weights_product,
 }
 _LEAST_OPERAND_ERROR = 2.0**-20  # of a device's fp32 functions
-
-
-def host_array(array: Any) -> Array:
-    """A NumPy array with the contents of any array, wherever it lives."""
-    if hasattr(array, "detach"):
-        tensor = array.detach().cpu()
-        if type_name(tensor.dtype) == "bf16":  # which torch does not hand to NumPy
-            return np.asarray(tensor.float().numpy().astype(resolve("bf16")))
-        return np.asarray(tensor.numpy())
-    if hasattr(array, "numpy"):
-        return np.asarray(array.numpy())
-    return np.asarray(array.get() if type(array).__module__.startswith("cupy") else array)
 
 
 def _stored_type(x: Array, w: Array, names: str = "x and w") -> str:
@@ -64,7 +53,7 @@ def _per_channel(name: str, values: Any, k: int, wide: bool) -> Floats | None:
 
 def _widener(op: str | Function | None, stored: str) -> Widen:
     if op is None:
-        return lambda values: values.astype(np.float64, order="C")
+        return widen
     function = as_function(op)
     held = "fp64" if stored == "fp64" else "fp32"
     return lambda values: round_to(round_to(function(values.astype(np.float64)), held), stored).astype(np.float64)
@@ -89,24 +78,19 @@ def _residual(values: Any, product: Product, shape: tuple[int, ...]) -> Array | 
     return product.by_position(host)
 
 
-def _expect(
+def _task(
     problem: Problem,
     first: Array,
     second: Array,
     accumulate: str | None,
-    sample: int | None,
     extras: Mapping[str, Any] | None = None,
-) -> Expected:
+) -> Task:
     """`extras` has the epilogue's arrays and the expressions, by name."""
     extras = extras or {}
     wide = first.dtype == np.float64 and problem.dtype == "fp32"
     stored = "fp64" if wide else problem.dtype
     out_dtype = "fp64" if wide and isinstance(problem.out_dtype, fields.Implied) else str(problem.out_dtype)
-    sums = type_name(accumulate or ("fp64" if wide else "fp32"))
-    if stored != "int8":
-        fields.choice("accumulate", sums, ("fp16", "bf16", "fp32", "fp64"))
-    elif accumulate is not None:
-        fields.choice("accumulate for int8", sums, ("int32",))
+    math_type = stored if wide and problem.math != "tf32" else problem.math
 
     input_op, weight_op, output_op = (extras.get(name) for name in _OPS)
     operand_error = 0.0
@@ -124,10 +108,10 @@ def _expect(
         None if output_op is None else as_function(output_op),
         _residual(extras.get("residual"), product, shape),
     )
-    arithmetic = Arithmetic(stored if wide and problem.math != "tf32" else problem.math, sums, operand_error)
-    widen = _widener(input_op, stored), _widener(weight_op, stored)
-    count = None if sample is None else fields.integer("sample", sample)
-    return evaluate(product, shape, arithmetic, epilogue, widen, count)
+    arithmetic = Arithmetic(math_type, sums_type(accumulate, stored), operand_error)
+    wideners = _widener(input_op, stored), _widener(weight_op, stored)
+    types = (math_type, math_type) if input_op is None and weight_op is None else None
+    return Task(product, shape, arithmetic, epilogue, wideners, types)
 
 
 def _factor(operand: Operand, values: Any) -> Array:
@@ -142,13 +126,11 @@ def _factor(operand: Operand, values: Any) -> Array:
 
 
 def _bias_gradient(problem: ConvProblem, y: Array) -> Expected:
-    widen = _widener(None, problem.dtype)
-    product = gradients.bias_product(problem, y)
-    return evaluate(product, (problem.k,), Arithmetic(problem.math), Epilogue("fp32"), (widen, widen), None)
+    return Task(gradients.bias_product(problem, y), (problem.k,), Arithmetic(problem.math), Epilogue("fp32")).expected()
 
 
 def expect(
-    problem: Problem,
+    problem: Any,
     x: Any = None,
     w: Any = None,
     y: Any = None,
@@ -157,13 +139,21 @@ def expect(
     scale: Any = None,
     residual: Any = None,
     output: str | None = None,
+    device: Any = None,
     accumulate: str | None = None,
     sample: int | None = None,
+    hardware: Any = None,
+    order: Order | None = None,
 ) -> Expected:
     """What a plan for `problem` should write, given these arguments. Those that it writes are not looked at.
 
-    `output="bias"` asks for a weight gradient's second output, the gradient of the bias.
+    `output="bias"` asks for a weight gradient's second output, the gradient of the bias. Given a plan in
+    place of a problem, it gives that plan's very bits.
     """
+    if not isinstance(problem, Problem):
+        if not hasattr(problem, "problem"):
+            raise ProblemError(f"expected a problem or a plan, got {fields.quote(problem)}")
+        problem, hardware = problem.problem, hardware or problem
     given = {"x": x, "w": w, "y": y, "bias": bias, "scale": scale, "residual": residual}
     roles = {operand.name: operand.role for operand in problem.operands}
     first, second = (_factor(operand, given[operand.name]) for operand in problem.inputs[:2])
@@ -180,15 +170,20 @@ def expect(
                 f"the problem has {'a' if wanted else 'no'} {name}, but {'none' if wanted else 'one'} came"
             )
     ops = {name: getattr(problem, name, None) for name in _OPS}
-    return _expect(problem, first, second, accumulate, sample, extras | ops)
+    return _task(problem, first, second, accumulate, extras | ops).expected(sample, device, hardware, order)
 
 
-def expect_all(problem: Problem, inputs: Mapping[str, Any], sample: int | None = None) -> dict[str, Expected]:
+def expect_all(
+    problem: Problem, inputs: Mapping[str, Any], sample: int | None = None, device: Any = None
+) -> dict[str, Expected]:
     """Each of the problem's outputs, by name."""
-    return {output.name: expect(problem, **inputs, output=output.name, sample=sample) for output in problem.outputs}
+    return {
+        output.name: expect(problem, **inputs, output=output.name, sample=sample, device=device)
+        for output in problem.outputs
+    }
 
 
-def _convolution(describe: Callable[..., ConvProblem], given: Mapping[str, Any], *own_options: str) -> Expected:
+def _convolution(describe: Callable[..., ConvProblem], given: Mapping[str, Any], *own_options: str) -> Task:
     """From the arguments of `conv` or `conv_transpose`."""
     # A problem holds no Python functions, so the expressions go round it.
     options = {name: given[name] for name in (*calls.CONV_OPTIONS, *own_options) if name not in _OPS}
@@ -196,7 +191,11 @@ def _convolution(describe: Callable[..., ConvProblem], given: Mapping[str, Any],
     x, w = host_array(given["x"]), host_array(given["w"])
     problem = describe(x.shape, w.shape, dtype=_stored_type(x, w), **options)
     factors = (x, w) if problem.direction == "forward" else (w, x)
-    return _expect(problem, *factors, given["accumulate"], given["sample"], given)
+    return _task(problem, *factors, given["accumulate"], given)
+
+
+def conv_task(given: Mapping[str, Any]) -> Task:
+    return _convolution(calls.conv_problem, given)
 
 
 def conv(
@@ -225,13 +224,17 @@ def conv(
     stream: Any = None,
     accumulate: str | None = None,
     sample: int | None = None,
+    hardware: Any = None,
+    order: Order | None = None,
 ) -> Expected:
     """The reference for `rawconv.conv`.
 
     `accumulate` is the type in which the kernel under test keeps its sums, fp32 by default; it changes only the bound.
     `sample` limits the work to about that many outputs, which include the borders and the first and last tiles.
+    `hardware` names a chip, and makes the values the bits that its cores give when they sum in `order`. A plan names
+    both.
     """
-    return _convolution(calls.conv_problem, locals())
+    return conv_task(locals()).expected(sample, device, hardware, order)
 
 
 def conv_transpose(
@@ -261,9 +264,13 @@ def conv_transpose(
     stream: Any = None,
     accumulate: str | None = None,
     sample: int | None = None,
+    hardware: Any = None,
+    order: Order | None = None,
 ) -> Expected:
     """The reference for `rawconv.conv_transpose`."""
-    return _convolution(calls.conv_transpose_problem, locals(), "output_padding")
+    return _convolution(calls.conv_transpose_problem, locals(), "output_padding").expected(
+        sample, device, hardware, order
+    )
 
 
 def shift_conv(
@@ -278,6 +285,8 @@ def shift_conv(
     stream: Any = None,
     accumulate: str | None = None,
     sample: int | None = None,
+    hardware: Any = None,
+    order: Order | None = None,
 ) -> Expected:
     """The reference for `rawconv.shift_conv`."""
     x, w = host_array(x), host_array(w)
@@ -285,26 +294,4 @@ def shift_conv(
     problem = calls.shift_problem(
         x.shape, w.shape, *shifts, border=border, dtype=_stored_type(x, w), out_dtype=out_dtype
     )
-    return _expect(problem, x, w, accumulate, sample)
-
-
-def gemm(
-    a: Any,
-    b: Any,
-    *,
-    trans_a: bool = False,
-    trans_b: bool = False,
-    precision: str | None = None,
-    out_dtype: Any = None,
-    device: Any = None,
-    stream: Any = None,
-    accumulate: str | None = None,
-    sample: int | None = None,
-) -> Expected:
-    """The reference for `rawconv.gemm`."""
-    a, b = host_array(a), host_array(b)
-    dtype = _stored_type(a, b, "a and b")
-    problem = calls.gemm_problem(
-        a.shape, b.shape, trans_a, trans_b, dtype=dtype, precision=precision, out_dtype=out_dtype
-    )
-    return _expect(problem, a, b, accumulate, sample)
+    return _task(problem, x, w, accumulate).expected(sample, device, hardware, order)

@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rawconv.numerics.rounding import Floats, round_to, spacing
+from rawconv.numerics.rounding import Floats, odd_sum, round_to, spacing
 from rawconv.numerics.types import FLOATS
 from rawconv.reference.sums import Estimate
 
+Channels = slice | NDArray[np.int64]
+
 _FP32_ULP = 2.0**-23
 _FUNCTION_ERROR = 2.0**-20  # of a device's exp or erf and the arithmetic around it, relative to the argument
+_TIE = 2.0**-10
 _STEEPEST_SLOPE = 1.13  # GELU's; SiLU's is 1.10
 
 _erfc = np.frompyfunc(math.erfc, 1, 1)
@@ -38,24 +41,37 @@ class Epilogue:
     activation: str | None = None
     output_op: Callable[[Any], Any] | None = None
     residual: NDArray[Any] | None = None  # (positions, channels)
+    fused: bool = False  # the sums are certain, and meet the scale and the bias in one fp32 multiply-add
 
-    def apply(self, sums: Estimate, positions: NDArray[np.int64], channels: slice) -> tuple[NDArray[Any], Estimate]:
+    def apply(self, sums: Estimate, positions: NDArray[np.int64], channels: Channels) -> tuple[NDArray[Any], Estimate]:
         """The rounded values and their estimate, from sums of shape (positions, channels)."""
-        result = self._scale_and_bias(sums, channels)
-        if self.residual is not None:
-            result = _in_fp32(result)
-            result = _in_fp32(result._replace(value=result.value + self.residual[positions, channels].astype(float)))
+        residual = None if self.residual is None else self.residual[positions, channels].astype(float)
+        if self.fused and self.out_dtype != "fp64":
+            result = Estimate.certain(self._multiply_add(sums.value, channels, residual))
+        else:
+            result = self._scale_and_bias(sums, channels)
+            if residual is not None:
+                result = _in_fp32(result)
+                result = _in_fp32(result._replace(value=result.value + residual))
         result = self._activate(result)
         if self.output_op is not None:
             result = _through(self.output_op, result)
-        return self._round_float(result) if self.out_dtype in FLOATS else self._round_integer(result)
+        return round_float(result, self.out_dtype) if self.out_dtype in FLOATS else self._round_integer(result)
 
-    def _scale_and_bias(self, sums: Estimate, channels: slice) -> Estimate:
+    def _multiply_add(self, sums: Floats, channels: Channels, residual: Floats | None) -> Floats:
+        value = sums if self.scale is None else sums * self.scale[channels]
+        for addend in (None if self.bias is None else self.bias[channels], residual):
+            value = value if addend is None else odd_sum(value, addend)
+            value = value.astype(np.float32).astype(np.float64)
+        return value
+
+    def _scale_and_bias(self, sums: Estimate, channels: Channels) -> Estimate:
         stays_integer = self.out_dtype == "int32" and self.activation in (None, "relu") and self.output_op is None
         if self.scale is None and self.bias is None:
             return sums if stays_integer or self.out_dtype != "fp32" else _in_fp32(sums)
         if self.scale is None and self.bias is not None and stays_integer:
-            return sums._replace(value=sums.value + np.rint(self.bias[channels]))
+            bias = self.bias[channels]  # a kernel may round it before adding, which matters only at a tie
+            return Estimate(sums.value + bias, sums.bound + _TIE * (bias % 1 == 0.5), sums.rms)
         result = _in_fp32(sums)
         if self.scale is not None:
             scale = self.scale[channels]
@@ -75,19 +91,6 @@ class Epilogue:
         after = silu(value) if self.activation == "silu" else gelu(value)
         return Estimate(after, _STEEPEST_SLOPE * bound + own_error, _STEEPEST_SLOPE * rms + own_error / 2)
 
-    def _round_float(self, result: Estimate) -> tuple[NDArray[Any], Estimate]:
-        value, bound, rms = result
-        rounded = round_to(value, self.out_dtype)
-        step = spacing(np.abs(value) + bound, self.out_dtype)
-        certain = bound == 0
-        bound, rms = bound + step / 2, np.sqrt(rms * rms + step * step / 12)
-        if certain.any():
-            bound[certain] = 0
-            rms[certain] = np.abs(rounded[certain].astype(np.float64) - value[certain])
-        bound[~np.isfinite(value) | np.isnan(bound)] = np.inf
-        rms[~np.isfinite(rms)] = 0
-        return rounded, Estimate(value, bound, rms)
-
     def _round_integer(self, result: Estimate) -> tuple[NDArray[Any], Estimate]:
         value, bound, rms = result
         bound = np.where(np.isfinite(value), bound, 0)
@@ -99,6 +102,23 @@ class Epilogue:
         certain = lowest == highest
         rms = np.where(certain, np.abs(rounded - value), rms + 0.5)
         return rounded, Estimate(value, np.where(certain, 0, bound + 0.5), rms)
+
+
+def round_float(result: Estimate, name: str) -> tuple[NDArray[Any], Estimate]:
+    """The values in a float type, and their estimate as an `Expected` has it."""
+    value, bound, rms = result
+    if FLOATS[name].saturates:
+        value = np.clip(value, -FLOATS[name].largest, FLOATS[name].largest)
+    rounded = round_to(value, name)
+    step = spacing(np.abs(value) + bound, name)
+    certain = bound == 0
+    bound, rms = bound + step / 2, np.sqrt(rms * rms + step * step / 12)
+    if certain.any():
+        bound[certain] = 0
+        rms[certain] = np.abs(rounded[certain].astype(np.float64) - value[certain])
+    bound[~np.isfinite(value) | np.isnan(bound)] = np.inf
+    rms[~np.isfinite(rms)] = 0
+    return rounded, Estimate(value, bound, rms)
 
 
 def _in_fp32(result: Estimate) -> Estimate:

@@ -1,15 +1,21 @@
 """Working through a product block by block, so that the memory needed beyond the result stays bounded."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rawconv.errors import ProblemError
 from rawconv.numerics.dtypes import resolve
+from rawconv.numerics.order import Order
 from rawconv.numerics.rounding import Floats
+from rawconv.numerics.types import FLOATS
+from rawconv.problems import fields
 from rawconv.reference.epilogue import Epilogue
 from rawconv.reference.expected import Expected
+from rawconv.reference.hardware import Hardware, chip_of, chosen
 from rawconv.reference.products import Array, Product
 from rawconv.reference.sampling import Indices, sample_positions
 from rawconv.reference.sums import Arithmetic, Estimate, Weights, sum_products
@@ -21,6 +27,54 @@ _ROW_BLOCK = 1 << 20
 _OUTPUT_BLOCK = 1 << 17
 _LARGEST_BLOCK = 1 << 23
 _FEWEST_WORTH_MULTIPLYING = 16
+
+
+def widen(values: Array) -> Floats:
+    return values.astype(np.float64, order="C")
+
+
+class Task(NamedTuple):
+    """A reference that is ready to be worked out."""
+
+    product: Product
+    shape: tuple[int, ...]
+    arithmetic: Arithmetic
+    epilogue: Epilogue
+    wideners: tuple[Widen, Widen] = (widen, widen)
+    types: tuple[str, str] | None = None  # that the cores multiply; None if their operands are not the arrays' own
+    hardware: Hardware | None = None
+
+    def on(self, hardware: Hardware) -> "Task":
+        return self._replace(hardware=hardware, epilogue=dataclasses.replace(self.epilogue, fused=True))
+
+    def expected(
+        self, sample: int | None = None, device: Any = None, hardware: Any = None, order: Order | None = None
+    ) -> Expected:
+        task, count = self, None if sample is None else fields.integer("sample", sample)
+        if hardware is not None or order is not None:
+            device = getattr(hardware, "device", hardware)
+            task = self._with_bits(hardware, order)
+        # RDNA's matrix instructions are reported to be inexact even on small integers.
+        if device is not None and chip_of(device).startswith(("gfx11", "gfx12")):
+            task = task._replace(arithmetic=dataclasses.replace(self.arithmetic, exact_on_integers=False))
+        return _evaluate(task, count)
+
+    def _with_bits(self, hardware: Any, order: Order | None) -> "Task":
+        """Itself where the sums are exact anyway, or where nobody has published how the chip forms them."""
+        if self.arithmetic.math == "int8" and hardware is not None:
+            return self
+        chip, order = chosen(hardware, order, self.arithmetic.accumulate)
+        if self.types is None or not all(name in FLOATS for name in self.types):
+            raise ProblemError(
+                "hardware= gives the bits only for float operands as they are stored: not with input_op or weight_op, "
+                "nor with scales for rows or blocks"
+            )
+        if plan_problem := getattr(hardware, "problem", None):
+            own = (self.types[0], math.prod(self.shape), math.prod(self.product.weights.shape[2:]))
+            if own != (plan_problem.math, math.prod(plan_problem.output.shape), plan_problem.depth):
+                raise ProblemError(f"the plan is for another problem: {plan_problem.label} in {plan_problem.math}")
+        found = Hardware.of(chip, order, self.types)
+        return self if found.unit.evidence == "assumed" else self.on(found)
 
 
 def _at_once(block: int, length: int) -> int:
@@ -37,7 +91,7 @@ def _weight_blocks(groups: int, channels: int, depth: int) -> Iterator[tuple[sli
             yield slice(group, min(group + group_step, groups)), slice(channel, min(channel + channel_step, channels))
 
 
-def _rows(product: Product, positions: Indices, groups: slice, widen: Widen) -> Floats:
+def gather_rows(product: Product, positions: Indices, groups: slice, widen: Widen) -> Floats:
     gathered, outside = product.gather(positions, groups)
     rows = widen(gathered)
     if outside is not None:
@@ -47,31 +101,28 @@ def _rows(product: Product, positions: Indices, groups: slice, widen: Widen) -> 
     return by_group.reshape(len(by_group), count, -1)
 
 
-def _sum_blocks(
-    product: Product, positions: Indices, arithmetic: Arithmetic, widen: tuple[Widen, Widen]
-) -> Iterator[tuple[slice, slice, Estimate]]:
+def _sum_blocks(task: Task, product: Product, positions: Indices) -> Iterator[tuple[slice, slice, Estimate]]:
     """The sums for a run of the positions and a run of the channels, as (positions, channels)."""
     group_count, per_group, taps, inputs = product.weights.shape
     for groups, channels in _weight_blocks(group_count, per_group, taps * inputs):
-        weights = Weights(widen[1](product.weights[groups, channels]))
+        widened = task.wideners[1](product.weights[groups, channels])
+        weights = Weights(widened) if task.hardware is None else None
         run = slice(groups.start * per_group + channels.start, (groups.stop - 1) * per_group + channels.stop)
         row_size = (groups.stop - groups.start) * taps * inputs
         step = min(_at_once(_ROW_BLOCK, row_size), max(_OUTPUT_BLOCK // (run.stop - run.start), 1))
         for start in range(0, len(positions), step):
             block = positions[start : start + step]
-            sums = sum_products(_rows(product, block, groups, widen[0]), weights, arithmetic)
+            rows = gather_rows(product, block, groups, task.wideners[0])
+            if weights is not None:
+                sums = sum_products(rows, weights, task.arithmetic)
+            elif task.hardware is not None:
+                sums = Estimate.certain(task.hardware.sum_products(rows, widened, block))
             by_position = Estimate(*(part.transpose(1, 0, 2).reshape(len(block), -1) for part in sums))
             yield slice(start, start + step), run, by_position
 
 
-def evaluate(
-    product: Product,
-    shape: tuple[int, ...],
-    arithmetic: Arithmetic,
-    epilogue: Epilogue,
-    widen: tuple[Widen, Widen],
-    sample: int | None,
-) -> Expected:
+def _evaluate(task: Task, sample: int | None) -> Expected:
+    product, shape, epilogue = task.product, task.shape, task.epilogue
     k, total = math.prod(product.weights.shape[:2]), math.prod(product.grid)
     positions = np.arange(total) if sample is None else sample_positions(product.grid, -(-sample // k))
     dtypes: list[Any] = [resolve(epilogue.out_dtype), float, float, float]
@@ -80,7 +131,7 @@ def evaluate(
     parts = product.parts(positions) if product.parts else [(np.arange(len(positions)), product)]
     with np.errstate(all="ignore"):
         for members, part in parts:
-            for block, channels, sums in _sum_blocks(part, positions[members], arithmetic, widen):
+            for block, channels, sums in _sum_blocks(task, part, positions[members]):
                 rounded, estimate = epilogue.apply(sums, positions[members[block]], channels)
                 for result, values in zip(results, (rounded, *estimate), strict=True):
                     result[members[block], channels] = values
@@ -100,4 +151,8 @@ def evaluate(
         else:
             results[number] = result.reshape(-1)[order]
     values, exact, bound, rms = results
-    return Expected(values, exact, bound, rms, shape, indices, product.axes)
+    chip = None if task.hardware is None else task.hardware.chip
+    if chip and chip.startswith("sm_") and epilogue.out_dtype in ("fp16", "bf16", "fp32"):
+        bits = values.view(f"i{values.itemsize}")
+        bits[np.isnan(exact)] = np.iinfo(bits.dtype).max  # NVIDIA's one NaN
+    return Expected(values, exact, bound, rms, shape, indices, product.axes, chip)

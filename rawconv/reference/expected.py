@@ -26,6 +26,7 @@ class Expected:
     shape: tuple[int, ...]
     indices: NDArray[np.int64] | None = None  # sorted positions in the flattened output
     axes: tuple[str, ...] | None = None
+    hardware: str | None = None  # the chip whose bits `values` are; `exact` is then its result before the last rounding
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -46,7 +47,8 @@ class Expected:
 
     def __repr__(self) -> str:
         sampled = "" if self.indices is None else f", sampled={self.checked}"
-        return f"Expected(shape={self.shape}, dtype={self.dtype}{sampled})"
+        hardware = f", hardware={self.hardware}" if self.hardware else ""
+        return f"Expected(shape={self.shape}, dtype={self.dtype}{sampled}{hardware})"
 
     def accepts(self, result: Any) -> NDArray[np.bool_]:
         """For each covered element of a whole output, whether it is within the bound."""

@@ -27,6 +27,12 @@ class Product(NamedTuple):
     # Where positions differ in their weights: which of some positions belong to each product of the same grid.
     parts: "Callable[[Indices], Iterator[tuple[Indices, Product]]] | None" = None
 
+    def places(self, flat: Indices) -> tuple[Indices, Indices]:
+        """The position and the channel of elements of the flattened output."""
+        inner, vectors = math.prod(self.grid) // self.outer, math.prod(self.weights.shape[:2]) // self.lanes
+        outer, vector, position, lane = np.unravel_index(flat, (self.outer, vectors, inner, self.lanes))
+        return outer * inner + position, vector * self.lanes + lane
+
     def by_position(self, output: Array) -> Array:
         """A tensor like the output, as (positions, channels)."""
         inner = math.prod(self.grid) // self.outer

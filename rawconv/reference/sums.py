@@ -1,5 +1,6 @@
 """Sums of products through BLAS, and how far a kernel's arithmetic can take it from them."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rawconv.numerics.rounding import Floats
-from rawconv.numerics.types import FLOATS
+from rawconv.numerics.types import FLOATS, NumberType, type_name
+from rawconv.problems import fields
 
 # Tensor cores align the products to the largest and truncate, which costs up to four unit roundoffs a product.
 _ROUNDOFFS_PER_PRODUCT = 4
@@ -16,6 +18,9 @@ _ROUNDOFFS_PER_PRODUCT = 4
 _EXTRA_PRODUCTS = 4
 _TF32_BOUND, _TF32_RMS = 2.0**-9, 2.0**-10  # of one product, when both operands are truncated
 _TF32_INTEGERS = 2.0**11
+
+_SUMS: dict[str, NumberType] = {name: FLOATS[name] for name in ("fp16", "bf16", "fp32", "fp64")}
+_SUMS["fp22"] = dataclasses.replace(FLOATS["fp32"], name="fp22", precision=14)  # in the fp8 cores of Ada and Hopper
 
 
 class Estimate(NamedTuple):
@@ -25,6 +30,10 @@ class Estimate(NamedTuple):
     bound: Floats
     rms: Floats
 
+    @classmethod
+    def certain(cls, value: Floats) -> "Estimate":
+        return cls(value, np.zeros_like(value), np.zeros_like(value))
+
 
 @dataclass(frozen=True)
 class Arithmetic:
@@ -33,6 +42,15 @@ class Arithmetic:
     math: str
     accumulate: str = "fp32"
     operand_error: float = 0.0  # relative, where operands come out of a user's expression
+    exact_on_integers: bool = True
+
+
+def sums_type(accumulate: Any, math_type: str, usual: str = "fp32") -> str:
+    """What the keyword `accumulate` asks for."""
+    if math_type == "int8":
+        return fields.choice("accumulate for int8", type_name(accumulate or "int32"), ("int32",))
+    name = type_name(accumulate or ("fp64" if math_type == "fp64" else usual))
+    return fields.choice("accumulate", name, _SUMS)
 
 
 class Weights:
@@ -60,10 +78,10 @@ def sum_products(rows: Floats, weights: Weights, arithmetic: Arithmetic) -> Esti
     """rows (groups, positions, depth) times weights, as (groups, positions, channels). Overwrites `rows`."""
     total = rows @ weights.values
     if arithmetic.math == "int8":
-        return Estimate(total, np.zeros_like(total), np.zeros_like(total))
+        return Estimate.certain(total)
 
     depth = rows.shape[-1]
-    integral = weights.integral and _integral(rows)
+    integral = arithmetic.exact_on_integers and weights.integral and _integral(rows)
     mean = np.abs(rows.mean(-1, keepdims=True))
     np.abs(rows, out=rows)
     exact_below = _exact_below(float(np.fmax.reduce(rows, None)), weights.largest, arithmetic) if integral else 0.0
@@ -72,29 +90,35 @@ def sum_products(rows: Floats, weights: Weights, arithmetic: Arithmetic) -> Esti
     magnitude = rows @ weights.magnitudes
     norm = np.sqrt(np.square(rows, out=rows) @ weights.squares)
 
-    form = FLOATS[arithmetic.accumulate]
-    roundoff = 2.0**-form.precision
-    tf32 = arithmetic.math == "tf32"
-    relative = (depth + _EXTRA_PRODUCTS) * _ROUNDOFFS_PER_PRODUCT * roundoff
-    # fp32 sums may flush subnormals to zero; narrower ones underflow gradually.
-    underflow = depth * 2.0 ** (form.min_exponent - (form.precision if arithmetic.accumulate == "fp16" else 0))
-    bound = magnitude * (relative + arithmetic.operand_error + tf32 * _TF32_BOUND) + underflow
-
-    # Running sums wander about `norm`, and on one-signed data they drift beyond it. Rounding to nearest adds errors
-    # as a random walk; truncation adds them all in one direction, so in proportion to the depth.
+    # Running sums wander about `norm`, and on one-signed data they drift beyond it.
     drift = np.maximum(np.maximum(np.abs(total), mean * weights.swing) - 2 * norm, 0)
-    walk = math.sqrt(depth) + 2 * _EXTRA_PRODUCTS
-    rms = roundoff * (norm * (walk + depth / 6) + drift * (walk + depth / 4)) + underflow
-    rms += (arithmetic.operand_error + tf32 * _TF32_RMS) * (norm + drift)
+    bound, rms = summation_error(magnitude, norm, drift, depth, arithmetic.accumulate)
+    tf32 = arithmetic.math == "tf32"
+    if relative := arithmetic.operand_error + tf32 * _TF32_BOUND:
+        bound += relative * magnitude
+        rms += (arithmetic.operand_error + tf32 * _TF32_RMS) * (norm + drift)
 
     exact = magnitude <= exact_below
     bound[exact] = 0
     return Estimate(total, bound, np.minimum(rms, bound))
 
 
+def summation_error(magnitude: Floats, norm: Floats, drift: Floats, depth: int, sums: str) -> tuple[Floats, Floats]:
+    """The bound and the RMS model for matrix cores, from the products' sum of magnitudes and root sum of squares."""
+    form = _SUMS[sums]
+    # fp32 sums may flush subnormals to zero; narrower ones underflow gradually.
+    underflow = depth * 2.0 ** (form.min_exponent - (form.precision if sums == "fp16" else 0))
+    bound = magnitude * ((depth + _EXTRA_PRODUCTS) * _ROUNDOFFS_PER_PRODUCT * form.roundoff) + underflow
+    # Rounding to nearest adds errors as a random walk; truncation adds them all in one direction, so in proportion to
+    # the depth. fp8 cores cut each product toward its own zero, and their running sum only when it grows.
+    walk = math.sqrt(depth) + 2 * _EXTRA_PRODUCTS
+    wandering, drifting = (walk / 2, walk + depth / 2) if sums == "fp22" else (walk + depth / 6, walk + depth / 4)
+    return bound, form.roundoff * (norm * wandering + drift * drifting) + underflow
+
+
 def _exact_below(largest_x: float, largest_w: float, arithmetic: Arithmetic) -> float:
     """The sum of magnitudes up to which integer operands give the same bits in any order."""
-    limit = 2.0 ** FLOATS[arithmetic.accumulate].precision
+    limit = 2.0 ** _SUMS[arithmetic.accumulate].precision
     if arithmetic.operand_error and arithmetic.math in ("fp32", "fp64"):
         return 0.0  # the device's functions may miss an integer by an ulp
     if arithmetic.math == "tf32" and max(largest_x, largest_w) > _TF32_INTEGERS:

@@ -21,7 +21,16 @@ from tests.release import promises
 PINNED = Path(__file__).with_name("pinned")
 
 # Classes that users construct. The others are returned to them, so their constructors are free to change.
-CONSTRUCTED = {"ConvProblem", "ShiftProblem", "GemmProblem", "Device", "ptr"}
+CONSTRUCTED = {
+    "ConvProblem",
+    "ShiftProblem",
+    "GemmProblem",
+    "Device",
+    "ptr",
+    "reference.Bounded",
+    "reference.Order",
+    "reference.Quantized",
+}
 _PROBLEM = "x_shape w_shape y_shape flop min_bytes to_dict"
 MEMBERS = {
     "CodeObject": "images unreadable",
@@ -37,7 +46,7 @@ MEMBERS = {
     "Stream": "capture record wait synchronize",
     "Event": "record synchronize done elapsed_ms",
     "Graph": "launch",
-    "Plan": "params on __call__ problem device config algorithm kernel workspace_size",
+    "Plan": "params on __call__ problem device config algorithm kernel workspace_size order",
     "ConvProblem": f"{_PROBLEM} out_size",
     "ShiftProblem": _PROBLEM,
     "GemmProblem": _PROBLEM,
@@ -58,7 +67,10 @@ MEMBERS = {
     "Tuning": "config launcher timing trials",
     "Trial": "config status reason timing cached",
     "Tables": "steps masks rows",
-    "reference.Expected": "values exact bound rms shape indices",
+    "reference.Expected": "values exact bound rms shape indices hardware",
+    "reference.OrderReport": "hardware order checked within_bound __bool__",
+    "reference.Quantized": "elements scales format axis tensor_scale shape T dequantize packed tiled_scales",
+    "reference.Bounded": "value bound rms shape sum mean var max min clip erf rounded expected",
 }
 
 

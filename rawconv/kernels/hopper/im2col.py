@@ -1,5 +1,6 @@
 """The family of ptx/src/hopper/im2col.cu: TMA gathers each filter tap's pixels."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -10,10 +11,11 @@ from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels import sources
 from rawconv.kernels.arguments import divisor, pointer, round_up
 from rawconv.kernels.family import Buffers, Candidate, Config, Family, Program, Source, Step
-from rawconv.kernels.hopper import common, cost, shipped
+from rawconv.kernels.hopper import common, cost, order, shipped
 from rawconv.kernels.hopper.common import BLOCK_PIXELS, CHUNK, WARPGROUP, Format
 from rawconv.kernels.hopper.im2col_schedule import GROUPS, Schedule, Tiling
 from rawconv.kernels.hopper.operands import Operands, repack_source
+from rawconv.numerics.order import Order
 from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.device import Device
@@ -249,6 +251,16 @@ class Im2colFamily(Family[ConvProblem]):
             return [*operands.steps(repacker, buffers), main]
 
         return Program(source.name, bind, operands.workspace_size + partial_bytes, arrival_bytes)
+
+    def order(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Order:
+        tiling = Tiling(**{name: int(value) for name, value in config.items()})
+        remaining = _ways_in(problem)[tiling.pixel_major, tiling.folded].problem
+        shape = _shape(remaining, tiling, Schedule(remaining, tiling, info), info)
+        steps = order.in_steps(remaining, tiling.row, taps_inside=bool(shape["taps_inside"]))
+        steps = dataclasses.replace(steps, splits=tiling.splits, division="even")
+        if tiling.splits > 1 and shape["slice_taps"]:
+            steps = order.skipping_padding(steps, remaining, tiling.pixels)
+        return order.unfolded(steps, problem, remaining) if tiling.folded else steps
 
     def prebuilt(self) -> Sequence[Source]:
         tiles = [tiling.source(numbers) for numbers, tiling in shipped.rows(shipped.IM2COL)]

@@ -14,6 +14,7 @@ from rawconv.kernels.portable import layouts, targets
 from rawconv.kernels.portable.layouts import CHUNK_BYTES
 from rawconv.kernels.portable.shift import clipped_shifts, planes, rows_of
 from rawconv.kernels.portable.tiles import LAUNCH_US
+from rawconv.numerics.order import Order
 from rawconv.numerics.types import TYPES
 from rawconv.problems.shift import ShiftProblem
 from rawconv.runtime.array import DeviceArray
@@ -145,6 +146,9 @@ class HopperShift(Family[ShiftProblem]):
             return [Step(launcher, (w, y, *addresses, product, planes(problem, buffers.x), items))]
 
         return Program(source.name, bind)
+
+    def order(self, problem: ShiftProblem, info: DeviceInfo, config: Config) -> Order:
+        return Order()
 
     def prebuilt(self) -> Sequence[Source]:
         return [_SHIPPED.source(dtype, out_dtype) for dtype in ("fp16", "bf16") for out_dtype in (dtype, "fp32")]

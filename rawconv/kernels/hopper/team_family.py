@@ -8,10 +8,11 @@ from rawconv.drivers.backend import DeviceInfo
 from rawconv.errors import ProblemError
 from rawconv.kernels import sources
 from rawconv.kernels.family import Buffers, Candidate, Config, Family, Program, Source, Step
-from rawconv.kernels.hopper import common, cost, shipped
+from rawconv.kernels.hopper import common, cost, order, shipped
 from rawconv.kernels.hopper.common import Format
 from rawconv.kernels.hopper.operands import Operands
 from rawconv.kernels.hopper.team import Team, Tiling, can_run, planar_input, teams
+from rawconv.numerics.order import Order
 from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.device import Device
 from rawconv.runtime.tensor_maps import tensor_map
@@ -94,6 +95,9 @@ class TeamFamily(Family[ConvProblem], Generic[Schedule]):
         deep = self.deepened(operands.problem)
         schedule = self.schedule(deep, tiling, info)
         return self._candidate(operands, deep, tiling, schedule) if schedule else None
+
+    def order(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Order:
+        return order.by_patches(problem, int(config["row"]), transposes=bool(config["loads"]))
 
     def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
         tiling = Tiling(**{name: int(value) for name, value in config.items()})

@@ -13,6 +13,7 @@ from rawconv.kernels.portable import targets
 from rawconv.kernels.portable.igemm import PARAMETERS, conv_refusal
 from rawconv.kernels.portable.layouts import ALIGNED, CHUNK_BYTES, ConvLayout, Fields, Slab
 from rawconv.kernels.portable.tiles import LAUNCH_US
+from rawconv.numerics.order import Order
 from rawconv.numerics.types import TYPES
 from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.device import Device
@@ -128,6 +129,9 @@ class Direct(Family[ConvProblem]):
             return steps
 
         return Program(source.name, bind)
+
+    def order(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Order:
+        return Order(channels=1, cores="scalar")
 
     def prebuilt(self) -> Sequence[Source]:
         usual = [_source(dtype, target) for target in targets.TARGETS for dtype in ("fp16", "bf16", "fp32", "int8")]

@@ -6,6 +6,7 @@ from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels.family import Algorithm, Candidate, Config, Family, Program, Source
 from rawconv.kernels.portable.igemm import ImplicitGemm
 from rawconv.kernels.portable.layouts import ConvLayout
+from rawconv.numerics.order import Order
 from rawconv.problems.conv import ConvProblem
 from rawconv.problems.gemm import GemmProblem
 from rawconv.runtime.device import Device
@@ -42,6 +43,9 @@ class Gemm(Family[GemmProblem]):
 
     def build(self, problem: GemmProblem, device: Device, config: Config) -> Program:
         return _KERNELS.layout_program(as_convolution(problem), device, config)
+
+    def order(self, problem: GemmProblem, info: DeviceInfo, config: Config) -> Order | None:
+        return _KERNELS.order(as_convolution(problem).problem, info, config)
 
     def prebuilt(self) -> Sequence[Source]:
         return _KERNELS.prebuilt()

@@ -10,7 +10,9 @@ from rawconv.kernels.arguments import ceil_div, pointer
 from rawconv.kernels.family import Algorithm, Buffers, Candidate, Config, Family, Program, Source, Step
 from rawconv.kernels.portable import targets, tiles
 from rawconv.kernels.portable.layouts import ALIGNED, MOST_ROWS, ConvLayout, Fields, Slab
+from rawconv.kernels.portable.order import of_tiles
 from rawconv.kernels.portable.tiles import Tile
+from rawconv.numerics.order import Order
 from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.device import Device
 
@@ -51,6 +53,9 @@ class ImplicitGemm(Family[ConvProblem]):
 
     def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
         return self.layout_program(ConvLayout(problem.as_3d(), problem.layout), device, config)
+
+    def order(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Order | None:
+        return of_tiles(problem, info)
 
     def prebuilt(self) -> Sequence[Source]:
         return tiles.shipped_sources(self.kernel, tiles.MATHS, self.nvidia_tiles)

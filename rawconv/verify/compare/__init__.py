@@ -33,11 +33,13 @@ def compare(
 ) -> Comparison:
     """Check every element of `actual`. The report is true if all pass.
 
-    An Expected from `rc.reference` brings its own error bound and RMS model, and a plain array is compared exactly.
+    What `rc.reference` gives has its own error bound and RMS model, and a plain array is compared exactly.
     `ulps`, or `rtol` and `atol`, replace either; given both kinds, an element may pass by either one.
     `axes` names the axes in messages, as in "nchw".
     """
     got = numbers.to_host(actual)
+    if is_expected(expected) and hasattr(expected, "expected"):  # a Bounded, which has yet to meet the output's type
+        expected = expected.expected(got.dtype)
     criterion = _criterion(expected, ulps=ulps, rtol=rtol, atol=atol)
     indices = getattr(expected, "indices", None) if is_expected(expected) else None
     shape = criterion.values.shape if indices is None else tuple(expected.shape)
@@ -50,7 +52,7 @@ def compare(
     got = np.atleast_1d(got) if indices is None else got[np.unravel_index(indices, shape)]
     criterion = _fit(criterion, got)
     tally, mask = scan.scan(got, criterion)
-    doubts, inconclusive = _doubts(criterion)
+    doubts, inconclusive = _doubts(criterion, failed=bool(tally.wrong))
     report = Comparison(
         passed=not tally.wrong,
         count=tally.wrong,
@@ -118,7 +120,8 @@ def _criterion(expected: Any, **tolerances: float | None) -> Criterion:
     values = numbers.to_host(expected.values)
     if given:
         return Criterion(values, **given)
-    return Criterion(values, getattr(expected, "exact", None), expected.bound, getattr(expected, "rms", None))
+    exact, rms, hardware = (getattr(expected, name, None) for name in ("exact", "rms", "hardware"))
+    return Criterion(values, exact, expected.bound, rms, hardware=hardware)
 
 
 def _fit(criterion: Criterion, got: Values) -> Criterion:
@@ -160,7 +163,7 @@ def _why_exactness_is_suspect(actual: Any, got: Values, criterion: Criterion) ->
     return ()
 
 
-def _doubts(criterion: Criterion) -> tuple[tuple[Finding, ...], bool]:
+def _doubts(criterion: Criterion, failed: bool = False) -> tuple[tuple[Finding, ...], bool]:
     """Reasons to distrust a pass, and whether they leave the check with no force."""
     values = criterion.values
     if not values.size:
@@ -193,7 +196,8 @@ def _doubts(criterion: Criterion) -> tuple[tuple[Finding, ...], bool]:
         what, allowance = "error bound", float(np.median(criterion.bound[index][live]))
     if allowance <= NEAR_SIGNAL * signal:
         return (), False
-    message = f"the {what} ({allowance:.3g}) is near or above the signal ({signal:.3g}), so it is inconclusive"
+    message = f"the {what} ({allowance:.3g}) is near or above the signal ({signal:.3g})"
+    message += ", so more may be wrong" if failed else ", so it is inconclusive"
     noise = math.inf if criterion.rms is None else scan.RMS_LIMIT * float(np.median(criterion.rms[index][live]))
     if noise <= NEAR_SIGNAL * signal:
         return (Finding("loose-bound", f"{message}; only the RMS model has force"),), False
@@ -214,27 +218,31 @@ def _diagnose(
         findings.append(Finding("nan", f"unexpected NaN in {counted(tally.nans, 'element')}"))
     if tally.infinities:
         findings.append(Finding("infinity", f"unexpected infinity in {counted(tally.infinities, 'element')}"))
-    if 2 * tally.only_noisy > tally.wrong:
+    if by_tiles := 2 * tally.only_noisy > tally.wrong:
         tiles = counted(tally.noisy_tiles, "tile")
         message = f"the RMS error of {tiles} is above the model, by up to {tally.rms_ratio:.3g} times"
         findings.append(Finding("rms", f"{message}, though most errors are within the worst-case bound"))
     reference = criterion.values if criterion.exact is None else criterion.exact
     evidence = causes.Evidence(got, reference, causes.sample_positions(mask), tally.wrong / got.size, indices is None)
-    if cause := causes.find(evidence):
-        findings.append(cause)
+    cause = causes.find(evidence)
 
     checked = None
     if indices is not None:
         checked, sampled, mask = np.zeros(report.shape, bool), mask, np.zeros(report.shape, bool)
         checked.reshape(-1)[indices] = True
         mask.reshape(-1)[indices] = sampled
-    if cause is None or cause.kind != "transposed":
-        findings.extend(places.find(mask, tally.wrong, names, checked))
+    where = [] if cause and cause.kind == "transposed" else places.find(mask, tally.wrong, names, checked)
+    where = [finding for finding in where if not (by_tiles and finding.kind == "some-slices")]
+    if cause is None and not where:  # lost precision shows everywhere
+        cause = causes.precision(evidence)
+    if criterion.hardware and cause and cause.kind == "rounding":
+        cause = Finding("rounding", "the errors are those of rounding: rc.reference.find_order looks for the order")
+    findings += [*filter(None, [cause, causes.tight_tolerance(evidence, criterion)]), *where]
 
     worst = []
     for error, position in tally.worst:
         index = np.unravel_index(position, got.shape)
         shown = np.unravel_index(position if indices is None else indices[position], report.shape or (1,))
-        where = tuple(map(int, shown))[: len(report.shape)]
-        worst.append(Element(where, got[index], criterion.values[index], error))
+        place = tuple(map(int, shown))[: len(report.shape)]
+        worst.append(Element(place, got[index], criterion.values[index], error))
     return dataclasses.replace(report, findings=(*findings, *report.findings), worst=tuple(worst), mask=mask)

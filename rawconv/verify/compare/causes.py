@@ -1,14 +1,18 @@
 """Patterns in what the wrong elements hold. They only name a failure, so a sample is enough."""
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rawconv.numerics.rounding import spacing
+from rawconv.numerics.types import FLOATS, type_name
 from rawconv.verify import numbers
+from rawconv.verify.compare.scan import Criterion
 from rawconv.verify.findings import Finding
 from rawconv.verify.numbers import Values
 
@@ -18,6 +22,7 @@ MIN_EVIDENCE = 4  # wrong elements; fewer fit any pattern
 MAX_PERMUTED_RANK = 5
 GOOD_FIT = 0.02  # the share of the error that an explanation may leave
 WIDESPREAD = 0.05  # lost precision touches at least this share of the elements
+EVEN_SPREAD = 0.05  # and the typical error of all elements is at least this share of that of the wrong ones
 # The RMS error, as a share of the signal, that each shortcut can cause.
 TF32_ERRORS = (2.0**-19, 2.0**-9.7)
 BF16_ERRORS = (2.0**-9.7, 2.0**-6)
@@ -40,6 +45,9 @@ class Evidence:
         return numbers.widen(chosen, np.dtype(np.float64))
 
 
+Test = Callable[[Evidence, Values, Values], Finding | None]
+
+
 def sample_positions(mask: NDArray[np.bool_]) -> NDArray[np.intp]:
     """The flat positions of some set elements, from all over the mask."""
     flat = mask.reshape(-1)
@@ -53,20 +61,49 @@ def sample_positions(mask: NDArray[np.bool_]) -> NDArray[np.intp]:
 
 
 def find(evidence: Evidence) -> Finding | None:
-    """The first explanation that fits."""
-    if {numbers.family(evidence.actual.dtype), numbers.family(evidence.reference.dtype)} - {"integer", "float"}:
+    """The first explanation of the wrong elements that fits."""
+    if not _is_real(evidence):
         return None
     with np.errstate(all="ignore"):
-        if unwritten := _never_written(evidence):
-            return unwritten
-        finite = np.isfinite(evidence.pick(evidence.actual)) & np.isfinite(evidence.pick(evidence.reference))
-        if np.count_nonzero(finite) < MIN_EVIDENCE:
-            return None
-        evidence = Evidence(
-            evidence.actual, evidence.reference, evidence.positions[finite], evidence.wrong_share, evidence.whole
-        )
-        got, wanted = evidence.pick(evidence.actual), evidence.pick(evidence.reference)
-        return next(filter(None, (test(evidence, got, wanted) for test in _TESTS)), None)
+        return _never_written(evidence) or _first_fit(evidence, _TESTS)
+
+
+def precision(evidence: Evidence) -> Finding | None:
+    """An explanation of small errors all over the result."""
+    with np.errstate(all="ignore"):
+        return _first_fit(evidence, (_precision,)) if _is_real(evidence) else None
+
+
+def tight_tolerance(evidence: Evidence, criterion: Criterion) -> Finding | None:
+    """Whether the tolerance is finer than the result's type can hold, at some of the wrong elements."""
+    dtype = evidence.actual.dtype
+    if not criterion.has_tolerance or criterion.ulps or not _is_real(evidence) or type_name(dtype) not in FLOATS:
+        return None
+    sizes = np.abs(evidence.pick(evidence.reference))
+    sizes = sizes[np.isfinite(sizes)]
+    half_units = spacing(sizes, type_name(dtype)) / 2
+    tight = (criterion.atol or 0.0) + (criterion.rtol or 0.0) * sizes < half_units
+    if not tight.any() or not (criterion.atol or criterion.rtol):
+        return None
+    size, half_unit = float(sizes[tight].max()), float(half_units[tight].max())
+    return Finding(
+        "tight-tolerance",
+        f"the tolerance ({criterion}) is below half a unit of {dtype}, which is {half_unit:.3g} at {size:.3g}, so "
+        "rounding alone can fail it: give ulps=, or compare with one of rc.reference",
+    )
+
+
+def _is_real(evidence: Evidence) -> bool:
+    return {numbers.family(evidence.actual.dtype), numbers.family(evidence.reference.dtype)} <= {"integer", "float"}
+
+
+def _first_fit(evidence: Evidence, tests: Sequence[Test]) -> Finding | None:
+    finite = np.isfinite(evidence.pick(evidence.actual)) & np.isfinite(evidence.pick(evidence.reference))
+    if np.count_nonzero(finite) < MIN_EVIDENCE:
+        return None
+    evidence = dataclasses.replace(evidence, positions=evidence.positions[finite])
+    got, wanted = evidence.pick(evidence.actual), evidence.pick(evidence.reference)
+    return next(filter(None, (test(evidence, got, wanted) for test in tests)), None)
 
 
 def _rms(values: Values) -> float:
@@ -143,6 +180,9 @@ def _precision(evidence: Evidence, got: Values, wanted: Values) -> Finding | Non
     relative = _rms((everywhere - signal)[finite]) / _rms(signal[finite])
     if not 0 < relative < max(MAX_ROUNDING_ERROR.values()):
         return None
+    typical = np.median(np.abs(everywhere - signal)[finite & (signal != 0)])
+    if relative > float(numbers.float_info(dtype).eps) and typical < EVEN_SPREAD * np.median(np.abs(got - wanted)):
+        return None
     size = f"errors are everywhere and small (about {-math.log2(relative):.0f} good bits)"
 
     fits_bf16 = not (numbers.bits(got.astype(np.float32)) & BF16_DROPPED_BITS).any()
@@ -155,7 +195,8 @@ def _precision(evidence: Evidence, got: Values, wanted: Values) -> Finding | Non
             size += f" and every result fits {short}"
         elif relative < float(numbers.float_info(dtype).eps) / 2:
             return Finding("rounding", f"{size}: no more than rounding; is the tolerance meant to be this tight?")
-        return Finding(f"{short}-sums", f"{size}: sums seem to be kept in {short}")
+        doubt = ", or a long sum lacks a term" if dtype.name == narrow else ""
+        return Finding(f"{short}-sums", f"{size}: sums seem to be kept in {short}{doubt}")
     if dtype == np.float32 and TF32_ERRORS[0] < relative <= TF32_ERRORS[1]:
         return Finding("tf32", f"{size}: the operands seem rounded to tf32 (or fp16), not kept in fp32")
     if dtype == np.float32 and BF16_ERRORS[0] < relative <= BF16_ERRORS[1]:
@@ -165,10 +206,4 @@ def _precision(evidence: Evidence, got: Values, wanted: Values) -> Finding | Non
     return None
 
 
-_TESTS: tuple[Callable[[Evidence, Values, Values], Finding | None], ...] = (
-    _factor,
-    _offset,
-    _transposed,
-    _shifted,
-    _precision,
-)
+_TESTS = (_factor, _offset, _transposed, _shifted)

@@ -14,6 +14,7 @@ Mask = NDArray[np.bool_]
 
 CHANCE = 1e-3  # a pattern is named only if scattered errors would form it less often than this
 SOLID = 0.75  # some elements of a missed tile are right by luck
+RARELY_CLEAN = 0.02
 MIN_TILE = 8
 MAX_TILE = 1024
 MAX_PERIOD = 256
@@ -64,6 +65,8 @@ def find(mask: Mask, wrong: int, names: Sequence[str] | None, checked: Mask | No
                 break
     if not found and checked is None:
         found.extend(filter(None, map(_periodic, axes)))
+    if not found and checked is None:
+        found.extend(filter(None, (_some_slices(axis, wrong) for axis in axes)))
     return found
 
 
@@ -149,6 +152,17 @@ def _border(mask: Mask, axes: Sequence[_Axis]) -> tuple[Finding, tuple[slice, ..
         message = f"only the border is wrong, {width} deep along {titles}: look at the padding"
         return Finding("border", message), interior(usable)
     return None
+
+
+def _some_slices(axis: _Axis, wrong: int) -> Finding | None:
+    """Far more indices are clean than scattered errors would leave."""
+    length, hits = len(axis.hit), int(np.count_nonzero(axis.hit))
+    if math.exp(-wrong / length) > RARELY_CLEAN or hits > SOLID * length:
+        return None
+    first, stop = _span(axis.hit)
+    return Finding(
+        "some-slices", f"only {hits} of {length} indices along {axis.title} are wrong, {first} to {stop - 1}"
+    )
 
 
 def _periodic(axis: _Axis) -> Finding | None:

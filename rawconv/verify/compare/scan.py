@@ -29,12 +29,15 @@ class Criterion:
     ulps: float | None = None
     rtol: float | None = None
     atol: float | None = None
+    hardware: str | None = None  # the chip whose bits `values` are
 
     @property
     def has_tolerance(self) -> bool:
         return self.rtol is not None or self.atol is not None
 
     def __str__(self) -> str:
+        if self.hardware:
+            return f"the bits of {self.hardware}"
         parts = [
             f"{name}={getattr(self, name):g}" for name in ("ulps", "rtol", "atol") if getattr(self, name) is not None
         ]

@@ -1,0 +1,50 @@
+"""Taking in arrays of any library and any number type."""
+
+from typing import Any
+
+import numpy as np
+
+from rawconv.errors import ProblemError
+from rawconv.numerics.dtypes import resolve
+from rawconv.numerics.rounding import Array, round_to
+from rawconv.numerics.types import TYPES, type_name
+from rawconv.problems import fields
+
+_ROUNDINGS = ("even", "away", "rn", "rna", "rz", "rm", "rp")
+
+
+def host_array(array: Any) -> Array:
+    """A NumPy array with the contents of any array, wherever it lives. PyTorch's pairs of fp4 come as bytes."""
+    if hasattr(array, "detach"):
+        import torch
+
+        tensor = array.detach().cpu()
+        if tensor.is_floating_point() and tensor.itemsize <= 2:  # torch hands few of these to NumPy
+            bits = np.asarray(tensor.view(torch.uint8 if tensor.itemsize == 1 else torch.int16).numpy())
+            return bits if str(tensor.dtype).endswith("_x2") else bits.view(resolve(tensor.dtype))
+        return np.asarray(tensor.numpy())
+    if hasattr(array, "numpy"):
+        return np.asarray(array.numpy())
+    return np.asarray(array.get() if type(array).__module__.startswith("cupy") else array)
+
+
+def number_type(what: str, dtype: Any) -> str:
+    """Its name in the table of types."""
+    if (name := type_name(dtype)) not in TYPES:
+        raise ProblemError(f"{what} must be one of {', '.join(TYPES)}; got {fields.quote(name)}")
+    return name
+
+
+def convert(x: Any, dtype: Any, rounding: str = "even", *, saturate: bool | None = None) -> Array:
+    """x in another type, rounded once, as PTX's `cvt` gives it.
+
+    `rounding` is "even", "away", or one of PTX's "rz", "rm" and "rp". `saturate` is `.satfinite`: what is too large
+    becomes the largest number. It is the default for floats of 8 bits and fewer, and integers always saturate.
+    """
+    host = host_array(x)
+    number_type("x's type", host.dtype)
+    with np.errstate(invalid="ignore"):
+        wide = host.astype(np.float64)
+    return round_to(
+        wide, number_type("dtype", dtype), fields.choice("rounding", rounding, _ROUNDINGS), saturate=saturate
+    )

@@ -1,0 +1,189 @@
+"""The references for softmax, the norms and attention: their formulas, worked out a few rows at a time."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from rawconv.errors import ProblemError
+from rawconv.numerics.dtypes import resolve
+from rawconv.numerics.rounding import Array
+from rawconv.numerics.types import FLOATS, type_name
+from rawconv.problems import fields
+from rawconv.reference.arrays import host_array
+from rawconv.reference.bounded import formulas
+from rawconv.reference.bounded.array import Bounded
+from rawconv.reference.expected import Expected
+from rawconv.reference.sampling import Indices, sample_positions
+
+_ELEMENTS_AT_ONCE = 1 << 15
+_FEWEST_QUERIES = 32  # at once, since each block of them goes through all the keys
+_PARTS = ("values", "exact", "bound", "rms")
+
+
+def softmax(x: Any, axis: int = -1, *, out_dtype: Any = None) -> Expected:
+    """exp(x) / sum(exp(x)) along an axis, for a kernel that works in fp32."""
+    x = _floats("x", x)
+    if not isinstance(axis, int) or not -x.ndim <= axis < x.ndim:
+        raise ProblemError(f"x has shape {x.shape}, and so no axis {fields.quote(axis)}")
+    last = _by_rows(formulas.softmax, np.moveaxis(x, axis, -1), 1, out_dtype)
+    moved: dict[str, Any] = {name: np.moveaxis(getattr(last, name), -1, axis) for name in _PARTS}
+    return dataclasses.replace(last, shape=x.shape, **moved)
+
+
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out_dtype: Any = None) -> Expected:
+    """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axis, or as many as the weight has."""
+    x = _floats("x", x)
+    axes, (weight, bias) = _affine(x, weight=weight, bias=bias)
+    return _by_rows(lambda rows: formulas.layer_norm(rows, weight, bias, eps), x, axes, out_dtype)
+
+
+def rms_norm(x: Any, weight: Any = None, eps: float | None = None, *, out_dtype: Any = None) -> Expected:
+    """x / sqrt(mean(x^2) + eps) * weight, over axes as in `layer_norm`. As in PyTorch, `eps` defaults to fp32's."""
+    x = _floats("x", x)
+    axes, (weight,) = _affine(x, weight=weight)
+    epsilon = 2 * FLOATS[_working_type(x)].roundoff if eps is None else eps
+    return _by_rows(lambda rows: formulas.rms_norm(rows, weight, epsilon), x, axes, out_dtype)
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool | str = False,
+    mask: Any = None,
+    scale: float | None = None,
+    probabilities: Any = None,
+    scores: Any = None,
+    precision: str | None = None,
+    out_dtype: Any = None,
+    sample: int | None = None,
+) -> Expected:
+    """softmax(q @ k.mT * scale + mask) @ v, on arrays (..., heads, length, depth). k and v may have fewer heads.
+
+    `causal` lines the first query up with the first key, and "bottom_right" the last with the last. A boolean `mask` is
+    true where a key is seen, and another is added. A query that sees no key gives zeros. `probabilities` is the type
+    that the kernel rounds them to, by default v's, and `scores` likewise, for a kernel that is not fused.
+    """
+    q, k, v = _floats("q", q), _floats("k", k), _floats("v", v)
+    leading, group = _attention_batch(q, k, v)
+    (queries, depth), keys, shape = q.shape[-2:], k.shape[-2], (*leading, q.shape[-2], v.shape[-1])
+    if causal not in (False, True, "top_left", "bottom_right"):
+        raise ProblemError(f"causal must be true, false, 'top_left' or 'bottom_right'; got {fields.quote(causal)}")
+    tf32 = precision is not None and fields.choice("precision", precision, ("fp32", "tf32")) == "tf32"
+    held = type_name(probabilities or ("tf32" if tf32 else v.dtype))
+    factor, ahead = (
+        1 / math.sqrt(depth) if scale is None else float(scale),
+        (causal == "bottom_right") * (keys - queries),
+    )
+    masks = None if mask is None else _broadcast_mask(mask, (*leading, queries, keys))
+    rows = np.arange(math.prod(shape[:-1]))
+    if sample is not None:
+        rows = sample_positions(shape[:-1], -(-fields.integer("sample", sample) // shape[-1]))
+
+    def operand(array: Array) -> Bounded:
+        return Bounded(array, _working_type(q)).rounded("tf32") if tf32 else Bounded(array, _working_type(q))
+
+    def blocks() -> Iterator[Any]:
+        heads, starts = np.unique(rows // queries, return_index=True)
+        for head, own in zip(heads, np.split(rows % queries, starts[1:]), strict=True):
+            index = tuple(map(int, np.unravel_index(head, leading)))
+            shared = (*index[:-1], index[-1] // group) if index else ()
+            own_q, own_k, own_v = _matrix(q, index), operand(_matrix(k, shared)), operand(_matrix(v, shared))
+            step = max(_ELEMENTS_AT_ONCE // keys, _FEWEST_QUERIES)
+            for chosen in np.split(own, range(step, len(own), step)):
+                seen = int(np.clip(chosen[-1] + ahead + 1, 1, keys)) if causal else keys
+                added = None if masks is None else _additive(masks[index][chosen, :seen])
+                if causal:
+                    added = np.where(
+                        np.arange(seen) <= chosen[:, np.newaxis] + ahead, 0 if added is None else added, -np.inf
+                    )
+                result = formulas.attention(
+                    operand(own_q[chosen]), own_k[:seen], own_v[:seen], factor, added, scores, held
+                )
+                yield result if added is None else np.where((added == -np.inf).all(-1, keepdims=True), 0, result)
+
+    return _collected(blocks(), shape, out_dtype or q.dtype, rows)
+
+
+def _floats(name: str, given: Any) -> Array:
+    array = host_array(given)
+    if type_name(array.dtype) not in FLOATS:
+        raise ProblemError(f"{name} must hold floats, got {array.dtype}")
+    if not array.ndim or not array.size:
+        raise ProblemError(f"{name} must have at least one axis and one element, but its shape is {array.shape}")
+    return array
+
+
+def _working_type(x: Array) -> str:
+    return "fp64" if x.dtype == np.float64 else "fp32"
+
+
+def _affine(x: Array, **given: Any) -> tuple[int, list[Any]]:
+    """How many axes are normalised, and the weight and the bias as flat arrays or plain numbers."""
+    arrays = {name: _floats(name, array) for name, array in given.items() if array is not None}
+    axes = max((array.ndim for array in arrays.values()), default=1)
+    for name, array in arrays.items():
+        if array.shape != x.shape[-axes:]:
+            raise ProblemError(f"{name} has shape {array.shape}, but x's last axes have {x.shape[-axes:]}")
+    return axes, [arrays[name].reshape(-1) if name in arrays else float(name == "weight") for name in given]
+
+
+def _by_rows(formula: Callable[[Bounded], Bounded], x: Array, axes: int, out_dtype: Any) -> Expected:
+    rows = x.reshape(-1, math.prod(x.shape[-axes:]))
+    step = max(_ELEMENTS_AT_ONCE // rows.shape[1], 1)
+    blocks = (formula(Bounded(rows[start : start + step], _working_type(x))) for start in range(0, len(rows), step))
+    return _collected(blocks, x.shape, out_dtype or x.dtype)
+
+
+def _collected(blocks: Iterable[Bounded], shape: tuple[int, ...], dtype: Any, rows: Indices | None = None) -> Expected:
+    """From runs of whole rows: all of them, or those listed."""
+    name, indices = fields.choice("out_dtype", type_name(dtype), FLOATS), None
+    if rows is not None and len(rows) < math.prod(shape[:-1]):
+        indices = (rows[:, np.newaxis] * shape[-1] + np.arange(shape[-1])).reshape(-1)
+    held = shape if indices is None else indices.shape
+    values, exact, bound, rms = parts = [np.empty(held, each) for each in (resolve(name), *[np.dtype(float)] * 3)]
+    filled = 0
+    for block in blocks:
+        expected = block.expected(name)
+        for part, attribute in zip(parts, _PARTS, strict=True):
+            part.reshape(-1)[filled : filled + expected.checked] = getattr(expected, attribute).reshape(-1)
+        filled += expected.checked
+    return Expected(values, exact, bound, rms, shape, indices)
+
+
+def _attention_batch(q: Array, k: Array, v: Array) -> tuple[tuple[int, ...], int]:
+    """The output's leading axes, and how many of its heads share one of k and v."""
+    shapes = f"q, k and v have shapes {q.shape}, {k.shape} and {v.shape}"
+    if not 2 <= q.ndim == k.ndim == v.ndim:
+        raise ProblemError(f"{shapes}, but each must be (..., length, depth), with as many axes as the others")
+    if q.shape[-1] != k.shape[-1] or k.shape[:-1] != v.shape[:-1]:
+        raise ProblemError(f"{shapes}: q and k must have one depth, and k and v may differ only in theirs")
+    if q.ndim == 2:
+        return (), 1
+    if q.shape[-3] % k.shape[-3] or any(own not in (1, of_q) for own, of_q in zip(k.shape[:-3], q.shape, strict=False)):
+        raise ProblemError(f"{shapes}: k's heads must divide q's, and its batch must be q's or 1")
+    return q.shape[:-2], q.shape[-3] // k.shape[-3]
+
+
+def _matrix(array: Array, index: tuple[int, ...]) -> Array:
+    """An axis of one serves every index."""
+    matrix: Array = array[tuple(place % extent for place, extent in zip(index, array.shape, strict=False))]
+    return matrix
+
+
+def _broadcast_mask(given: Any, shape: tuple[int, ...]) -> Array:
+    mask = host_array(given)
+    if mask.dtype != bool and type_name(mask.dtype) not in FLOATS:
+        raise ProblemError(f"mask must be boolean, or floats to add to the scores; got {mask.dtype}")
+    try:
+        return np.broadcast_to(mask, shape)
+    except ValueError:
+        raise ProblemError(f"mask has shape {mask.shape}, which does not broadcast to the scores' {shape}") from None
+
+
+def _additive(mask: Array) -> Array:
+    return np.where(mask, 0.0, -np.inf) if mask.dtype == bool else mask.astype(np.float64)

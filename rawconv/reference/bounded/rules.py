@@ -1,0 +1,192 @@
+"""How each operation passes on its operands' errors, and what it adds when done in a kernel's working type."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rawconv.numerics.rounding import Floats, rounded, spacing
+from rawconv.numerics.types import NumberType
+from rawconv.reference.sums import summation_error
+
+# An operation's own error, in unit roundoffs. Each leaves room for a rounded constant, or for a compiler's reordering.
+_BASIC = 2
+_APPROXIMATE = 8  # a GPU's fast division, square root and exponential
+_TYPICAL_SHARE = 0.3  # of those limits, as an RMS
+# Errors are added as independent, but equal terms are rounded alike. This much of that case is allowed for.
+_COHERENCE = 0.6
+_RMS_OF_ROUNDING = 0.425  # in unit roundoffs, where the significands are spread evenly on a log scale
+
+Axes = int | tuple[int, ...] | None
+
+
+class Number(NamedTuple):
+    """Arrays of one shape: the exact value, the bound on a kernel's error, and the square of its typical error."""
+
+    value: Floats
+    bound: Floats
+    variance: Floats
+
+    @classmethod
+    def exact(cls, value: Any) -> "Number":
+        zeros = np.broadcast_to(0.0, np.shape(value))
+        return cls(np.asarray(value, np.float64), zeros, zeros)
+
+    @property
+    def is_exact(self) -> bool:
+        """Cheap, so true only for those that `exact` made."""
+        return not any(self.bound.strides) and not self.bound.flat[:1].any()
+
+    def rearranged(self, function: Callable[[Floats], Any]) -> "Number":
+        return Number.exact(function(self.value)) if self.is_exact else Number(*map(np.asarray, map(function, self)))
+
+
+def _number(value: Any, bound: Any, variance: Any) -> Number:
+    """Infinities and NaNs carry no error, so that a mask of minus infinity gives an exact zero after `exp`."""
+    if not (finite := np.isfinite(value)).all():
+        bound, variance = np.where(finite, bound, 0), np.where(finite, variance, 0)
+    return Number(np.asarray(value), *(np.broadcast_to(error, np.shape(value)) for error in (bound, variance)))
+
+
+def _result(value: Any, bound: Any, variance: Any, form: NumberType, roundoffs: Any = _BASIC) -> Number:
+    own = (np.abs(value) + bound) * (roundoffs * form.roundoff)
+    own += form.smallest_normal * (form.roundoff if form.name == "fp16" else 1)  # the others may be flushed to zero
+    return _number(value, bound + own, variance + np.square(_TYPICAL_SHARE * own))
+
+
+def add(a: Number, b: Number, form: NumberType) -> Number:
+    return _result(a.value + b.value, a.bound + b.bound, a.variance + b.variance, form)
+
+
+def subtract(a: Number, b: Number, form: NumberType) -> Number:
+    return _result(a.value - b.value, a.bound + b.bound, a.variance + b.variance, form)
+
+
+def multiply(a: Number, b: Number, form: NumberType) -> Number:
+    bound, variance = a.bound * np.abs(b.value), a.variance * np.square(b.value)
+    if not b.is_exact:
+        bound = bound + (np.abs(a.value) + a.bound) * b.bound
+        variance = variance + (np.square(a.value) + a.variance) * b.variance
+    return _result(a.value * b.value, bound, variance, form)
+
+
+def square(x: Number, form: NumberType) -> Number:
+    value = np.square(x.value)
+    return _result(value, (2 * np.abs(x.value) + x.bound) * x.bound, (4 * value + 3 * x.variance) * x.variance, form)
+
+
+def divide(a: Number, b: Number, form: NumberType) -> Number:
+    value, least = a.value / b.value, np.maximum(np.abs(b.value) - b.bound, 0)
+    bound = (a.bound + np.abs(value) * b.bound) / least
+    variance = (a.variance + np.square(value) * b.variance) / np.square(b.value)
+    return _result(value, bound, variance, form, _APPROXIMATE)
+
+
+def exp(x: Number, form: NumberType) -> Number:
+    """GPUs raise 2 to the argument times log2(e), and that product is rounded."""
+    x = _result(*x, form)
+    value = np.exp(x.value)
+    return _result(value, np.exp(x.value + x.bound) - value, np.square(value) * x.variance, form, _APPROXIMATE)
+
+
+def monotonic(
+    function: Callable[[Floats], Floats], lowest: float = -math.inf, absolute: bool = False
+) -> Callable[[Number, NumberType], Number]:
+    """The rule that tries both ends of an error's range. An `absolute` error is one that does not shrink near zero."""
+
+    def rule(x: Number, form: NumberType) -> Number:
+        value = function(x.value)
+
+        def spread(error: Floats) -> Any:
+            ends = (function(np.maximum(x.value - error, lowest)), function(x.value + error))
+            return np.maximum(*(np.abs(end - value) for end in ends))
+
+        bound, rms = (0.0, 0.0) if x.is_exact else (spread(x.bound), spread(np.sqrt(x.variance)))
+        floor = absolute * _APPROXIMATE * form.roundoff
+        return _result(value, bound + floor, np.square(rms) + (_TYPICAL_SHARE * floor) ** 2, form, _APPROXIMATE)
+
+    return rule
+
+
+def periodic(function: Callable[[Floats], Floats]) -> Callable[[Number, NumberType], Number]:
+    """For sine and cosine, whose slope is at most 1, and whose argument is rounded as it is reduced."""
+
+    def rule(x: Number, form: NumberType) -> Number:
+        error = (np.abs(x.value) + 1) * _APPROXIMATE * form.roundoff
+        return _number(function(x.value), x.bound + error, x.variance + np.square(_TYPICAL_SHARE * error))
+
+    return rule
+
+
+def maximum(a: Number, b: Number, form: NumberType) -> Number:
+    """Only an operand that may be the larger passes its error on."""
+    value = np.maximum(a.value, b.value)
+    a_counts, b_counts = a.value + a.bound >= b.value - b.bound, b.value + b.bound >= a.value - a.bound
+    errors = (np.maximum(of_a * a_counts, of_b * b_counts) for of_a, of_b in zip(a[1:], b[1:], strict=True))
+    return _number(value, *errors)
+
+
+def negative(x: Number, form: NumberType | None = None) -> Number:
+    return x._replace(value=-x.value)
+
+
+def largest(x: Number, axis: Axes, keepdims: bool) -> Number:
+    counts = x.value + x.bound >= (x.value - x.bound).max(axis, keepdims=True)
+    errors = (error.max(axis, keepdims=keepdims, where=counts, initial=0) for error in x[1:])
+    return _number(x.value.max(axis, keepdims=keepdims), *errors)
+
+
+def total(x: Number, axis: Axes, keepdims: bool, form: NumberType) -> Number:
+    """In any order, by additions that round to the nearest."""
+
+    def over_axis(terms: Floats) -> Any:
+        return terms.sum(axis, keepdims=keepdims)
+
+    value, magnitude, norm = over_axis(x.value), over_axis(np.abs(x.value)), np.sqrt(over_axis(np.square(x.value)))
+    count, bound = x.value.size // max(np.size(value), 1), over_axis(x.bound)
+    variance = over_axis(x.variance) + np.square(_COHERENCE * over_axis(_signed_rms(x)))
+    running = norm + np.abs(value) + magnitude / 8  # the size of the partial sums, sorted terms allowed for
+    variance += np.square(form.roundoff * (math.sqrt(count) / 2 + _BASIC) * running)
+    return _number(value, bound + (count + _BASIC) * form.roundoff * (magnitude + bound), variance)
+
+
+def _signed_rms(x: Number) -> Floats:
+    """The errors, if all were the same share of their values."""
+    return np.copysign(np.sqrt(x.variance), x.value)
+
+
+def matmul(a: Number, b: Number, form: NumberType) -> Number:
+    """In any order, by matrix cores or otherwise."""
+    sizes, squares = (np.abs(a.value), np.abs(b.value)), (np.square(a.value), np.square(b.value))
+    value, norm = a.value @ b.value, np.sqrt(squares[0] @ squares[1])
+    swing = np.abs(a.value.mean(-1, keepdims=True)) * np.abs(b.value.cumsum(-2)).max(-2, keepdims=True)
+    drift = np.maximum(np.maximum(np.abs(value), swing) - 2 * norm, 0)
+    bound, rms = summation_error(sizes[0] @ sizes[1], norm, drift, a.value.shape[-1], form.name)
+    variance = np.square(rms)
+    if not a.is_exact:
+        bound += a.bound @ (sizes[1] + b.bound)
+        variance += a.variance @ squares[1] + np.square(_COHERENCE * (_signed_rms(a) @ b.value))
+    if not b.is_exact:
+        bound += sizes[0] @ b.bound
+        variance += squares[0] @ b.variance + np.square(_COHERENCE * (a.value @ _signed_rms(b)))
+    return _number(value, bound, variance)
+
+
+def rounding(x: Number, form: NumberType, any_scale: bool) -> Number:
+    """With `any_scale` the kernel rounds some multiple of x, so the error is the worst that x's size allows."""
+    if x.is_exact and not any_scale and np.array_equal(rounded(x.value, form), x.value):
+        return x
+    value = np.clip(x.value, -form.largest, form.largest) if form.saturates else x.value
+    size = np.abs(value) + x.bound
+    if any_scale:
+        half_step = form.roundoff * np.maximum(size, form.smallest_normal)
+        rms = half_step * np.where(size < form.smallest_normal, 1 / math.sqrt(3), _RMS_OF_ROUNDING)
+    else:
+        half_step = spacing(size, form.name) / 2
+        rms = half_step / math.sqrt(3)
+    worst = 2 if form.name == "tf32" else 1  # matrix cores cut the low bits off, unless the kernel rounds first
+    if (overflows := np.abs(value) - x.bound >= form.largest * (1 + form.roundoff)).any():
+        value = np.where(overflows, value * np.inf, value)
+    bound, rms = np.minimum(worst * half_step, size), np.minimum(worst * rms, size)
+    return _number(value, x.bound + bound, x.variance + np.square(rms))
