@@ -1,0 +1,1 @@
+"""Whole networks, before and after `rawconv.torch.switch`: `python -m tools.networks`."""
