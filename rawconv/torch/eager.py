@@ -1,6 +1,5 @@
 """Eager calls, which go round the dispatcher: one look-up leads from the tensors to a ready launch."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from rawconv.errors import ArgumentError
 from rawconv.problems import calls
 from rawconv.torch import copies, launches, stock
-from rawconv.torch.options import Settings, dense, parse
+from rawconv.torch.options import Settings, dense, parse, spread
 
 _LOWERED = frozenset({torch.float32, torch.float16, torch.bfloat16})  # autocast leaves other types alone
 
@@ -36,11 +35,7 @@ def convolve(x: Any, w: Any, bias: Any, settings: tuple[Any, ...]) -> Any:
     except RuntimeError:  # a sparse or nested tensor, which has no strides
         return None
     if run is None:
-        run = _prepare(x, w, bias, Settings(*settings), lower)
-        if len(_known) >= launches.REMEMBERED:
-            with contextlib.suppress(RuntimeError, KeyError):  # another thread may be here too
-                del _known[next(iter(_known))]
-        _known[key] = run
+        run = launches.remember(_known, key, _prepare(x, w, bias, Settings(*settings), lower))
     return run(x, w, bias)
 
 
@@ -76,7 +71,8 @@ class Prepared:
         self.dtype = dtype = lowered(x.dtype, lower)
         calls.common_type(dtype, lowered(w.dtype, lower))
         self.options = options = parse(settings, x, w, dtype).for_tensors(x, w)
-        self.call = call = launches.Call(tuple(x.shape), tuple(w.shape), options, dtype, x.device, bias is not None)
+        epilogue = (bias is not None, False, False, launches.per_channel_type(dtype, bias))
+        self.call = call = launches.Call(tuple(x.shape), tuple(w.shape), options, dtype, x.device, *epilogue)
         if settings.is_layer:
             _check_layer(call, bias, lower)
         self.forward = launches.convolution(call)
@@ -93,13 +89,13 @@ class Prepared:
         return dense(tensor, self.options.channels_last, self.dtype)
 
     def per_channel(self, values: Any) -> Any:
-        return dense(self._spread(values), False, torch.float32)
+        return dense(spread(values, self.channels), False, self.call.per_channel_type)
 
     def run(self, x: Any, w: Any, bias: Any) -> Any:
         if not self._x_is_ready:
             x = self.dense(x)
         if _is_grad_enabled() and (w.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)):
-            y = _record(x, w, None if bias is None else self._spread(bias), self)
+            y = _record(x, w, None if bias is None else spread(bias, self.channels), self)
             return y if self.options.activation is None else stock.activated(y, self.options.activation)
         if not self._w_is_ready:
             w = copies.converted(w, self.dense, self._w_form)
@@ -126,10 +122,7 @@ class Prepared:
     def weight_gradient(self) -> launches.Launch:
         """Under autocast it writes the parameter's own fp32, which saves a conversion and a rounding."""
         out_dtype = torch.float32 if self._w_form[2] == torch.float32 else self.dtype
-        return launches.weight_gradient(self._linear._replace(bias=False), out_dtype)
-
-    def _spread(self, values: Any) -> Any:
-        return values if values.shape == (self.channels,) else values.reshape(-1).expand(self.channels)
+        return launches.weight_gradient(launches.Call(*self._linear[:5]), out_dtype)
 
     def _lies_ready(self, tensor: Any) -> bool:
         dense_tensor = self.dense(tensor)

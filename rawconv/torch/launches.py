@@ -1,8 +1,9 @@
 """Our kernels as functions from dense tensors to a new one, with nothing left to decide at the call."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +41,20 @@ class Call(NamedTuple):
     bias: bool = False
     scaled: bool = False
     residual: bool = False
+    per_channel_type: Any = torch.float32
+
+
+def per_channel_type(dtype: Any, *values: Any) -> Any:
+    """The type in which kernels read a bias and a scale, given as tensors or None, beside factors of `dtype`."""
+    return torch.float32
+
+
+def remember(known: dict[Hashable, Launch], key: Hashable, launch: Launch) -> Launch:
+    if len(known) >= REMEMBERED:
+        with contextlib.suppress(RuntimeError, KeyError):  # another thread may be here too
+            del known[next(iter(known))]
+    known[key] = launch
+    return launch
 
 
 @functools.lru_cache(REMEMBERED)
@@ -75,11 +90,13 @@ def weight_gradient(call: Call, out_dtype: Any) -> Launch:
         launch = _launch(_problem(call, "weights", out_dtype=out_dtype), call, call.w_shape)
     except stock.REFUSALS as error:
         stock.note_refusal(call[:2], error)
-        options = call.options
-        return lambda x, gradient: stock.in_format(
-            stock.weight_gradient(x, gradient, call.w_shape, options, out_dtype), options
-        )
-    return (lambda x, gradient: launch(gradient, x)) if call.options.transposed else launch
+        return functools.partial(_stock_weight_gradient, call, out_dtype)
+    return (lambda x, gradient, out=None: launch(gradient, x, out=out)) if call.options.transposed else launch
+
+
+def _stock_weight_gradient(call: Call, dtype: Any, x: Any, gradient: Any, out: Any = None) -> Any:
+    found = stock.weight_gradient(x, gradient, call.w_shape, call.options, dtype)
+    return stock.in_format(found, call.options) if out is None else out.copy_(found)
 
 
 def check_worth_emulating(call: Call) -> None:
@@ -143,7 +160,7 @@ def _launch(problem: ConvProblem, call: Call, shape: Sizes) -> Launch:
     strides = dense_strides(shape, call.options.channels_last)
     dtype = getattr(torch, TYPES[problem.out_dtype].numpy)
     if not call.x_shape[0]:
-        return lambda *_, out=None: torch.empty_strided(shape, strides, dtype=dtype, device=place).zero_()
+        return functools.partial(_zeros, shape, strides, dtype, place)
     if device.info.emulated:
         limits.check_emulation(problem, from_shell=False)
     run, framework, index = Runner(planner.load(problem, device)).run, _framework, device.info.index
@@ -169,6 +186,10 @@ def _launch(problem: ConvProblem, call: Call, shape: Sizes) -> Launch:
         return out
 
     return launch
+
+
+def _zeros(shape: Sizes, strides: Sizes, dtype: Any, place: Any, *tensors: Any, out: Any = None) -> Any:
+    return (torch.empty_strided(shape, strides, dtype=dtype, device=place) if out is None else out).zero_()
 
 
 @functools.cache

@@ -4,14 +4,16 @@
 `weight_gradient`.
 """
 
+import functools
+import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from rawconv.problems import calls
-from rawconv.torch import launches, stock
-from rawconv.torch.options import Options, dense, dense_strides
+from rawconv.torch import compiled, stock
+from rawconv.torch.options import Options, dense_strides
 
 _OPTIONS = (
     "int[] stride, SymInt[] pad_left, SymInt[] pad_right, int[] dilation, int groups, bool transposed, "
@@ -43,35 +45,21 @@ def _conv(x: Any, w: Any, bias: Any, *arguments: Any) -> Any:
     return convolve(x, w, bias, options)
 
 
-def run_convolution(x: Any, w: Any, bias: Any, scale: Any, residual: Any, *arguments: Any) -> Any:
-    options = Options.of(arguments).for_tensors(x, w)
-    calls.common_type(x.dtype, w.dtype)
-    present = (bias is not None, scale is not None, residual is not None)
-    call = launches.Call(tuple(x.shape), tuple(w.shape), options, x.dtype, x.device, *present)
-    launch, shape = launches.convolution_or_stock(call), options.output_shape(x.shape, w.shape)
-    for tensor in (w, bias, scale, residual):
-        torch._check(tensor is None or tensor.device == x.device, lambda: f"every tensor must be on {x.device}")
-    x, w = dense(x, options.channels_last, x.dtype), dense(w, options.channels_last, x.dtype)
-    if residual is not None:
-        residual = dense(residual.expand(shape), options.channels_last, x.dtype)
-    return launch(x, w, _per_channel("bias", bias, shape[1]), _per_channel("scale", scale, shape[1]), residual)
+@functools.cache
+def _teach_inductor() -> None:
+    """Importing Inductor takes seconds, so this waits for the first graph that is compiled."""
+    try:
+        from rawconv.torch.inductor import lowering
 
-
-def _per_channel(name: str, values: Any, channels: int) -> Any:
-    if values is None:
-        return None
-    calls.check_per_channel(name, values.shape, channels)
-    return dense(values.reshape(-1).expand(channels), False, torch.float32)
-
-
-def run_weight_gradient(x: Any, gradient: Any, w_shape: Sequence[int], dtype: Any, *arguments: Any) -> Any:
-    options = Options.of(arguments)
-    torch._check(gradient.shape == options.output_shape(x.shape, tuple(w_shape)) and gradient.device == x.device)
-    launch = launches.weight_gradient(launches.Call(tuple(x.shape), tuple(w_shape), options, x.dtype, x.device), dtype)
-    return launch(dense(x, options.channels_last, x.dtype), dense(gradient, options.channels_last, x.dtype))
+        lowering.install()
+    except (ImportError, AttributeError, TypeError) as error:
+        message = f"this PyTorch's Inductor is not one that rawconv knows, so nothing is fused into its op: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _fake_convolution(x: Any, w: Any, bias: Any, scale: Any, residual: Any, *arguments: Any) -> Any:
+    if "torch._dynamo" in sys.modules:
+        _teach_inductor()
     options = Options.of(arguments).for_tensors(x, w)
     shape, dtype = options.output_shape(x.shape, w.shape), torch.int32 if x.dtype == torch.int8 else x.dtype
     return x.new_empty_strided(shape, dense_strides(shape, options.channels_last), dtype=dtype)
@@ -108,8 +96,8 @@ def _backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
 
 
 torch.library.impl("rawconv::conv", "CompositeImplicitAutograd", _conv)
-torch.library.impl("rawconv::convolution", ("cpu", "cuda"), run_convolution)
-torch.library.impl("rawconv::weight_gradient", ("cpu", "cuda"), run_weight_gradient)
+torch.library.impl("rawconv::convolution", ("cpu", "cuda"), compiled.convolution)
+torch.library.impl("rawconv::weight_gradient", ("cpu", "cuda"), compiled.weight_gradient)
 torch.library.register_fake("rawconv::convolution", _fake_convolution)
 torch.library.register_fake("rawconv::weight_gradient", _fake_weight_gradient)
 torch.library.register_autograd("rawconv::convolution", _backward, setup_context=_remember)

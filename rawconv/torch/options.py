@@ -124,3 +124,8 @@ def dense(tensor: Any, channels_last: bool | None, dtype: Any) -> Any:
     if tensor.dtype is dtype and tensor.is_contiguous(memory_format=memory_format) and not tensor.is_neg():
         return tensor
     return tensor.to(dtype, memory_format=memory_format, copy=True)
+
+
+def spread(values: Any, channels: int) -> Any:
+    """A bias or scale of any shape that holds one value or one a channel, as a vector."""
+    return values if values.shape == (channels,) else values.reshape(-1).expand(channels)

@@ -1,0 +1,31 @@
+"""Small models that several tests use."""
+
+import torch
+from torch import nn
+
+
+class Block(nn.Module):
+    """As torchvision writes a residual block."""
+
+    def __init__(self, channels):
+        super().__init__()
+        self.conv1, self.conv2 = (
+            nn.Conv2d(channels, channels, 3, padding=1),
+            nn.Conv2d(channels, channels, 1, bias=False),
+        )
+        self.norm1, self.norm2, self.relu = nn.BatchNorm2d(channels), nn.BatchNorm2d(channels), nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        out = self.norm2(self.conv2(self.relu(self.norm1(self.conv1(x)))))
+        out += x
+        return self.relu(out)
+
+
+@torch.no_grad()
+def randomised(model):
+    """A new batch norm does almost nothing, which would hide a wrong fold."""
+    for layer in model.modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            for tensor in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
+                tensor.uniform_(0.5, 1.5)
+    return model
