@@ -41,7 +41,8 @@ int loop(Launch* launch, void* function, void* x, void* y, void* z, int n, int c
 
 BASELINE, CHECKED, NEW_GRID = "C loop", "rawconv launcher", "rawconv kernel[grid, block], new grid"
 NO_CONTEXT = "rawconv launcher, no context current"
-MOST_OVER_BASELINE = 1.5
+TENSORS = "rawconv launcher, PyTorch tensors"
+MOST_OVER_BASELINE = {CHECKED: 1.5, TENSORS: 1.6}
 MUST_BEAT = {
     CHECKED: ("CuPy", "Triton, compiled", "Triton, jit", "cuda.bindings", "cuda.core, scalars wrapped on each call"),
     NEW_GRID: ("CuPy",),
@@ -121,6 +122,35 @@ def rawconv_loops(case: Case) -> Loops:
     }
 
 
+def struct_loops(case: Case) -> Loops:
+    """The same work, with its arguments in one struct, and beside a tensor map that it does not use."""
+    fields = PROTOTYPE.replace(",", ";")
+    body = "{ int i = threadIdx.x; if (i < j.n) j.z[i] = j.a * j.x[i] + j.y[i]; }"
+    declared = f"struct Job {{ {fields}; }};"
+    code = rc.compile(f'{declared} extern "C" __global__ void axpy(Job j) {body}', target=case.device)
+    launch = case.device.load(code).kernel("axpy", f"{declared} Job j").launcher(1, BLOCK)
+    x, y, z = case.arrays
+
+    def in_struct(count: int) -> None:
+        for _ in range(count):
+            launch({"x": x, "y": y, "z": z, "n": SIZE, "a": 2.0})
+
+    loops: Loops = {"rawconv launcher, a struct of arrays": in_struct}
+    if int(case.device.info.target.removeprefix("sm_")) >= 90:
+        source = "#include <cuda.h>\n" + SOURCE.replace(
+            PROTOTYPE, f"const __grid_constant__ CUtensorMap m, {PROTOTYPE}"
+        )
+        module, box = case.device.load(rc.compile(source, target=case.device)), rc.tensor_map(x, 32)
+        mapped = module.kernel("axpy", f"CUtensorMap m, {PROTOTYPE}").launcher(1, BLOCK)
+
+        def with_map(count: int) -> None:
+            for _ in range(count):
+                mapped(box, x, y, z, SIZE, 2.0)
+
+        loops["rawconv launcher, and a tensor map"] = with_map
+    return loops
+
+
 def cupy_loops(case: Case) -> Loops:
     import cupy
 
@@ -158,7 +188,7 @@ def triton_loops(case: Case) -> Loops:
     return {
         "Triton, compiled": calling(compiled[(1, 1, 1)], *tensors),
         "Triton, jit": calling(axpy[(1,)], *tensors),
-        "rawconv launcher, PyTorch tensors": calling(case.kernel.launcher(1, BLOCK), *tensors),
+        TENSORS: calling(case.kernel.launcher(1, BLOCK), *tensors),
     }
 
 
@@ -200,7 +230,7 @@ def core_loops(case: Case) -> Loops:
 def gather(case: Case) -> Loops:
     """Every contender that is installed, each checked to compute the right answer."""
     loops: Loops = {}
-    for make in (c_loop, rawconv_loops, cupy_loops, triton_loops, bindings_loops, core_loops):
+    for make in (c_loop, rawconv_loops, struct_loops, cupy_loops, triton_loops, bindings_loops, core_loops):
         try:
             loops |= make(case)
         except ImportError as error:
@@ -232,8 +262,9 @@ def misses(costs: dict[str, float]) -> list[str]:
         for peer in peers
         if peer in costs and costs[ours] >= costs[peer]
     ]
-    if costs[CHECKED] > MOST_OVER_BASELINE * costs[BASELINE]:
-        found.append(f"{CHECKED} costs more than {MOST_OVER_BASELINE} times the {BASELINE}")
+    for ours, most in MOST_OVER_BASELINE.items():
+        if costs.get(ours, 0) > most * costs[BASELINE]:
+            found.append(f"{ours} costs more than {most} times the {BASELINE}")
     return found
 
 

@@ -70,6 +70,7 @@ class Arguments:
         found = self._admit(value.array)
         if found is None or found.address != value.address:
             raise Refusal("a tensor map whose array has moved", "one made since", "Make it again.")
+        _remember(found)
         return value.data
 
     def _admit(self, value: Any) -> ArrayInfo | None:

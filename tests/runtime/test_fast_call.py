@@ -12,6 +12,7 @@ from rawconv.abi.c import prototype
 from rawconv.abi.signature import Param, Signature
 from rawconv.abi.types import Integer, Opaque, Pointer
 from rawconv.drivers.backend import FunctionInfo, PreparedLaunch
+from rawconv.runtime.fast_call import tensors
 
 DECLARED = "bool, char, int8_t, uint16_t, int, unsigned, long long, size_t, half, __nv_bfloat16, float, double, int2"
 TYPES = [param.type for param in prototype.parse(DECLARED + ", void*, float*, int*, float4*, char*, void**").params]
@@ -54,6 +55,9 @@ def rig(device):
         def prepare(self, function, signature, config, size):
             return Recorder(size, log)
 
+        def encode_tensor_map(self, spec):
+            return bytes(range(128))
+
     recording = rc.Device.from_backend(Recording())
     owner = type("Owner", (), {"device": recording, "sites": set(), "check_loaded": lambda self: None})()
 
@@ -90,6 +94,52 @@ def test_every_type_with_every_value(rig, kind):
         accepted += isinstance(expected, bytes)
     assert accepted
     assert not log
+
+
+JOB = (
+    "struct Row { const float* x; short n; }; struct Job { Row row; float* y[2]; double a; CUtensorMap map; }; Job job"
+)
+
+
+@pytest.fixture
+def general(monkeypatch):
+    """The calls that reach the full checks."""
+    calls, launch = [], rc.Launcher._launch
+    monkeypatch.setattr(rc.Launcher, "_launch", lambda *args: calls.append(args) or launch(*args))
+    return calls
+
+
+def test_structs_of_arrays_and_tensor_maps_are_quick_and_checked(rig, general):
+    device, make, log = rig
+    kernel, (x, *others) = make(prototype.parse(JOB).params[0].type), arrays(device)
+    under = [rc.DeviceArray.at(where, 256, (4, 8), "f") for where in (device, device, rc.Device("cpu"))]
+    good, *bad_maps = (rc.tensor_map(array, (4, 8)) for array in under)
+    under[1].free()
+    job = {"row": {"x": x, "n": 3}, "y": [x, None], "a": 0.5, "map": good}
+    launch = kernel[1, 1]
+    launch(job)
+    general.clear()
+    launch(job)
+    assert not general
+    assert log.pop()[2] == log.pop()[2] == kernel.pack(job)
+    variants = [job | {"more": 1}, {"other" if name == "a" else name: value for name, value in job.items()}]
+    for value in NUMBERS + OTHERS + others + bad_maps + [bytes(128), [x], (x, x), [x] * 3]:
+        variants += [job | {name: value} for name in job] + [job | {"y": (None, value)}]
+        variants += [job | {"row": job["row"] | {name: value}} for name in job["row"]]
+    for each in variants:
+        expected = outcome(lambda each=each: kernel.pack(each))
+        assert outcome(lambda each=each: launch(each) or log.pop()[2]) == expected, each
+
+
+def test_the_guard_for_tensors_passes_only_what_the_usual_checks_would():
+    torch = pytest.importorskip("torch")
+    namespace, x = {}, torch.zeros(4, 6)
+    tensors.Learner(namespace).learn(x, torch.zeros(()))
+    recognise = namespace["recognise"]
+    assert recognise(torch.zeros(9, 6), torch.ones(()))
+    wrong = [x.half(), x[::2], x[:, :3], x.T.contiguous().T, x.to("meta"), x.to_sparse(), x[0], torch._neg_view(x)]
+    for value in [*wrong, x[:1].expand(4, 6), x.as_subclass(type("Other", (torch.Tensor,), {})), x.numpy(), None]:
+        assert not recognise(value, torch.ones(())), value
 
 
 STEPS = st.tuples(st.integers(0, 3), st.sampled_from(["position", "keyword", "raw", "raw elsewhere", "refused"]))
