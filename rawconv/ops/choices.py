@@ -29,7 +29,13 @@ class Choice:
 
     @property
     def config(self) -> dict[str, int | str]:
-        return {"family": self.family.name, **self.candidate.config, **self.form.keys}
+        """Without the keys that came after a release and change nothing, so that it stays what that one printed."""
+        own = {key: value for key, value in self.candidate.config.items() if self.family.later_keys.get(key) != value}
+        return {"family": self.family.name, **own, **self.form.keys}
+
+    def holds(self, config: Config) -> bool:
+        whole = {**self.family.later_keys, **self.config}
+        return all(whole.get(key) == value for key, value in config.items())
 
     @property
     def algorithm(self) -> str:
@@ -126,7 +132,7 @@ def configured(problem: Problem, info: DeviceInfo, algorithm: str | None, config
     for family in _families(algorithm, str(config["family"])):
         for form in _forms(problem):
             in_form = all(config.get(key) == value for key, value in form.keys.items())
-            if not in_form or not family.takes(form.problem) or family.refusal(form.problem, info) is not None:
+            if not in_form or not family.takes(form.problem) or _refusal(family, form.problem, info) is not None:
                 continue
             own = {key: value for key, value in config.items() if key != "family" and key not in form.keys}
             if candidate := family.configured(form.problem, info, {**family.later_keys, **own}):
@@ -144,7 +150,7 @@ def narrowed(problem: Problem, info: DeviceInfo, algorithm: str | None, config: 
     if isinstance(family, str) and (whole := configured(problem, info, algorithm, config)):
         return [whole]
     found = offered(problem, info, algorithm, family)
-    partial = [choice for choice in found if all(choice.config.get(key) == value for key, value in config.items())]
+    partial = [choice for choice in found if choice.holds(config)]
     if not partial:
         raise ProblemError(
             f"{dict(config)} is not among the {len(found)} configurations for {problem.label}, the best of which is "

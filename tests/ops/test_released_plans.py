@@ -27,7 +27,7 @@ def test_each_printed_configuration_names_one_choice():
         problem, info = KINDS[row["op"]](**row["problem"]), {"H100": H100, "A100": A100}[row["device"]]
         for config in row["configs"]:
             (choice,) = choices.narrowed(problem, info, None, config)
-            assert choice.config == choice.family.later_keys | config
+            assert choice.config == config
 
 
 def test_pickled_plans_run():
@@ -55,7 +55,8 @@ def test_whatever_a_family_offers_is_valid():
     ]
     assert offered
     for family, problem, candidate in offered:
-        assert family.configured(problem, H100, candidate.config) == candidate
+        found = family.configured(problem, H100, candidate.config)
+        assert (found.config, found.sources) == (candidate.config, candidate.sources)
 
 
 @pytest.mark.parametrize("name", ["hopper_im2col", "hopper_patch", "hopper_halo"])

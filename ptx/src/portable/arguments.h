@@ -3,6 +3,13 @@
 #pragma once
 #include "common/arguments.h"
 
+// How several blocks share each sum. Each writes its part, unrounded, to a copy of the output of its own.
+struct Split {
+  Divisor parts;
+  unsigned tiles;  // of depth, in a part
+  unsigned pitch;  // between the copies
+};
+
 // A product of `rows` x `depth` by `depth` x `columns`, once for each group. Rows are pixels; columns, output channels.
 struct Product {
   unsigned rows;
@@ -10,6 +17,7 @@ struct Product {
   unsigned depth;
   Divisor column_tiles;
   Divisor groups;
+  Split split;
 };
 
 // How the threads of a block read one operand's tiles.
@@ -105,6 +113,18 @@ struct DirectBlock {
   long long outer_step;
   long long tap_step;
   long long inner_step;
+};
+
+// Parts of sums, laid out alike, to be added up. An element's index runs over (image, outer channel, pixel, inner one).
+struct PartsShape {
+  unsigned count;  // of elements in a part
+  unsigned pitch;
+  unsigned parts;
+  unsigned integers;
+  Divisor lanes;  // the elements of a block
+  Divisor inner;
+  Divisor pixels;
+  Divisor outer;
 };
 
 // A strided copy. Blocks cover `near`, along which the target is densest, and `far`; `rest` has the other dimensions.

@@ -22,10 +22,10 @@ static_assert(kStages >= 2, "one stage is loaded while another is multiplied");
 static_assert(!RC_TF32 || same<Element, f32>, "tf32 is a way to multiply fp32 values");
 
 // Blocks that share their input are neighbours, so that it is read from the cache.
-RC_DEVICE Place place_of_block(const Product& product) {
-  u32 block = block_x();
+RC_DEVICE Place place_of_block(const Product& product, u32 block = block_x()) {
   const u32 column_tile = peel(block, product.column_tiles), group = peel(block, product.groups);
-  return {block * kRows, column_tile * kColumns, group};
+  const u32 part = peel(block, product.split.parts);
+  return {block * kRows, column_tile * kColumns, group, part};
 }
 
 // How the input and the weights are loaded.
@@ -37,10 +37,10 @@ template <class Operand, int Spacing, u32 FirstThread> struct ColumnLists {
   using Column = typename Operand::Column;
   Column (&lists)[2][kDepth];
 
-  RC_DEVICE void prepare(Operand& operand, u32 tile, u32 tiles) const {
+  RC_DEVICE void prepare(Operand& operand, u32 first_depth, u32 tile, u32 tiles) const {
     const u32 entry = thread_index() - FirstThread;
     if (tile % Spacing == 0 && tile < tiles && entry < kDepth) {
-      lists[tile / Spacing % 2][entry] = operand.column(tile * kDepth + entry * Spacing);
+      lists[tile / Spacing % 2][entry] = operand.column(first_depth + tile * kDepth + entry * Spacing);
     }
   }
 
@@ -52,23 +52,27 @@ template <class Operand> RC_DEVICE auto& column_memory() {
   return lists;
 }
 
-template <class Input> class TileProduct {
-  using Writer = TileWriter<Element, kRows, kColumns>;
-
+template <class Input, class Filters = Weights<Element>> class TileProduct {
   Input& input;
-  Weights<Element> weights;
+  Filters& weights;
   TileLoader<Input, kRows> x_loader;
-  TileLoader<Weights<Element>, kColumns> w_loader;
+  TileLoader<Filters, kColumns> w_loader;
   Core<Element, RC_TF32, kRows, kColumns> core;
-  u8* const shared = tile_memory<greater(kStages* kStageBytes, Writer::kBytes)>();
+  u8* const shared = tile_memory<greater(kStages* kStageBytes, TileWriter<Element, kRows, kColumns>::kBytes)>();
+  const u32 first_depth;
+  const u32 tiles;  // at least one, if only of zeros
 
  public:
-  RC_DEVICE TileProduct(Input& input, const Access& access, const Element* w, const Filter& filter,
-                        const Product& product, const Place& place)
+  RC_DEVICE TileProduct(Input& input, const Access& access, Filters& weights, const Product& product,
+                        const Place& place)
       : input(input),
-        weights{{}, w + place.group * product.columns * filter.row_pitch, filter, product.depth},
+        weights(weights),
         x_loader(input, access, place.row, product.rows),
-        w_loader(weights, filter.access, place.column, product.columns) {}
+        w_loader(weights, weights.filter.access, place.column, product.columns),
+        first_depth(place.part * product.split.tiles * kDepth),
+        tiles(first_depth < product.depth
+                  ? lesser(product.split.tiles, (product.depth - first_depth + kDepth - 1) / kDepth)
+                  : 1) {}
 
   // Each of the usual patterns has its own copy of the loop, with no choices in it. One more takes all the others.
   template <u32 X, u32 W, class... Others> RC_DEVICE void sum(Patterns<X, W>, Others... others) {
@@ -78,9 +82,11 @@ template <class Input> class TileProduct {
 
   RC_DEVICE void sum() { loop<kAny, kAny>(); }
 
-  template <class Shape> RC_DEVICE void write(const Parameters<Element, Shape>& parameters, const Place& place) const {
-    Writer(parameters.shape.product, parameters.shape.output, parameters.epilogue, parameters.y, shared)
-        .write(core, place);
+  template <class Where>
+  RC_DEVICE void write(const Product& product, const Where& output, const Epilogue& epilogue, void* y,
+                       const Place& place) const {
+    y = static_cast<Sum<Element>*>(y) + u64(place.part) * product.split.pitch;
+    TileWriter<Element, kRows, kColumns, Where>(product, output, epilogue, y, shared).write(core, place);
   }
 
  private:
@@ -92,13 +98,12 @@ template <class Input> class TileProduct {
 
   // Turn t loads tile t and multiplies tile t - (kStages - 1), whose stage is the next to be overwritten.
   template <u32 X, u32 W> RC_DEVICE void loop() {
-    const u32 tiles = (weights.depth + kDepth - 1) / kDepth;
     const ColumnLists<Input, decltype(x_loader)::template kSpacing<X>, 0> x_columns = {column_memory<Input>()};
-    const ColumnLists<decltype(weights), decltype(w_loader)::template kSpacing<W>, kThreads - kDepth> w_columns = {
-        column_memory<decltype(weights)>()};
+    const ColumnLists<Filters, decltype(w_loader)::template kSpacing<W>, kThreads - kDepth> w_columns = {
+        column_memory<Filters>()};
     const auto prepare = [&](u32 tile) {
-      x_columns.prepare(input, tile, tiles);
-      w_columns.prepare(weights, tile, tiles);
+      x_columns.prepare(input, first_depth, tile, tiles);
+      w_columns.prepare(weights, first_depth, tile, tiles);
     };
     prepare(0);
     u32 stage = 0;
@@ -136,10 +141,14 @@ template <class Input> class TileProduct {
 template <class Input, class Shape, class... Usual>
 RC_DEVICE void multiply_tile(Input& input, const Access& access, const Parameters<Element, Shape>& parameters,
                              const Place& place, Usual... usual) {
-  // Aim the loaders, sum over the depth, then run the epilogue.
-  TileProduct<Input> tile(input, access, parameters.w, parameters.shape.filter, parameters.shape.product, place);
+  const Product& product = parameters.shape.product;
+  const Filter& filter = parameters.shape.filter;
+  Weights<Element> weights = {
+      {}, parameters.w + place.group * product.columns * filter.row_pitch, filter, product.depth};
+  TileProduct<Input> tile(input, access, weights, product, place);
   tile.sum(usual...);
-  tile.write(read_again(parameters), place);
+  const auto late = read_again(parameters);
+  tile.write(late.shape.product, late.shape.output, late.epilogue, late.y, place_of_block(late.shape.product));
 }
 
 }  // namespace rc

@@ -9,10 +9,11 @@ namespace rc {
 
 // The tile of the product that a block computes.
 struct Place {
-  u32 row, column, group;
+  u32 row, column, group, part;
 };
 
-template <class T, int Rows, int Columns> class TileWriter {
+// `Where` is an Output, or another type with its two flags and an output_offset.
+template <class T, int Rows, int Columns, class Where = Output> class TileWriter {
   using S = Sum<T>;
   static constexpr u32 kUsualType = same<T, f16> ? kF16 : same<T, bf16> ? kBf16 : same<T, f32> ? kF32 : kI32;
   static constexpr int kBand = lesser(Rows, kMostBandRows), kWide = 4;
@@ -22,7 +23,7 @@ template <class T, int Rows, int Columns> class TileWriter {
   static_assert(!(kBand & (kBand - 1)) && !(Columns & (Columns - 1)), "a thread finds its place in a line by a mask");
 
   const Product& product;
-  const Output& output;
+  const Where& output;
   const Epilogue& epilogue;
   void* y;
   S* band;
@@ -30,7 +31,7 @@ template <class T, int Rows, int Columns> class TileWriter {
  public:
   static constexpr int kBytes = greater(kBand * (Columns + kSkew), Columns*(kBand + kSkew)) * sizeof(S);
 
-  RC_DEVICE TileWriter(const Product& product, const Output& output, const Epilogue& epilogue, void* y, u8* shared)
+  RC_DEVICE TileWriter(const Product& product, const Where& output, const Epilogue& epilogue, void* y, u8* shared)
       : product(product), output(output), epilogue(epilogue), y(y), band(reinterpret_cast<S*>(shared)) {}
 
   template <class Core> RC_DEVICE void write(const Core& core, const Place& place) const {

@@ -134,5 +134,5 @@ class Direct(Family[ConvProblem]):
         return Order(channels=1, cores="scalar")
 
     def prebuilt(self) -> Sequence[Source]:
-        usual = [_source(dtype, target) for target in targets.TARGETS for dtype in ("fp16", "bf16", "fp32", "int8")]
+        usual = [_source(dtype, target) for target in targets.TARGETS for dtype in targets.DIRECT_TYPES]
         return usual + [_source("int8", target, wide=True) for target in targets.TARGETS]

@@ -1,17 +1,10 @@
 """Matrix products. Each transposition is a layout of a pointwise convolution, so they run on its kernels."""
 
-from collections.abc import Sequence
-
-from rawconv.drivers.backend import DeviceInfo
-from rawconv.kernels.family import Algorithm, Candidate, Config, Family, Program, Source
-from rawconv.kernels.portable.igemm import ImplicitGemm
+from rawconv.kernels.portable.igemm import WindowedFamily
 from rawconv.kernels.portable.layouts import ConvLayout
 from rawconv.numerics.order import Order
 from rawconv.problems.conv import ConvProblem
 from rawconv.problems.gemm import GemmProblem
-from rawconv.runtime.device import Device
-
-_KERNELS = ImplicitGemm()
 
 
 def as_convolution(problem: GemmProblem) -> ConvLayout:
@@ -30,22 +23,9 @@ def as_convolution(problem: GemmProblem) -> ConvLayout:
     return ConvLayout(convolution, out_layout="nhwc")
 
 
-class Gemm(Family[GemmProblem]):
+class Gemm(WindowedFamily[GemmProblem]):
     name = "portable_gemm"
-    algorithm: Algorithm = "implicit_gemm"
     problem_type = GemmProblem
 
-    def refusal(self, problem: GemmProblem, info: DeviceInfo) -> str | None:
-        return _KERNELS.refusal(as_convolution(problem).problem, info)
-
-    def candidates(self, problem: GemmProblem, info: DeviceInfo) -> Sequence[Candidate]:
-        return _KERNELS.layout_candidates(as_convolution(problem), info)
-
-    def build(self, problem: GemmProblem, device: Device, config: Config) -> Program:
-        return _KERNELS.layout_program(as_convolution(problem), device, config)
-
-    def order(self, problem: GemmProblem, info: DeviceInfo, config: Config) -> Order | None:
-        return _KERNELS.order(as_convolution(problem).problem, info, config)
-
-    def prebuilt(self) -> Sequence[Source]:
-        return _KERNELS.prebuilt()
+    def layout_of(self, problem: GemmProblem) -> ConvLayout:
+        return as_convolution(problem)

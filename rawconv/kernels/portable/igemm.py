@@ -1,23 +1,23 @@
 """Implicit GEMM for any convolution, on NVIDIA from sm_80 and on AMD."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels import arguments, sources
 from rawconv.kernels.arguments import ceil_div, pointer
-from rawconv.kernels.family import Algorithm, Buffers, Candidate, Config, Family, Program, Source, Step
-from rawconv.kernels.portable import targets, tiles
-from rawconv.kernels.portable.layouts import ALIGNED, MOST_ROWS, ConvLayout, Fields, Slab
-from rawconv.kernels.portable.order import of_tiles
+from rawconv.kernels.family import Buffers, Program, Source, Step
+from rawconv.kernels.portable import split_sum, targets, tiles
+from rawconv.kernels.portable.layouts import ALIGNED, MOST_OUTPUT_BITS, MOST_ROWS, ConvLayout, Fields, Slab, weights
+from rawconv.kernels.portable.tiled_family import P, TiledFamily, Tiling
 from rawconv.kernels.portable.tiles import Tile
 from rawconv.numerics.order import Order
 from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.device import Device
 
 PARAMETERS = "const void* x, const void* w, void* y, ConvShape shape, Epilogue epilogue"
-_MOST_OUTPUT_BITS = 39  # past any device's memory; it bounds the number of slabs, which planning lists
 
 
 def conv_refusal(problem: ConvProblem, info: DeviceInfo, *, needs_matrix_units: bool) -> str | None:
@@ -25,83 +25,86 @@ def conv_refusal(problem: ConvProblem, info: DeviceInfo, *, needs_matrix_units: 
         return f"an output is a sum of {problem.depth} products, and the limit is {MOST_ROWS}"
     if problem.k > min(MOST_ROWS, targets.most_blocks(info)):
         return f"{problem.k} output channels are more than the blocks of one grid"
-    if (outputs := math.prod(problem.y_shape)) > 2**_MOST_OUTPUT_BITS:
-        return f"it has {outputs} outputs, and the limit is 2^{_MOST_OUTPUT_BITS}"
+    if (outputs := math.prod(problem.y_shape)) > 2**MOST_OUTPUT_BITS:
+        return f"it has {outputs} outputs, and the limit is 2^{MOST_OUTPUT_BITS}"
     if problem.has_ops and not sources.can_compile(info):
         return f"C expressions need {sources.compiling_needs(info)}"
     return targets.device_refusal(info, needs_matrix_units=needs_matrix_units)
 
 
-class ImplicitGemm(Family[ConvProblem]):
-    """Its configurations have a `tile`, and `specialize`, which compiles the sizes in."""
-
-    name = "portable_igemm"
-    algorithm: Algorithm = "implicit_gemm"
-    problem_type = ConvProblem
-    takes_residual = True
+class WindowedFamily(TiledFamily[P]):
+    """A tiled kernel over a convolution's windows."""
 
     kernel = "igemm"
     parameters = PARAMETERS
     nvidia_tiles: tuple[Tile, ...] = (tiles.SQUARE, tiles.NARROW)
-    relative_cost = 1.0
 
-    def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
-        return conv_refusal(problem, info, needs_matrix_units=True)
-
-    def candidates(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Candidate]:
-        return self.layout_candidates(ConvLayout(problem.as_3d(), problem.layout), info)
-
-    def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
-        return self.layout_program(ConvLayout(problem.as_3d(), problem.layout), device, config)
-
-    def order(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Order | None:
-        return of_tiles(problem, info)
-
-    def prebuilt(self) -> Sequence[Source]:
-        return tiles.shipped_sources(self.kernel, tiles.MATHS, self.nvidia_tiles)
+    @abstractmethod
+    def layout_of(self, problem: P) -> ConvLayout: ...
 
     def further_arguments(self, problem: ConvProblem, device: Device) -> Callable[[Slab], tuple[Any, ...]]:
         """What a variant passes after the epilogue."""
         return lambda slab: ()
 
-    def layout_candidates(self, layout: ConvLayout, info: DeviceInfo) -> list[Candidate]:
-        estimates = {tile: self._estimate_us(layout, info, tile) for tile in tiles.TILES}
-        return tiles.ranked(estimates, lambda tile, specialize: self._source(layout, info, tile, specialize))
+    def refusal(self, problem: P, info: DeviceInfo) -> str | None:
+        return conv_refusal(self.layout_of(problem).problem, info, needs_matrix_units=True)
 
-    def layout_program(self, layout: ConvLayout, device: Device, config: Config) -> Program:
-        tile, problem, info = tiles.tile_of(config), layout.problem, device.info
-        source = self._source(layout, info, tile, bool(config.get("specialize")))
+    def prebuilt(self) -> Sequence[Source]:
+        adders = map(split_sum.source_for, targets.TARGETS)
+        return [*tiles.shipped_sources(self.kernel, tiles.MATHS, self.nvidia_tiles), *adders]
+
+    def blocks(self, problem: P, info: DeviceInfo, tile: Tile) -> int:
+        layout = self.layout_of(problem)
+        return sum(_blocks(layout, tile, slab) for slab in _slabs(layout, info, tile))
+
+    def loads(self, problem: P, info: DeviceInfo) -> tuple[Fields, Fields]:
+        layout = self.layout_of(problem)
+        first = _slabs(layout, info, tiles.SQUARE)[0]
+        return layout.image_access(first, ALIGNED.x), weights(layout.problem, ALIGNED.w)["access"]
+
+    def kernel_sources(self, problem: P, info: DeviceInfo, tiling: Tiling) -> tuple[Source, ...]:
+        layout = self._tiles_layout(problem, tiling)
+        prelude = targets.expressions_prelude(layout.problem)
+        if tiling.specialize:
+            slabs = _slabs(layout, info, tiling.tile)
+            shapes = [_shape(layout, tiling, slab, layout.within(slab, ALIGNED)) for slab in slabs]
+            prelude += targets.sizes_prelude(shapes, arguments.epilogue(layout.problem, ALIGNED))
+        return (tiles.tile_source(self.kernel, problem.math, tiling.tile, targets.target_of(info), prelude),)
+
+    def program(self, problem: P, device: Device, tiling: Tiling) -> Program:
+        layout, tile, info = self._tiles_layout(problem, tiling), tiling.tile, device.info
+        (source,) = self.kernel_sources(problem, info, tiling)
         kernel = sources.load(device, source, targets.prototype(self.parameters))
-        further = self.further_arguments(problem, device)
+        further = self.further_arguments(layout.problem, device)
         shared = tiles.dynamic_shared(tile, info)
         launches = [
-            (slab, kernel.launcher(_blocks(layout, tile, slab), targets.THREADS, shared=shared))
+            (slab, kernel.launcher(_blocks(layout, tile, slab) * tiling.splits, targets.THREADS, shared=shared))
             for slab in _slabs(layout, info, tile)
         ]
 
         def slab_arguments(slab: Slab, buffers: Buffers) -> tuple[Any, ...]:
             at = layout.within(slab, buffers)
-            shape = layout.shape(slab, at, layout.column_tiles(tile.columns))
-            return pointer(at.x), pointer(at.w), pointer(at.y), shape, arguments.epilogue(problem, at), *further(slab)
+            shape, epilogue = _shape(layout, tiling, slab, at), arguments.epilogue(layout.problem, at)
+            return pointer(at.x), pointer(at.w), pointer(at.y), shape, epilogue, *further(slab)
 
         def bind(buffers: Buffers) -> list[Step]:
             return [Step(launcher, slab_arguments(slab, buffers)) for slab, launcher in launches]
 
-        return Program(source.name, bind)
+        program = Program(source.name, bind)
+        return program if tiling.splits == 1 else split_sum.added_up(problem, device, tiling.splits, program)
 
-    def _source(self, layout: ConvLayout, info: DeviceInfo, tile: Tile, specialize: bool) -> Source:
-        prelude = targets.expressions_prelude(layout.problem)
-        if specialize:
-            shapes = [_aligned_shape(layout, tile, slab) for slab in _slabs(layout, info, tile)]
-            prelude += targets.sizes_prelude(shapes, arguments.epilogue(layout.problem, ALIGNED))
-        return tiles.tile_source(self.kernel, layout.problem.math, tile, targets.target_of(info), prelude)
+    def _tiles_layout(self, problem: P, tiling: Tiling) -> ConvLayout:
+        """What the tiled kernel itself solves."""
+        layout = self.layout_of(problem)
+        return layout if tiling.splits == 1 else ConvLayout(split_sum.unrounded(layout.problem), layout.out_layout)
 
-    def _estimate_us(self, layout: ConvLayout, info: DeviceInfo, tile: Tile) -> float:
-        slabs = _slabs(layout, info, tile)
-        shape = _aligned_shape(layout, tile, slabs[0])
-        blocks = sum(_blocks(layout, tile, slab) for slab in slabs)
-        loads = shape["image"]["access"], shape["filter"]["access"]
-        return self.relative_cost * tiles.estimate_us(layout.problem, info, tile, blocks, *loads)
+
+class ImplicitGemm(WindowedFamily[ConvProblem]):
+    name = "portable_igemm"
+    problem_type = ConvProblem
+
+    def layout_of(self, problem: ConvProblem) -> ConvLayout:
+        return ConvLayout(problem.as_3d(), problem.layout)
 
 
 def _slabs(layout: ConvLayout, info: DeviceInfo, tile: Tile) -> list[Slab]:
@@ -112,5 +115,5 @@ def _blocks(layout: ConvLayout, tile: Tile, slab: Slab) -> int:
     return ceil_div(slab.rows, tile.rows) * layout.column_tiles(tile.columns) * layout.problem.groups
 
 
-def _aligned_shape(layout: ConvLayout, tile: Tile, slab: Slab) -> Fields:
-    return layout.shape(slab, layout.within(slab, ALIGNED), layout.column_tiles(tile.columns))
+def _shape(layout: ConvLayout, tiling: Tiling, slab: Slab, at: Buffers) -> Fields:
+    return layout.shape(slab, at, layout.column_tiles(tiling.tile.columns), tiling.split(layout.problem))

@@ -19,7 +19,9 @@ WORD_BYTES = 4
 BAND_ROWS = 8  # that Pattern.ACROSS loads at once
 WIDE_STORE = 4  # outputs
 MOST_ROWS = 2**31 - 1024  # of one launch: the last tile's rows must be under 2^31 too
+MOST_OUTPUT_BITS = 39  # past any device's memory; it bounds the number of slabs, which planning lists
 ALIGNED = Buffers(x=0, w=0, y=0)  # stands for any buffers that are aligned to CHUNK_BYTES
+UNSPLIT = {"parts": divisor(1), "tiles": MOST_ROWS, "pitch": 0}
 
 
 class Pattern(IntEnum):
@@ -46,13 +48,19 @@ def access(address: int, itemsize: int, *, run: int, pitches: Iterable[int], row
     return {"pattern": int(pattern), "lanes_along_rows": int(rows_nearer)}
 
 
-def product(rows: int, columns: int, depth: int, groups: int, column_tiles: int) -> Fields:
+def by_elements(loads: Fields) -> Fields:
+    """As a user's expression needs them."""
+    return loads | {"pattern": int(Pattern.ELEMENTS)}
+
+
+def product(rows: int, columns: int, depth: int, groups: int, column_tiles: int, split: Fields = UNSPLIT) -> Fields:
     return {
         "rows": rows,
         "columns": columns,
         "depth": depth,
         "column_tiles": divisor(column_tiles),
         "groups": divisor(groups),
+        "split": split,
     }
 
 
@@ -64,8 +72,7 @@ def weights(problem: ConvProblem, address: int) -> Fields:
         run, run_pitch = problem.depth, 0
     row_run = problem.k // problem.groups if run == 1 else 1
     loads = access(address, problem.itemsize, run=run, pitches=(), row_run=row_run, rows_nearer=run < CHUNK_BYTES)
-    if problem.weight_op:
-        loads["pattern"] = int(Pattern.ELEMENTS)
+    loads = by_elements(loads) if problem.weight_op else loads
     return {"row_pitch": run, "run_pitch": run_pitch, "run": divisor(run), "access": loads}
 
 
@@ -107,15 +114,17 @@ class ConvLayout:
         y_offset = sum(start * pitch for start, pitch in zip(slab.origin, (output.image, *output.spatial), strict=True))
         x_offset = slab.origin[0] * input_pitches(problem).image
         return buffers._replace(
-            x=buffers.x + x_offset * problem.itemsize, y=buffers.y + y_offset * problem.out_itemsize
+            x=buffers.x + x_offset * problem.itemsize,
+            y=buffers.y + y_offset * problem.out_itemsize,
+            residual=buffers.residual and buffers.residual + y_offset * problem.out_itemsize,
         )
 
-    def shape(self, slab: Slab, buffers: Buffers, column_tiles: int) -> Fields:
+    def shape(self, slab: Slab, buffers: Buffers, column_tiles: int, split: Fields = UNSPLIT) -> Fields:
         """A `ConvShape`, for buffers that are `within` the slab."""
-        problem = self.problem
+        problem, columns = self.problem, self.problem.k // self.problem.groups
         return {
-            "product": product(slab.rows, problem.k // problem.groups, problem.depth, problem.groups, column_tiles),
-            "image": self._image(slab, buffers.x),
+            "product": product(slab.rows, columns, problem.depth, problem.groups, column_tiles, split),
+            "image": self.image(slab, buffers.x),
             "filter": weights(problem, buffers.w),
             "output": self._output(slab, buffers.y),
         }
@@ -123,7 +132,8 @@ class ConvLayout:
     def column_tiles(self, tile_columns: int) -> int:
         return ceil_div(self.problem.k // self.problem.groups, tile_columns)
 
-    def _image(self, slab: Slab, address: int) -> Fields:
+    def image(self, slab: Slab, address: int) -> Fields:
+        """An `Image`."""
         problem, pitches = self.problem, input_pitches(self.problem)
         axes = {
             name: {
@@ -137,25 +147,27 @@ class ConvLayout:
             }
             for axis, name in enumerate("dhw")
         }
-        loads = access(
-            address,
-            problem.itemsize,
-            run=pitches.inner,
-            pitches=pitches.spatial,
-            row_run=self._contiguous_pixels(slab) if pitches.spatial[-1] == 1 else 1,
-            rows_nearer=pitches.spatial[-1] * problem.itemsize <= CHUNK_BYTES,
-        )
-        if problem.input_op:
-            loads["pattern"] = int(Pattern.ELEMENTS)
         return axes | {
             "image_pitch": pitches.image,
             "group_pitch": group_pitch(problem),
             "outer_pitch": pitches.outer,
             "inner": divisor(pitches.inner),
-            "access": loads,
+            "access": self.image_access(slab, address),
         }
 
-    def _contiguous_pixels(self, slab: Slab) -> int:
+    def image_access(self, slab: Slab, address: int) -> Fields:
+        problem, pitches = self.problem, input_pitches(self.problem)
+        loads = access(
+            address,
+            problem.itemsize,
+            run=pitches.inner,
+            pitches=pitches.spatial,
+            row_run=self.contiguous_pixels(slab) if pitches.spatial[-1] == 1 else 1,
+            rows_nearer=pitches.spatial[-1] * problem.itemsize <= CHUNK_BYTES,
+        )
+        return by_elements(loads) if problem.input_op else loads
+
+    def contiguous_pixels(self, slab: Slab) -> int:
         """How many outputs in a row read consecutive inputs: the last axes, as far as they map one to one."""
         problem, pixels = self.problem, 1
         for axis in reversed(range(problem.dims)):

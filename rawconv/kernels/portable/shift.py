@@ -9,9 +9,10 @@ import numpy.typing as npt
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels import sources
 from rawconv.kernels.arguments import ceil_div, divisor, plain_epilogue, pointer
-from rawconv.kernels.family import Algorithm, Buffers, Candidate, Config, Family, Program, Source, Step
+from rawconv.kernels.family import Buffers, Program, Source, Step
 from rawconv.kernels.portable import layouts, targets, tiles
 from rawconv.kernels.portable.layouts import ALIGNED, MOST_ROWS, WIDE_STORE, Fields
+from rawconv.kernels.portable.tiled_family import TiledFamily, Tiling
 from rawconv.kernels.portable.tiles import Tile
 from rawconv.problems.shift import ShiftProblem
 from rawconv.runtime.device import Device
@@ -44,11 +45,8 @@ def planes(problem: ShiftProblem, address: int) -> Fields:
     }
 
 
-class Shift(Family[ShiftProblem]):
-    """Its configurations have a `tile`, and `specialize`, which compiles the sizes in."""
-
+class Shift(TiledFamily[ShiftProblem]):
     name = "portable_shift"
-    algorithm: Algorithm = "implicit_gemm"
     problem_type = ShiftProblem
 
     def refusal(self, problem: ShiftProblem, info: DeviceInfo) -> str | None:
@@ -58,17 +56,24 @@ class Shift(Family[ShiftProblem]):
             return "its output needs more blocks than one grid has"
         return targets.device_refusal(info, needs_matrix_units=True)
 
-    def candidates(self, problem: ShiftProblem, info: DeviceInfo) -> Sequence[Candidate]:
-        shape = _shape(problem, tiles.SQUARE, ALIGNED)
-        loads = shape["planes"]["access"], shape["filter"]["access"]
-        estimates = {
-            tile: tiles.estimate_us(problem, info, tile, _blocks(problem, tile), *loads) for tile in tiles.TILES
-        }
-        return tiles.ranked(estimates, lambda tile, specialize: _source(problem, info, tile, specialize))
+    def can_split(self, problem: ShiftProblem) -> bool:
+        return False
 
-    def build(self, problem: ShiftProblem, device: Device, config: Config) -> Program:
-        tile = tiles.tile_of(config)
-        source = _source(problem, device.info, tile, bool(config.get("specialize")))
+    def blocks(self, problem: ShiftProblem, info: DeviceInfo, tile: Tile) -> int:
+        return _blocks(problem, tile)
+
+    def loads(self, problem: ShiftProblem, info: DeviceInfo) -> tuple[Fields, Fields]:
+        shape = _shape(problem, tiles.SQUARE, ALIGNED)
+        return shape["planes"]["access"], shape["filter"]["access"]
+
+    def kernel_sources(self, problem: ShiftProblem, info: DeviceInfo, tiling: Tiling) -> tuple[Source, ...]:
+        prelude = ""
+        if tiling.specialize:
+            prelude = targets.sizes_prelude([_shape(problem, tiling.tile, ALIGNED)], plain_epilogue(problem.out_dtype))
+        return (tiles.tile_source("shift", problem.math, tiling.tile, targets.target_of(info), prelude),)
+
+    def program(self, problem: ShiftProblem, device: Device, tiling: Tiling) -> Program:
+        tile, (source,) = tiling.tile, self.kernel_sources(problem, device.info, tiling)
         kernel = sources.load(device, source, targets.prototype(_PARAMETERS))
         launcher = kernel.launcher(
             _blocks(problem, tile), targets.THREADS, shared=tiles.dynamic_shared(tile, device.info)
@@ -88,13 +93,6 @@ class Shift(Family[ShiftProblem]):
 
 def _blocks(problem: ShiftProblem, tile: Tile) -> int:
     return ceil_div(rows_of(problem), tile.rows) * ceil_div(problem.k, tile.columns)
-
-
-def _source(problem: ShiftProblem, info: DeviceInfo, tile: Tile, specialize: bool) -> Source:
-    prelude = (
-        targets.sizes_prelude([_shape(problem, tile, ALIGNED)], plain_epilogue(problem.out_dtype)) if specialize else ""
-    )
-    return tiles.tile_source("shift", problem.math, tile, targets.target_of(info), prelude)
 
 
 def _shape(problem: ShiftProblem, tile: Tile, buffers: Buffers) -> Fields:

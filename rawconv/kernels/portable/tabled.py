@@ -32,6 +32,10 @@ class TabledGemm(ImplicitGemm):
             return f"its tables would take {size >> 20} MiB, and the limit is {MAX_TABLE_BYTES >> 20} MiB"
         return super().refusal(problem, info)
 
+    def can_split(self, problem: ConvProblem) -> bool:
+        """The tables are walked from their start."""
+        return False
+
     def further_arguments(self, problem: ConvProblem, device: Device) -> Callable[[Slab], tuple[Any, ...]]:
         tables = build_tables(problem, tile_depth=tiles.tile_depth(problem.math))
         # The kernel wants each row's first mask, which saves it a multiplication.

@@ -15,6 +15,7 @@ OLDEST_SM = 80
 NVIDIA = f"sm_{OLDEST_SM}"
 AMD = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100")
 TARGETS = (NVIDIA, *AMD)
+DIRECT_TYPES = ("fp16", "bf16", "fp32", "int8")
 
 _HAS_MATRIX_UNITS = re.compile(r"gfx(908|90a|942|950|11\w\w)")
 _MOST_HIP_THREADS = 2**32 - 1  # along one axis of a grid
@@ -42,14 +43,15 @@ def device_refusal(info: DeviceInfo, *, needs_matrix_units: bool) -> str | None:
 
 
 def make_source(kernel: str, variant: str, target: str, defines: Mapping[str, int | str], prelude: str = "") -> Source:
-    name = f"{kernel}_{variant}" if variant else kernel
+    """`kernel` is its file's path, without the suffix."""
+    name = "_".join(filter(None, (kernel.rpartition("/")[2], variant)))
     file = f"portable/{kernel}.cu" if target == NVIDIA else f"{kernel}.hip"
     unique = f"{name}_{storage.cache_key(prelude)[:12]}" if prelude else name
     return Source(f"portable_{unique}", file, target, (("RC_NAME", f"rawconv_{name}"), *defines.items()), prelude)
 
 
-def prototype(parameters: str) -> str:
-    return sources.declarations("common/arguments.h", "portable/arguments.h") + parameters
+def prototype(parameters: str, *headers: str) -> str:
+    return sources.declarations("common/arguments.h", "portable/arguments.h", *headers) + parameters
 
 
 def expressions_prelude(problem: ConvProblem) -> str:

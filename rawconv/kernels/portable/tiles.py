@@ -1,22 +1,22 @@
 """What the tiled kernels (ptx/src/portable/product.h) share: their tile shapes, sources and cost model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
-from rawconv.errors import ProblemError
 from rawconv.kernels import sources
 from rawconv.kernels.arguments import ceil_div
-from rawconv.kernels.family import Candidate, Config, Source
+from rawconv.kernels.family import Source
 from rawconv.kernels.portable import targets
-from rawconv.kernels.portable.layouts import CHUNK_BYTES, Fields, Pattern
+from rawconv.kernels.portable.layouts import Fields, Pattern
 from rawconv.numerics.types import TYPES
 from rawconv.problems.base import Problem
 
 ROW_BYTES = 64
 STAGES = 4  # on NVIDIA
 _SKEW = 4  # sums between the epilogue's lines
-MATHS = ("fp16", "bf16", "tf32", "fp32", "int8")
+FLOAT_MATHS = ("fp16", "bf16", "tf32", "fp32")
+MATHS = (*FLOAT_MATHS, "int8")
 
 
 class Tile(NamedTuple):
@@ -31,6 +31,7 @@ class Tile(NamedTuple):
 
 SQUARE, NARROW = Tile(128, 128), Tile(128, 64)
 TILES = (SQUARE, NARROW, Tile(64, 64), Tile(128, 32))
+NAMES = ", ".join(map(str, TILES))
 
 # The cost model, in microseconds on one multiprocessor of an H100.
 LAUNCH_US = 2.0
@@ -45,13 +46,6 @@ _WRITE_US = 2.0  # a SQUARE tile
 
 def tile_depth(math: str) -> int:
     return ROW_BYTES // TYPES[math].size
-
-
-def tile_of(config: Config) -> Tile:
-    for tile in TILES:
-        if str(tile) == config.get("tile"):
-            return tile
-    raise ProblemError(f"tile must be one of {', '.join(map(str, TILES))}, got {config.get('tile')!r}")
 
 
 def tile_source(kernel: str, math: str, tile: Tile, target: str, prelude: str = "") -> Source:
@@ -81,28 +75,15 @@ def dynamic_shared(tile: Tile, info: DeviceInfo) -> int:
 
 
 def estimate_us(
-    problem: Problem, info: DeviceInfo, tile: Tile, blocks: int, x_access: Fields, w_access: Fields
+    problem: Problem, info: DeviceInfo, tile: Tile, blocks: int, splits: int, x_access: Fields, w_access: Fields
 ) -> float:
     def load_us(access: Fields, rows: int) -> float:
         pieces = min(4 // problem.itemsize, 3) if access["pattern"] == Pattern.ELEMENTS else 1
         return _LOAD_US[Pattern(access["pattern"])] * pieces * max(rows, 64) / SQUARE.rows
 
     share = tile.rows * tile.columns / (SQUARE.rows * SQUARE.columns)
-    turns = ceil_div(problem.depth, tile_depth(problem.math))
+    turns = ceil_div(problem.depth, tile_depth(problem.math) * splits)
     turn_us = _MULTIPLY_US[problem.math] * share + load_us(x_access, tile.rows) + load_us(w_access, tile.columns)
     block_us = _START_US + turns * (_TURN_US + turn_us) + _WRITE_US * share
-    busy_us = max(ceil_div(blocks, info.multiprocessors) * block_us, block_us + turns * _TURN_LATENCY_US)
+    busy_us = max(ceil_div(blocks * splits, info.multiprocessors) * block_us, block_us + turns * _TURN_LATENCY_US)
     return LAUNCH_US + max(busy_us, problem.min_bytes / (_BYTES_A_US * info.multiprocessors))
-
-
-def ranked(estimates: Mapping[Tile, float], source: Callable[[Tile, bool], Source]) -> list[Candidate]:
-    """Each tile, then each with the sizes compiled in: a compilation for every shape is for those who ask, or tune."""
-    order = sorted(estimates, key=estimates.__getitem__)
-    last = estimates[order[-1]]
-    general = [
-        Candidate({"tile": str(tile), "specialize": 0}, estimates[tile], (source(tile, False),)) for tile in order
-    ]
-    return general + [
-        Candidate({"tile": str(tile), "specialize": 1}, last + LAUNCH_US, (source(tile, True),), CHUNK_BYTES)
-        for tile in order
-    ]

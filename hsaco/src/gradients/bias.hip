@@ -1,0 +1,2 @@
+// The gradient of a bias.
+#include "portable/gradients/bias.cu"

@@ -1,0 +1,2 @@
+// The data gradient by its definition.
+#include "portable/gradients/direct_data.cu"

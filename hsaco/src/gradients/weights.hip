@@ -1,0 +1,3 @@
+// The weight gradient as an implicit GEMM over the pixels, on MFMA or WMMA.
+#include "amd.h"
+#include "portable/gradients/weights.cu"

@@ -1,0 +1,2 @@
+// Adds up the parts of split sums.
+#include "portable/sum.cu"
