@@ -18,12 +18,13 @@ from rawconv.problems import calls, fields
 from rawconv.problems.notations import reading, rows
 from rawconv.problems.notations.entries import Entry
 
-_SETTINGS = ("x", "w", "seed", "verify", "verify_all", "repeats", "tune", "algorithm", "config", "save", "force")
+_SETTINGS = ("x", "w", "y", "seed", "verify", "verify_all", "repeats", "tune", "algorithm", "config", "save", "force")
 _EPILOG = """\b
 Examples:
   rawconv conv                                  a small example
   rawconv conv core42 --dtype fp16 --layout nhwc
   rawconv conv -n 8 -c 64 -k 64 --size 56x56 --filter 3 --padding 1
+  rawconv conv networks24 --dtype bf16 --direction all
   rawconv conv MIOpenDriver convfp16 -n 8 -c 64 -k 64 -H 56 -W 56 -F 1
   rawconv conv --op gemm -m 512 -n 256 -k 128 --trans-b
 """
@@ -71,7 +72,7 @@ def _settings(settings: dict[str, Any], data: str | None) -> dict[str, Any]:
     if data is not None:
         from rawconv.reference.data import KINDS
 
-        settings = dict.fromkeys("xw", fields.choice("--data", data, KINDS)) | settings
+        settings = dict.fromkeys("xwy", fields.choice("--data", data, KINDS)) | settings
     if "config" in settings:
         try:
             settings["config"] = json.loads(settings["config"])

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from rawconv.cli import common
-from rawconv.problems.conv import ACTIVATIONS, ROUNDINGS
+from rawconv.problems.conv import ACTIVATIONS, DIRECTIONS, ROUNDINGS
 from rawconv.problems.notations import composable_kernel, miopen_command
 from rawconv.problems.shift import BORDERS
 
@@ -28,6 +28,11 @@ def _switch(*names: str, help: str) -> Callable[[Any], Any]:
 # Each sets the problem's field of the same name.
 _PROBLEM_OPTIONS = (
     click.option("--op", type=_choice("conv", "shift", "gemm"), help="The operation; conv by default."),
+    click.option(
+        "--direction",
+        type=_choice(*DIRECTIONS, "all"),
+        help="The layer's forward pass, the gradient of its data or of its weights, or all three.",
+    ),
     click.option("-n", "--n", "--batch", "n", metavar="N", help="Batch; for gemm, columns of the result."),
     click.option("-c", "--c", "c", metavar="C", help="Input channels, over all groups."),
     click.option("-k", "--k", "k", metavar="K", help="Output channels; for gemm, the inner size."),
@@ -46,8 +51,9 @@ _PROBLEM_OPTIONS = (
     click.option("--layout", metavar="NAME", help="nchw (the default) or nhwc."),
     click.option("--vector", metavar="V", help="For int8 in nchw: 4, 16 or 32 channels in a last axis."),
     click.option("--filter-layout", type=_choice("crsk"), help="Store the filter as C,*filter,K."),
-    _switch("--bias", help="Add a bias to each output channel."),
+    _switch("--bias", help="Add a bias to each output channel; for weights, write its gradient too."),
     _switch("--scaled", help="Scale each output channel."),
+    _switch("--residual", help="Add a tensor like the output, before the activation."),
     click.option("--activation", type=_choice(*ACTIVATIONS, "none")),
     click.option("--rounding", type=_choice(*ROUNDINGS), help="Of ties, for integer outputs."),
     click.option("--input-op", metavar="C", help="A C expression in v, applied to x. Needs a compiler."),
@@ -64,9 +70,10 @@ _RUN_OPTIONS = (
     click.option(
         "--only", metavar="TEXT", multiple=True, help="Keep problems whose name holds TEXT or matches a glob."
     ),
-    click.option("--data", metavar="KIND", help="For both x and w: reals, integers, ones or checkerboard."),
+    click.option("--data", metavar="KIND", help="For both inputs: reals, integers, ones or checkerboard."),
     click.option("--x", "--x-data", "x", metavar="DATA", help=f"For x: {_DATA}"),
     click.option("--w", "--w-data", "w", metavar="DATA", help="For w, likewise."),
+    click.option("--y", "--y-data", "y", metavar="DATA", help="For the gradient of y, likewise."),
     click.option("--seed", type=click.IntRange(0), metavar="N", help="Of the data; 0 by default."),
     click.option("--repeats", type=click.IntRange(1, 100_000), metavar="N", help="How many timings to take."),
     click.option("--verify/--no-verify", default=None, help="Compare with the host reference (the default)."),

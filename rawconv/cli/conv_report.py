@@ -13,7 +13,7 @@ from rawconv.problems.notations.entries import Entry
 if TYPE_CHECKING:
     from rawconv.ops.trial import Trial
 
-_OPTIONS = ("bias", "scaled", "activation", "filter_layout", "input_op", "weight_op", "output_op")
+_OPTIONS = ("bias", "scaled", "residual", "activation", "filter_layout", "input_op", "weight_op", "output_op")
 
 
 def _record(entry: Entry) -> dict[str, Any]:
@@ -24,6 +24,7 @@ def _kind(entry: Entry) -> str:
     """The type, layout and fused options, in a few words."""
     values = entry.problem.to_dict()
     words = [entry.problem.math + ("" if values["out_dtype"] == values["dtype"] else f">{values['out_dtype']}")]
+    words += [values["direction"]] if "direction" in values else []
     if "layout" in values:
         words.append(values["layout"] + (f"{values['vector']}c" if values["vector"] > 1 else ""))
     words += [
@@ -38,7 +39,7 @@ def print_problems(entries: Sequence[Entry], as_json: bool) -> None:
         return
     rows = [
         (
-            *(entry.name, entry.problem.label, _kind(entry), "x".join(map(str, entry.problem.y_shape))),
+            *(entry.name, entry.problem.label, _kind(entry), "x".join(map(str, entry.problem.output.shape))),
             *(f"{entry.problem.flop / 1e9:.4g}", common.byte_size(entry.problem.tensor_bytes), entry.count),
         )
         for entry in entries

@@ -9,7 +9,7 @@ from rawconv.errors import ArgumentError
 from rawconv.ops.calls import Arrangement, dense
 from rawconv.ops.strides import Layout, axis_order, dense_strides, memory_format
 from rawconv.problems import calls
-from rawconv.problems.conv import ConvProblem, layout_name
+from rawconv.problems.conv import BIAS_TYPES, ConvProblem, layout_name
 
 Layouts = Mapping[str, Layout]
 
@@ -30,12 +30,18 @@ def _out_dtype(arrays: Layouts, asked: Any) -> Any:
     return arrays["out"].dtype if asked is None and "out" in arrays else asked
 
 
-def _per_channel(name: str, array: Layout, k: int) -> tuple[Layout, Layout]:
+def _per_channel(name: str, array: Layout, k: int, dtype: str) -> tuple[Layout, Layout]:
     calls.check_per_channel(name, array.shape, k)
     if array.dtype not in _PER_CHANNEL_TYPES:
         raise ArgumentError(f"{name} is {array.dtype}; convert it to float32")
     stride = next((stride for stride, extent in zip(array.strides, array.shape, strict=True) if extent > 1), 0)
-    return Layout((k,), (stride,), array.dtype), Layout((k,), (1,), "fp32")
+    return Layout((k,), (stride,), array.dtype), Layout((k,), (1,), dtype)
+
+
+def _bias_dtype(arrays: Layouts) -> str:
+    """The kernels read a bias and a scale of one such type as they are."""
+    types = {arrays[name].dtype for name in ("bias", "scale") if name in arrays}
+    return types.pop() if len(types) == 1 and types <= set(BIAS_TYPES) else "fp32"
 
 
 def _residual(array: Layout, y: Layout) -> tuple[Layout, Layout]:
@@ -59,6 +65,7 @@ def _convolution(
         bias="bias" in arrays,
         scaled="scale" in arrays,
         residual="residual" in arrays,
+        bias_dtype=_bias_dtype(arrays),
         **options,
     )
     stored = named if problem.vector > 1 else memory_format(x, named)
@@ -67,7 +74,7 @@ def _convolution(
     inputs = {"x": dense(x, order), "w": dense(w, None if problem.filter_layout else order)}
     for name in ("bias", "scale"):
         if name in arrays:
-            inputs[name] = _per_channel(name, arrays[name], problem.out_channels)
+            inputs[name] = _per_channel(name, arrays[name], problem.out_channels, problem.bias_dtype)
     if problem.residual:
         inputs["residual"] = _residual(arrays["residual"], y)
     names = {"y": "out"} if problem.direction == "forward" else {"x": "out", "y": "x"}

@@ -76,7 +76,7 @@ def as_flags(problem: Problem) -> str:
     """The flags of `rawconv conv` that give a problem's shape, type and layout."""
     usual: dict[str, Any] = {"stride": 1, "dilation": 1, "pad_left": 0, "groups": 1, "vector": 1, "layout": "nchw"}
     values = problem.to_dict() | {"dtype": problem.math}
-    usual |= {"pad_right": values.get("pad_left"), "border": "zero"}
+    usual |= {"pad_right": values.get("pad_left"), "border": "zero", "direction": "forward"}
     words = [] if problem.op == "conv" else ["--op", problem.op]
     for name in ("m", "n", "c", "k", "size", "filter", *usual, "dtype"):
         value = values.get(name)
@@ -94,7 +94,8 @@ def check_emulation(problem: Problem, *, from_shell: bool) -> None:
     if from_shell:
         advice = f"add --force, or try a smaller one: rawconv conv --device cpu {as_flags(small)}"
     else:
-        advice = f"call a plan (rawconv.plan has no such limit), or try x {small.x_shape} with w {small.w_shape}"
+        x_shape = small.y_shape if small.written == "x" else small.x_shape
+        advice = f"call a plan (rawconv.plan has no such limit), or try x {x_shape} with w {small.w_shape}"
     raise ProblemError(
         f"too large for the CPU device, which emulates a GPU and would take about {took}. Use a GPU, {advice}"
     )

@@ -1,7 +1,6 @@
 """Running one problem from start to end: its data, its plan, its check and its time."""
 
 import contextlib
-import math
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rawconv import reference, storage
+from rawconv import storage
 from rawconv.errors import ArgumentError, Error, FormatError
 from rawconv.kernels.family import Config
 from rawconv.numerics.dtypes import resolve
@@ -23,7 +22,10 @@ from rawconv.ops import limits, planner
 from rawconv.ops.plan import Plan
 from rawconv.problems.base import Problem
 from rawconv.problems.fields import quote
+from rawconv.problems.operands import Operand
 from rawconv.reference import data
+from rawconv.reference.api import expect_all
+from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.device import Device
 from rawconv.tuning.timing import bench
 from rawconv.verify.compare import compare
@@ -40,6 +42,7 @@ _MOST_COMPILERS = 16  # a container sees all of its host's cores, but has only a
 class Settings:
     x: str = "reals"  # a kind of data, or a .npy file
     w: str = "reals"
+    y: str = "reals"
     seed: int = 0
     verify: bool = True
     verify_all: bool = False
@@ -101,13 +104,19 @@ def _load(name: str, path: str, shape: tuple[int, ...], dtype: str) -> NDArray[A
 
 
 def _operands(problem: Problem, settings: Settings) -> Arrays:
-    given = {"x": settings.x, "w": settings.w}
-    x_kind, w_kind = (kind if kind in data.KINDS else "reals" for kind in given.values())
-    arrays = data.operands(problem, x_kind, w_kind, settings.seed)
+    given = {name: getattr(settings, name) for name in data.factor_names(problem)}
+    first_kind, second_kind = (kind if kind in data.KINDS else "reals" for kind in given.values())
+    arrays = data.operands(problem, first_kind, second_kind, settings.seed)
     for name, source in given.items():
         if source not in data.KINDS:
             arrays[name] = _load(name, source, arrays[name].shape, problem.dtype)
     return arrays
+
+
+def _poisoned(device: Device, output: Operand) -> DeviceArray:
+    array = device.empty(output.shape, output.dtype)
+    array.fill_bytes(_POISON)
+    return array
 
 
 def _save(folder: Path, arrays: Arrays) -> None:
@@ -154,10 +163,9 @@ def run(problem: Problem, device: Device, settings: Settings) -> Trial:
     check_limits(problem, device, settings)
     host: dict[str, Any] = _operands(problem, settings)
     plan = planner.plan(problem, device, settings.tune, algorithm=settings.algorithm, config=settings.config)
-    x, w, *per_channel = (device.array(array) for array in host.values())
-    y = device.empty(problem.y_shape, str(problem.out_dtype))
-    y.fill_bytes(_POISON)
-    args = (x, w, y, *per_channel)
+    outputs = {output.name: _poisoned(device, output) for output in problem.outputs}
+    arrays = outputs | {name: device.array(array) for name, array in host.items()}
+    args = [arrays[operand.name] for operand in problem.operands]
 
     start = time.perf_counter()
     plan(*args)
@@ -170,13 +178,14 @@ def run(problem: Problem, device: Device, settings: Settings) -> Trial:
     if not settings.verify and settings.save is None:
         return Trial(plan, microseconds, None, warnings=warnings)
 
-    result = y.numpy()
+    results = {name: array.numpy() for name, array in outputs.items()}
     if settings.save is not None:
-        _save(settings.save, host | {"y": result})
+        _save(settings.save, host | results)
     if not settings.verify:
         return Trial(plan, microseconds, None, warnings=warnings)
-    expected = reference.expect(
-        problem, **host, device=device, sample=None if settings.verify_all else data.affordable_sample(problem)
-    )
-    unwritten = _unwritten(result) if expected.checked < math.prod(result.shape) else 0
-    return Trial(plan, microseconds, compare(result, expected), unwritten, warnings)
+    sample = None if settings.verify_all else data.affordable_sample(problem)
+    references = expect_all(problem, host, sample, device)
+    comparisons = [compare(results[name], expected) for name, expected in references.items()]
+    result, sampled = results[problem.written], references[problem.written].indices is not None
+    shown = next((comparison for comparison in comparisons if not comparison.passed), comparisons[0])
+    return Trial(plan, microseconds, shown, _unwritten(result) if sampled else 0, warnings)

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from rawconv.errors import ProblemError
+from rawconv.numerics.types import type_name
 from rawconv.problems import fields
 from rawconv.problems.base import Problem
 from rawconv.problems.fields import quote
@@ -16,6 +17,7 @@ from rawconv.problems.phases import Phase, axis_phases, most_taps
 LAYOUTS = ("nchw", "nhwc")
 DIRECTIONS = ("forward", "data", "weights")
 ACTIVATIONS = ("relu", "silu", "gelu")
+BIAS_TYPES = ("fp32", "fp16", "bf16")
 ROUNDINGS = ("even", "away")
 VECTORS = (1, 4, 16, 32)
 MAX_DIMENSIONS = 3
@@ -72,6 +74,7 @@ class ConvProblem(Problem):
     output_op: str | None = None
     direction: str = "forward"
     residual: bool = False  # a tensor like the output
+    bias_dtype: str = "fp32"  # the scale's too
 
     def __post_init__(self) -> None:
         self._set(direction=fields.choice("direction", self.direction, DIRECTIONS))
@@ -109,6 +112,7 @@ class ConvProblem(Problem):
             bias=fields.flag("bias", self.bias),
             scaled=fields.flag("scaled", self.scaled),
             residual=fields.flag("residual", self.residual),
+            bias_dtype=fields.choice("bias_dtype", type_name(self.bias_dtype), BIAS_TYPES),
             rounding=fields.choice("rounding", "even" if self.rounding is None else self.rounding, ROUNDINGS),
             vector=fields.integer("vector", self.vector),
         )
@@ -218,12 +222,19 @@ class ConvProblem(Problem):
         if self.direction == "weights":
             return Epilogue(str(self.out_dtype))
         return Epilogue(
-            str(self.out_dtype), self.scaled, self.bias, self.residual, self.activation, self.output_op, self.rounding
+            str(self.out_dtype),
+            self.scaled,
+            self.bias,
+            self.residual,
+            self.activation,
+            self.output_op,
+            self.rounding,
+            self.bias_dtype,
         )
 
     def _further_operands(self, output: Operand) -> list[Operand]:
         if self.direction == "weights" and self.bias:
-            return [Operand("bias", "output", (self.k,), "fp32")]
+            return [Operand("bias", "output", (self.k,), self.bias_dtype)]
         return super()._further_operands(output)
 
     def phases(self, axis: int) -> list[Phase]:
@@ -234,7 +245,7 @@ class ConvProblem(Problem):
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for JSON. Later ones are left out at their defaults, so that any release can read it."""
         values = super().to_dict()
-        for name, default in (("direction", "forward"), ("residual", False)):
+        for name, default in (("direction", "forward"), ("residual", False), ("bias_dtype", "fp32")):
             if values[name] == default:
                 del values[name]
         return values

@@ -41,6 +41,7 @@ class Epilogue:
     activation: str | None = None
     output_op: str | None = None
     rounding: str = "even"
+    bias_dtype: str = "fp32"  # the scale's too
 
     @property
     def plain(self) -> bool:
@@ -50,8 +51,8 @@ class Epilogue:
     def operands(self, output: Operand, channels: int) -> list[Operand]:
         """What it reads, for an output of so many channels."""
         possible = (
-            (self.bias, Operand("bias", "epilogue", (channels,), "fp32")),
-            (self.scaled, Operand("scale", "epilogue", (channels,), "fp32")),
+            (self.bias, Operand("bias", "epilogue", (channels,), self.bias_dtype)),
+            (self.scaled, Operand("scale", "epilogue", (channels,), self.bias_dtype)),
             (self.residual, Operand("residual", "epilogue", output.shape, output.dtype)),
         )
         return [operand for present, operand in possible if present]

@@ -126,7 +126,8 @@ def _factor(operand: Operand, values: Any) -> Array:
 
 
 def _bias_gradient(problem: ConvProblem, y: Array) -> Expected:
-    return Task(gradients.bias_product(problem, y), (problem.k,), Arithmetic(problem.math), Epilogue("fp32")).expected()
+    product, epilogue = gradients.bias_product(problem, y), Epilogue(problem.bias_dtype)
+    return Task(product, (problem.k,), Arithmetic(problem.math), epilogue).expected()
 
 
 def expect(

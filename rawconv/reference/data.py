@@ -67,14 +67,15 @@ def operands(problem: Problem, x_kind: str = "reals", w_kind: str = "reals", see
         first: make(shapes[first], problem.dtype, x_kind, (seed, 0), wide=problem.math == "fp32"),
         second: make(shapes[second], problem.dtype, w_kind, (seed, 1)),
     }
-    channels = (problem.out_channels,)
+    channels, per_channel = (problem.out_channels,), problem.epilogue.bias_dtype
     if problem.epilogue.bias:
-        arrays["bias"] = make(channels, "fp32", "integers" if problem.dtype == "int8" else w_kind, (seed, 2))
+        arrays["bias"] = make(channels, per_channel, "integers" if problem.dtype == "int8" else w_kind, (seed, 2))
     if problem.epilogue.scaled:
         x_rms, w_rms = _rms(arrays[first]), _rms(arrays[second])
         target = _INT8_RMS / 2 if problem.out_dtype == "int8" else 1.0
         typical = 2.0 ** round(math.log2(target / (x_rms * w_rms * math.sqrt(problem.depth))))
-        arrays["scale"] = np.random.default_rng((seed, 3)).integers(4, 9, channels).astype(np.float32) * (typical / 8)
+        eighths = np.random.default_rng((seed, 3)).integers(4, 9, channels)
+        arrays["scale"] = (eighths * (typical / 8)).astype(resolve(per_channel))
     if problem.epilogue.residual:
         arrays["residual"] = make(shapes["residual"], problem.output.dtype, x_kind, (seed, 4))
     return arrays

@@ -37,6 +37,20 @@ def test_no_arguments_runs_a_small_verified_example(device):
     assert ("emulated" in output) == device.info.emulated
 
 
+def test_every_direction_runs_and_its_record_reads_back(tmp_path):
+    found = records(f"{SMALL} --stride 2 --bias --direction all --save out")
+    assert [(each["problem"].get("direction"), each["passed"]) for each in found] == [
+        (None, True),
+        ("data", True),
+        ("weights", True),
+    ]
+    again = records("- --dry-run", stdin=json.dumps(found))
+    assert [each["problem"] for each in again] == [each["problem"] for each in found]
+    folder = sorted((tmp_path / "out").iterdir())[-1]
+    assert np.allclose(np.load(folder / "bias.npy"), np.load(folder / "y.npy").sum((0, 2, 3), "f"), atol=1e-5)
+    assert records(f"{SMALL} --stride 2 --direction data --y {folder / 'y.npy'}")[0]["passed"]
+
+
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -123,7 +137,7 @@ def test_a_listed_kernel_can_be_forced():
     ("arguments", "message"),
     [
         ("core43", "Did you mean core42"),
-        ("MIOpenDriver conv -F 2", "backward"),
+        ("--direction weights --activation relu", "has no epilogue"),
         ("--size 4x4 --filter 5", "output is empty"),
         ("--op gemm --stride 2", "a gemm problem has no 'stride'"),
         (f"{SMALL} --x nothing", "neither a kind of data"),

@@ -100,6 +100,7 @@ def random_gradient(rng, direction, most_flop=2e8, **fixed):
         options = {"direction": direction, "out_dtype": pick(rng, None, None, "fp32"), "rounding": "even"}
         if direction == "weights" or rng.random() < 0.6:
             options |= {"bias": direction == "weights" and rng.random() < 0.3, "activation": None, "scaled": False}
+            options |= {"residual": False}
         problem = dataclasses.replace(layer, **options | {name: fixed[name] for name in options if name in fixed})
         if problem.output.size <= most_flop / 8:
             return problem

@@ -72,10 +72,10 @@ def test_miopens_defaults_3d_flags_and_layouts(read):
 
 
 def test_a_log_merges_repeats_and_accounts_for_every_line(read):
-    lines = ["starting", LINE, "MIOpenDriver bnorm -n 8", LINE.replace("-F 1", "-F 2"), "", LINE, LINE + " -n 4"]
+    lines = ["starting", LINE, "MIOpenDriver bnorm -n 8", LINE + " -Z 1", "", LINE, LINE + " -n 4"]
     found = read("\n".join(lines))
     assert [(entry.problem.n, entry.count) for entry in found.entries] == [(8, 2), (4, 1)]
-    assert "line 4: -F 2 asks for a backward pass" in found.notes[0]
+    assert "line 4: --tensor_vect 1 is not supported" in found.notes[0]
     assert "1 repeat(s) merged, 2 other line(s) skipped" in found.notes[1]
 
 
@@ -148,8 +148,8 @@ def test_flags_replace_fields(read):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (f"\n{LINE} -F 4", "line 2: -F 4 asks for a backward"),
-        (f"{LINE} -m trans", "line 1: .* transposed"),
+        (f"\n{LINE} -F 8", "line 2: --forw must be 0 to 7"),
+        (f"{LINE} -m trans -Y 9", "line 1: output_padding"),
         (f"\n{LINE} --out_cast_type fp8", "line 2: --out_cast_type fp8 is not supported"),
         (f"{LINE} --shiny 1", "'--shiny' is not a known"),
         (f"MIOpenDriver CBAInfer -F 0 {FLAGS}", "CBAInfer -F 0 fuses a batch normalisation"),
@@ -167,7 +167,7 @@ def test_flags_replace_fields(read):
         (CSV.replace("stride", "s"), "line 1: column s could be"),
         (CSV.replace("28x30", '"1,920"'), "one number or two"),
         (CSV.replace(",16,", ",1.024,"), "c must be an integer"),
-        (CSV.replace("name", "direction").replace("first", "bwd_data"), "line 2: .*only forward"),
+        (CSV.replace("name", "direction").replace("first", "trans"), "line 2: .*the directions are"),
         ("n,c,k\n1,2,3", "line 2: a conv problem needs size, filter"),
         ("n,c,k,size,filter\n", "holds no convolution"),
         (f'[{OBJECT},\n{OBJECT[:-1]}, "transposed": true}}]', "line 2: 'transposed' is not a known field"),

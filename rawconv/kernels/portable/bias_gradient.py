@@ -83,7 +83,7 @@ def with_bias_gradient(problem: ConvProblem, device: Device, program: Program) -
 
     kernel = sources.load(device, source_for(targets.target_of(device.info)), targets.prototype(*_PROTOTYPE))
     launchers = {columns: kernel.launcher(columns.tiles * splits, targets.THREADS) for columns in {narrow, wide}}
-    add = split_sum.adder(device, problem.k, parts) if parts > 1 else None
+    add = split_sum.adder(device, problem.k, parts) if parts > 1 or problem.bias_dtype != "fp32" else None
     offset = round_up(program.workspace_size, _WORKSPACE_ALIGNMENT)
 
     def bind(buffers: Buffers) -> Sequence[Step]:
@@ -94,7 +94,7 @@ def with_bias_gradient(problem: ConvProblem, device: Device, program: Program) -
             y = buffers.y + (image * plane * problem.k + pixel * (problem.k if last else 1)) * problem.itemsize
             own = sums + split_sum.parts_bytes(problem.k, number * splits)
             steps.append(Step(launchers[columns], (pointer(y), pointer(own), columns.fields(slab, splits))))
-        return [*steps, add(sums, buffers.bias, plain_epilogue("fp32"))] if add else steps
+        return [*steps, add(sums, buffers.bias, plain_epilogue(problem.bias_dtype))] if add else steps
 
     size = offset + split_sum.parts_bytes(problem.k, parts) if add else program.workspace_size
     return dataclasses.replace(program, bind=bind, workspace_size=size)

@@ -2,7 +2,6 @@
 
 from rawconv.kernels.portable.igemm import WindowedFamily
 from rawconv.kernels.portable.layouts import ConvLayout
-from rawconv.numerics.order import Order
 from rawconv.problems.conv import ConvProblem
 from rawconv.problems.gemm import GemmProblem
 

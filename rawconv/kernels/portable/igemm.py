@@ -8,9 +8,10 @@ from typing import Any
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels import arguments, sources
 from rawconv.kernels.arguments import ceil_div, pointer
-from rawconv.kernels.family import Buffers, Program, Source, Step
+from rawconv.kernels.family import Buffers, Config, Program, Source, Step
 from rawconv.kernels.portable import split_sum, targets, tiles
 from rawconv.kernels.portable.layouts import ALIGNED, MOST_OUTPUT_BITS, MOST_ROWS, ConvLayout, Fields, Slab, weights
+from rawconv.kernels.portable.order import of_tiles
 from rawconv.kernels.portable.tiled_family import P, TiledFamily, Tiling
 from rawconv.kernels.portable.tiles import Tile
 from rawconv.numerics.order import Order
@@ -48,6 +49,9 @@ class WindowedFamily(TiledFamily[P]):
 
     def refusal(self, problem: P, info: DeviceInfo) -> str | None:
         return conv_refusal(self.layout_of(problem).problem, info, needs_matrix_units=True)
+
+    def order(self, problem: P, info: DeviceInfo, config: Config) -> Order | None:
+        return of_tiles(self.layout_of(problem).problem, info, int(config.get("splits", 1)))
 
     def prebuilt(self) -> Sequence[Source]:
         adders = map(split_sum.source_for, targets.TARGETS)

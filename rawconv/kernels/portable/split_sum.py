@@ -15,10 +15,10 @@ from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.device import Device
 
 SUM_BYTES = 4
+PARTS_IN_TURN = 16  # that one thread adds from first to last; several threads share more
 MOST_OUTPUTS = 2**30
 _PART_ALIGNMENT = 64  # sums
 _FEWEST_LANES = 8  # that still read whole sectors
-_PARTS_A_THREAD = 8
 _PARAMETERS = "const void* parts, void* y, PartsShape shape, Epilogue epilogue"
 
 # The cost model, on an H100.
@@ -72,7 +72,7 @@ def adder(
 
     `channels` has the last extents of an output shaped (images, outer channels, pixels, inner channels).
     """
-    turns = 1 << (ceil_div(parts, _PARTS_A_THREAD) - 1).bit_length()
+    turns = 1 << (ceil_div(parts, PARTS_IN_TURN) - 1).bit_length()
     lanes = max(targets.THREADS // turns, _FEWEST_LANES)
     shape: dict[str, Any] = dict(zip(("outer", "pixels", "inner"), map(divisor, channels), strict=True))
     shape |= {"count": outputs, "pitch": part_pitch(outputs), "parts": parts, "lanes": divisor(lanes)}

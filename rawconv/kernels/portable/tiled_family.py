@@ -56,6 +56,7 @@ class TiledFamily(Family[P]):
     later_keys: ClassVar[Config] = {"splits": 1}
     specializes = True
     relative_cost = 1.0
+    most_splits_offered = split_sum.PARTS_IN_TURN
 
     @abstractmethod
     def blocks(self, problem: P, info: DeviceInfo, tile: Tile) -> int:
@@ -109,7 +110,8 @@ class TiledFamily(Family[P]):
     def _worthwhile_splits(self, problem: P, info: DeviceInfo, blocks: int) -> int:
         """Enough to fill the chip."""
         turns = _turns(problem)
-        splits = min(_BLOCKS_A_MULTIPROCESSOR * info.multiprocessors // blocks, turns // _FEWEST_TURNS)
+        filling = _BLOCKS_A_MULTIPROCESSOR * info.multiprocessors // blocks
+        splits = min(filling, turns // _FEWEST_TURNS, self.most_splits_offered)
         return split_sum.evened(turns, splits) if splits > 1 and self.can_split(problem) else 1
 
     def _estimate_us(

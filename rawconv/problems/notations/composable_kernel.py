@@ -14,7 +14,7 @@ PROGRAM = re.compile(rf"""(?:^|[/\\"'])(?:{_EXAMPLE}|{_PROFILER})(?:\.exe)?["']?
 _LISTS = ("filter", "size", "stride", "dilation", "pad_left", "pad_right")
 _SETTINGS = 3  # verify, init and repeats
 _VERIFY = (0, 1, 2)  # no, against its host reference, against its GPU reference
-_DATA = {0: {}, 1: {"x": "integers", "w": "integers"}, 2: {"x": "reals", "w": "reals"}}
+_DATA = {0: {}, 1: {"x": "integers", "w": "integers", "y": "integers"}, 2: {"x": "reals", "w": "reals", "y": "reals"}}
 _DEFAULT_SHAPE = (2, 128, 256, 192, 3, 3, 71, 71, 2, 2, 1, 1, 1, 1, 1, 1)
 _TYPES = ("fp16", "bf16", "int8", "fp32")
 _HARMLESS_IN_NAME = {"", "xdl", "dl", "wmma", *_TYPES}
@@ -70,7 +70,7 @@ def read(text: str, source: str) -> list[Draft]:
 
 def _draft(where: str, program: str, numbers: list[int]) -> Draft:
     if "bwd" in program:
-        raise Unsupported(f"{program} is a backward pass, and only forward convolutions run")
+        raise Unsupported(f"{program} is a backward pass. Give its numbers without its name, and add --direction")
     variant = program.strip("\"'").removesuffix(".exe").partition("_fwd")[2]
     if unknown := set(variant.split("_")) - _HARMLESS_IN_NAME:
         raise ProblemError(f"{', '.join(sorted(unknown))} in the program's name might change the problem")

@@ -11,7 +11,7 @@ from rawconv.errors import ProblemError
 from rawconv.numerics.types import type_name
 from rawconv.problems import calls, fields
 from rawconv.problems.base import Problem
-from rawconv.problems.conv import ConvProblem
+from rawconv.problems.conv import DIRECTIONS, ConvProblem
 from rawconv.problems.gemm import GemmProblem
 from rawconv.problems.shift import ShiftProblem
 
@@ -19,6 +19,9 @@ KINDS: dict[str, type[Problem]] = {kind.op: kind for kind in (ConvProblem, Shift
 SPATIAL = ("size", "filter", "stride", "dilation", "pad_left", "pad_right", "padding")
 
 _SHORTHANDS = {"conv": ("padding",), "shift": ("max_shift",), "gemm": ()}
+_EPILOGUE = ("bias", "scaled", "residual", "activation", "rounding", "input_op", "weight_op", "output_op")
+# A transposed layer's forward pass is a data gradient, and the other way round.
+_TRANSPOSED = {"forward": "data", "data": "forward", "weights": "weights"}
 _MOST_DRAWN_SHIFTS = 1 << 20
 
 
@@ -30,6 +33,9 @@ class Draft:
     fields: Mapping[str, Any]
     name: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)  # how the notation asks for it to be run
+    passes: tuple[str, ...] = ("forward",)  # those that it asks for
+    stated_pass: str = "forward"  # the one whose epilogue the fields hold
+    transposed: bool = False
 
 
 @dataclass
@@ -41,7 +47,7 @@ class Entry:
 
 
 class Unsupported(ProblemError):
-    """A sound request for something other than a forward convolution."""
+    """A sound request for something that no problem describes."""
 
 
 def names_of(op: str) -> list[str]:
@@ -53,12 +59,38 @@ def nearest(name: str, known: list[str]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def build(draft: Draft, overrides: Mapping[str, Any]) -> Problem:
+def build(draft: Draft, overrides: Mapping[str, Any]) -> list[Problem]:
+    """A problem for each pass. A `direction` among the overrides, which may be "all", says which."""
     try:
-        return _build(dict(draft.fields), overrides)
+        return [_build(*_for_pass(draft, overrides, name)) for name in _passes(draft, overrides)]
     except ProblemError as error:
         named = f" ({draft.name})" if draft.name else ""
         raise ProblemError(f"{draft.where}{named}: {error}") from None
+
+
+def _passes(draft: Draft, overrides: Mapping[str, Any]) -> tuple[str, ...]:
+    asked = overrides.get("direction")
+    if asked != "all":
+        return draft.passes if asked is None else (asked,)
+    values = {**draft.fields, **overrides}
+    trains = str(values.get("op", "conv")).lower() == "conv" and type_name(values.get("dtype")) != "int8"
+    return DIRECTIONS if trains else draft.passes
+
+
+def _for_pass(draft: Draft, overrides: Mapping[str, Any], name: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields and the overrides. An epilogue stays with its own pass, but a layer's bias has a gradient too."""
+
+    def without_epilogue(values: Mapping[str, Any]) -> dict[str, Any]:
+        has_gradient = name == "weights" and draft.stated_pass == "forward" and not draft.transposed
+        left_out = set(_EPILOGUE) - ({"bias"} if has_gradient else set())
+        left_out |= {"out_dtype"} if type_name(values.get("out_dtype")) == "int8" else set()
+        return {key: value for key, value in values.items() if key not in left_out}
+
+    is_own = name == draft.stated_pass
+    values = dict(draft.fields) if is_own else without_epilogue(draft.fields)
+    replacing = dict(overrides) if is_own or overrides.get("direction") != "all" else without_epilogue(overrides)
+    direction = _TRANSPOSED[name] if draft.transposed else name
+    return values, replacing | {"direction": None if direction == "forward" else direction}
 
 
 def _build(values: dict[str, Any], overrides: Mapping[str, Any]) -> Problem:

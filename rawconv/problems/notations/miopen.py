@@ -9,7 +9,6 @@ from typing import Any
 from rawconv.errors import ProblemError
 from rawconv.problems.base import Problem
 from rawconv.problems.notations import entries, miopen_command
-from rawconv.problems.notations.entries import Draft
 from rawconv.problems.notations.miopen_command import Command
 from rawconv.problems.notations.rows import COMMAND_END
 
@@ -118,15 +117,15 @@ def read(text: str, source: str, overrides: Mapping[str, Any]) -> Log:
         try:
             command = _whole_command(written, earlier, written is unfinished, len(found) == 1)
             earlier.append(command)
-            values = miopen_command.problem_fields(command, overrides.get("layout"))
+            draft = miopen_command.draft(where, command, overrides.get("layout"), is_logged=written.is_logged)
         except ProblemError as error:
             log.skipped.append(f"{where}: {error}")
             continue
         try:
-            log.problems[entries.build(Draft(where, values), overrides)] += 1
+            log.problems.update(entries.build(draft, overrides))
         except ProblemError as error:
             log.skipped.append(str(error))
             continue
-        log.with_backward += command.asks_for_backward
+        log.with_backward += "direction" not in overrides and command.has_unrun_passes
         log.partial_layouts += "layout" not in overrides and command.has_partial_layout
     return log

@@ -7,8 +7,8 @@ from typing import Any
 
 from rawconv.errors import ProblemError
 from rawconv.problems import calls, fields
-from rawconv.problems.conv import layout_name
-from rawconv.problems.notations.entries import Unsupported
+from rawconv.problems.conv import DIRECTIONS, layout_name
+from rawconv.problems.notations.entries import Draft, Unsupported
 from rawconv.problems.notations.rows import whole_number
 
 _PLAIN = {"conv": "fp32", "convfp16": "fp16", "convbfp16": "bf16", "convint8": "int8"}
@@ -29,10 +29,8 @@ _FLAGS: tuple[tuple[str, str, int | str], ...] = (
     *(("Z", "tensor_vect", 0), ("L", "vector_length", 1), ("M", "math_type", -1)),
     *(("U", "in_cast_type", "-1"), ("R", "wei_cast_type", "-1"), ("T", "out_cast_type", "-1")),
 )
-_ONLY_DEFAULT = (
-    *("trans_output_pad_d", "trans_output_pad_h", "trans_output_pad_w", "tensor_vect", "vector_length"),
-    *("in_cast_type", "wei_cast_type", "out_cast_type"),
-)
+_OUTPUT_PADS = ("trans_output_pad_d", "trans_output_pad_h", "trans_output_pad_w")
+_ONLY_DEFAULT = ("tensor_vect", "vector_length", "in_cast_type", "wei_cast_type", "out_cast_type")
 # These change how the driver runs, checks or fills a problem, and not the problem. It never reads `pad_val`.
 _HARMLESS = {
     **{"t": "time", "V": "verify", "i": "iter", "w": "wall", "s": "search", "S": "solution"},
@@ -71,8 +69,17 @@ class Command:
         return self.name in _FUSED
 
     @property
-    def asks_for_backward(self) -> bool:
-        return bool(self.flags["forw"] != _FORWARD)
+    def passes(self) -> tuple[str, ...]:
+        """Of a line that asks for the forward pass and others, only that one."""
+        asked = self.flags["forw"] or _EVERY_DIRECTION
+        if not 0 < asked <= _EVERY_DIRECTION:
+            raise ProblemError(f"--forw must be 0 to {_EVERY_DIRECTION}, got {asked}")
+        named = tuple(name for bit, name in enumerate(DIRECTIONS) if asked >> bit & 1)
+        return named[:1] if asked & _FORWARD else named
+
+    @property
+    def has_unrun_passes(self) -> bool:
+        return self.passes == ("forward",) and self.flags["forw"] != _FORWARD
 
     @property
     def has_partial_layout(self) -> bool:
@@ -107,15 +114,8 @@ def parse(name: str, words: Sequence[str]) -> Command:
     return Command(command, tuple(stated), flags)
 
 
-def _check_forward(flags: dict[str, Any]) -> None:
-    if fields.choice("--mode", flags["mode"], ("conv", "trans")) == "trans":
-        raise Unsupported("--mode trans asks for a transposed convolution, and only forward ones run")
-    direction = flags["forw"]
-    if not 0 <= direction <= _EVERY_DIRECTION:
-        raise ProblemError(f"--forw must be 0 to {_EVERY_DIRECTION}, got {direction}")
-    if direction and not direction & _FORWARD:
-        raise Unsupported(f"-F {direction} asks for a backward pass, and only forward convolutions run")
-    for name in _ONLY_DEFAULT:
+def _check_supported(flags: dict[str, Any], transposed: bool) -> None:
+    for name in _ONLY_DEFAULT + (() if transposed else _OUTPUT_PADS):
         if flags[name] != _DEFAULTS[name]:
             raise ProblemError(f"--{name} {flags[name]} is not supported")
 
@@ -140,11 +140,12 @@ def _fused_epilogue(command: Command) -> dict[str, Any]:
     return {"bias": "b" in steps, "activation": _ACTIVATIONS[activation] if "a" in steps else None}
 
 
-def problem_fields(command: Command, layout: str | None = None) -> dict[str, Any]:
+def draft(where: str, command: Command, layout: str | None = None, *, is_logged: bool = False) -> Draft:
     """`layout` takes the place of the command's own."""
     flags = command.flags
     epilogue = _fused_epilogue(command) if command.is_fused else {"bias": flags["bias"] != 0}
-    _check_forward(flags)
+    transposed = fields.choice("--mode", flags["mode"], ("conv", "trans")) == "trans"
+    _check_supported(flags, transposed)
     dims = flags["spatial_dim"]
     if dims not in (2, 3):
         raise ProblemError(f"--spatial_dim must be 2 or 3, got {dims}")
@@ -160,6 +161,8 @@ def problem_fields(command: Command, layout: str | None = None) -> dict[str, Any
         along("pad", 0),
     )
     pad_mode = fields.choice("--pad_mode", flags["pad_mode"], ("default", "same", "valid"))
+    if pad_mode != "default" and transposed:
+        raise ProblemError(f"--pad_mode {pad_mode} with --mode trans is ambiguous; give the padding with -p and -q")
     if pad_mode != "default" and max(dilation) > 1 and max(taps) > 1:
         raise ProblemError(f"--pad_mode {pad_mode} with a dilation is ambiguous; give the padding with -p and -q")
     if pad_mode != "default":
@@ -167,9 +170,16 @@ def problem_fields(command: Command, layout: str | None = None) -> dict[str, Any
         padding = calls.same_padding(size, taps, stride, dilation)[0] if pad_mode == "same" else (0,) * dims
     dtype = COMMANDS[command.name]
     precision = "tf32" if dtype == "fp32" and flags["math_type"] == _TF32_ALLOWED else None
-    return {
+    values = {
         **{"n": flags["batchsize"], "c": flags["in_channels"], "k": flags["out_channels"]},
         **{"size": size, "filter": taps, "stride": stride, "dilation": dilation, "padding": padding},
         **{"groups": flags["group_count"], **epilogue},
         **{"dtype": dtype, "precision": precision, "layout": layout or _layout(flags)},
     }
+    if transposed:
+        # The library logs one group's output channels, where the driver reads them all.
+        outputs = flags["out_channels"] * (flags["group_count"] if is_logged else 1)
+        extra = along("trans_output_pad", 0)
+        values |= calls.transposed_geometry(size, taps, stride, values.pop("padding"), extra, dilation)
+        values |= {"c": outputs, "k": flags["in_channels"]}
+    return Draft(where, values, passes=command.passes, transposed=transposed)

@@ -78,7 +78,10 @@ def _from_log(text: str, name: str, overrides: Mapping[str, Any], notes: list[st
     if log.partial_layouts:
         notes.append(f"{name}: {log.partial_layouts} line(s) give only some tensors a layout; all three take it")
     if log.with_backward:
-        notes.append(f"{name}: {log.with_backward} line(s) ask for the backward passes too; only the forward one runs")
+        notes.append(
+            f"{name}: {log.with_backward} line(s) ask for the backward passes too; only the forward one runs "
+            "without --direction all"
+        )
     repeats = log.problems.total() - len(merged)
     if repeats or log.other_lines:
         notes.append(
@@ -90,8 +93,11 @@ def _from_log(text: str, name: str, overrides: Mapping[str, Any], notes: list[st
 def _entries(drafts: Sequence[Draft], overrides: Mapping[str, Any]) -> list[Entry]:
     found = []
     for draft in drafts:
-        problem = entries.build(draft, overrides)
-        found.append(Entry(draft.name or problem.label, problem, settings=draft.settings))
+        problems = entries.build(draft, overrides)
+        for problem in problems:
+            direction = getattr(problem, "direction", "forward")
+            suffix = f"_{direction}" if len(problems) > 1 and direction != "forward" else ""
+            found.append(Entry(draft.name + suffix if draft.name else problem.label, problem, settings=draft.settings))
     return found
 
 

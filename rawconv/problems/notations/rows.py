@@ -11,7 +11,7 @@ from rawconv.problems.notations import entries
 from rawconv.problems.notations.entries import SPATIAL, Draft, Unsupported
 
 COMMAND_END = re.compile(r"\s(?:#|[0-9&]?>|\||&)|;(?![0-9])")  # a comment, a redirection or the next command
-FIELDS = sorted({name for op in entries.KINDS for name in entries.names_of(op)} | {"op", "name", "direction"})
+FIELDS = sorted({name for op in entries.KINDS for name in entries.names_of(op)} | {"op", "name"})
 REMARKS = (
     "",
     "comment",
@@ -31,7 +31,7 @@ REMARKS = (
 )
 
 _COUNTS = ("n", "c", "k", "m", "groups", "vector", "max_shift")
-_FLAGS = ("bias", "scaled", "trans_a", "trans_b")
+_FLAGS = ("bias", "scaled", "residual", "trans_a", "trans_b")
 _TRUTHS = {"true": True, "yes": True, "y": True, "1": True, "false": False, "no": False, "n": False, "0": False}
 _ALIASES = {
     **dict.fromkeys(("batch", "batchsize", "batch_size"), "n"),
@@ -42,6 +42,11 @@ _ALIASES = {
     **{"mode": "direction", "type": "dtype", "height": "size_h", "width": "size_w", "depth": "size_d"},
     **{"d": "size_d", "h": "size_h", "w": "size_w", "t": "filter_d", "r": "filter_h", "s": "filter_w"},
     **{"z": "filter_d", "y": "filter_h", "x": "filter_w"},
+}
+_DIRECTIONS = {
+    **dict.fromkeys(("forward", "fwd", "fprop", "f", "conv"), "forward"),
+    **dict.fromkeys(("data", "dgrad", "bwd", "bwddata", "backwarddata", "b"), "data"),
+    **dict.fromkeys(("weights", "wgrad", "wrw", "bwdweight", "bwdweights", "backwardweights", "w"), "weights"),
 }
 _AXIS_PREFIXES = {"in": "size", "fil": "filter", "kernel": "filter", "conv_stride": "stride", "pad": "padding"}
 _SQUASHED = {name.replace("_", ""): name for name in FIELDS}
@@ -103,13 +108,16 @@ def draft(where: str, items: Iterable[tuple[str, Any]]) -> Draft:
     try:
         values = _collect(items)
         _join_axes(values)
-        direction = str(values.pop("direction", "forward"))
-        if direction.lower() not in ("forward", "fwd", "fprop", "f", "conv"):
-            raise Unsupported(f"it asks for {fields.quote(direction)}, and only forward convolutions run")
+        written = str(values.pop("direction", "forward"))
+        if (direction := _DIRECTIONS.get(re.sub(r"[\s_-]", "", written.lower()))) is None:
+            raise Unsupported(
+                f"it asks for {fields.quote(written)}, and the directions are forward, data and weights. A transposed "
+                "convolution is the data gradient of the layer that reads its output"
+            )
     except ProblemError as error:
         raise ProblemError(f"{where}: {error}") from None
     name = values.pop("name", None)
-    return Draft(where, values, None if name is None else str(name))
+    return Draft(where, values, None if name is None else str(name), passes=(direction,), stated_pass=direction)
 
 
 def _collect(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:

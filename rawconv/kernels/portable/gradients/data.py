@@ -103,7 +103,9 @@ class _Shape:
             "x_outer": divisor(problem.c // x.inner),
             "x_group": divisor(channels),
             "images": images,
-            "wide": int(last and math.gcd(at.x // problem.out_itemsize, channels) % WIDE_STORE == 0),
+            "wide": int(
+                last and math.gcd(math.gcd(at.x, at.residual) // problem.out_itemsize, channels) % WIDE_STORE == 0
+            ),
         }
 
     def _axis(self, axis: int, x_pitch: int) -> Fields:
@@ -184,6 +186,7 @@ class DataGradient(TiledFamily[ConvProblem]):
     name = "portable_data"
     problem_type = ConvProblem
     directions = ("data",)
+    takes_residual = True
     specializes = False
     relative_cost = 1.2  # with the copy of the weights, and the scattered stores
 
@@ -238,6 +241,7 @@ class DirectDataGradient(Family[ConvProblem]):
     algorithm: Algorithm = "direct"
     problem_type = ConvProblem
     directions: ClassVar[tuple[str, ...]] = ("data",)
+    takes_residual = True
 
     def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
         if problem.c * math.prod(problem.size) > MOST_ROWS:

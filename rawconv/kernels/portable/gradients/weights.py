@@ -111,6 +111,7 @@ class WeightGradient(TiledFamily[ConvProblem]):
     problem_type = ConvProblem
     directions = ("weights",)
     specializes = False
+    most_splits_offered = 1024
 
     def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
         most = max(_tile_blocks(problem, tile) for tile in tiles.TILES)
