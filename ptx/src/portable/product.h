@@ -141,6 +141,7 @@ template <class Input, class Filters = Weights<Element>> class TileProduct {
 template <class Input, class Shape, class... Usual>
 RC_DEVICE void multiply_tile(Input& input, const Access& access, const Parameters<Element, Shape>& parameters,
                              const Place& place, Usual... usual) {
+  // Aim the loaders, sum over the depth, then run the epilogue.
   const Product& product = parameters.shape.product;
   const Filter& filter = parameters.shape.filter;
   Weights<Element> weights = {

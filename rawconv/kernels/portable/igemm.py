@@ -36,6 +36,8 @@ def conv_refusal(problem: ConvProblem, info: DeviceInfo, *, needs_matrix_units: 
 class WindowedFamily(TiledFamily[P]):
     """A tiled kernel over a convolution's windows."""
 
+    takes_residual = True
+
     kernel = "igemm"
     parameters = PARAMETERS
     nvidia_tiles: tuple[Tile, ...] = (tiles.SQUARE, tiles.NARROW)

@@ -126,7 +126,7 @@ class ConvLayout:
             "product": product(slab.rows, columns, problem.depth, problem.groups, column_tiles, split),
             "image": self.image(slab, buffers.x),
             "filter": weights(problem, buffers.w),
-            "output": self._output(slab, buffers.y),
+            "output": self._output(slab, buffers.y | buffers.residual),
         }
 
     def column_tiles(self, tile_columns: int) -> int:

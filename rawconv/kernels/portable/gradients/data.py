@@ -103,9 +103,7 @@ class _Shape:
             "x_outer": divisor(problem.c // x.inner),
             "x_group": divisor(channels),
             "images": images,
-            "wide": int(
-                last and math.gcd(math.gcd(at.x, at.residual) // problem.out_itemsize, channels) % WIDE_STORE == 0
-            ),
+            "wide": int(last and math.gcd((at.x | at.residual) // problem.out_itemsize, channels) % WIDE_STORE == 0),
         }
 
     def _axis(self, axis: int, x_pitch: int) -> Fields:
