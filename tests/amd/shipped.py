@@ -46,7 +46,19 @@ def _shifts(dtype):
         yield rc.ShiftProblem(n, c, k, (5, 9), shift_h, shift_w, border, dtype)
 
 
+def _gradients(dtype):
+    conv = functools.partial(rc.ConvProblem, dtype=dtype)
+    # By elements, with a phase that meets no tap; then by 16 bytes, with an epilogue.
+    yield conv(2, 3, 5, (9, 7), (3, 2), (2, 3), pad_left=(1, 0), direction="data")
+    yield conv(1, 4, 16, (6, 5), (2, 3), 2, layout="nhwc", direction="data", bias=True, activation="relu")
+    if dtype != "int8":
+        # By elements, with the bias's gradient; then across rows, over so many pixels that the sum is split.
+        yield conv(2, 2, 4, (9, 7), (2, 5), (2, 1), pad_left=1, groups=2, direction="weights", bias=True)
+        yield conv(3, 8, 8, (97,), (1,), layout="nhwc", direction="weights", out_dtype="fp32", bias=True)
+
+
 def ragged_problems(dtype):
+    yield from _gradients(dtype)
     yield from _convolutions(dtype)
     yield rc.GemmProblem(131, 19, 45, trans_a=True, trans_b=True, dtype=dtype)
     if dtype != "int8":
@@ -61,13 +73,16 @@ def case(problem, kind="integers"):
 
 def check_exactly(case, device, family, config):
     """On allocations of just the tensors' sizes, so that a stray read faults even if its value is dropped."""
-    program, right = family.build(case.problem, device, config), np.ascontiguousarray(case.expected.values)
+    program = family.build(case.problem, device, config)
+    rights = {name: np.ascontiguousarray(expected.values) for name, expected in case.references.items()}
     arrays = {name: device.array(values) for name, values in case.arrays.items()}
-    arrays["y"] = device.array((~right.view(np.uint8)).view(right.dtype))
-    arrays["workspace"] = device.zeros(program.workspace_size, "uint8")
+    arrays |= {name: device.array((~right.view(np.uint8)).view(right.dtype)) for name, right in rights.items()}
+    arrays["workspace"] = device.array(np.full(program.workspace_size, 0xFF, np.uint8))
     for step in program.bind(Buffers(**{name: array.address for name, array in arrays.items()})):
         step.launcher(*step.args)
-    result = arrays["y"].numpy()
-    assert result.tobytes() == right.tobytes(), (
-        f"{program.kernel} differs from the reference on {case.problem}\n{rc.compare(result, case.expected)}"
-    )
+    for name, right in rights.items():
+        result = arrays[name].numpy()
+        assert result.tobytes() == right.tobytes(), (
+            f"{program.kernel} differs from the reference on {case.problem}\n"
+            f"{rc.compare(result, case.references[name])}"
+        )

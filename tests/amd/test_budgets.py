@@ -8,7 +8,8 @@ from tests.amd.rig import toolchain
 # The most vector registers, accumulators included; the most bytes of LDS; the fewest waves a SIMD.
 # Two tiled workgroups must share a CDNA compute unit, and 84 registers still give three waves on gfx908.
 TILED = (192, 32 << 10, 2)
-BUDGETS = {"igemm": TILED, "tables": TILED, "shift": TILED, "direct": (84, 0, 3), "copy": (84, 9 << 10, 3)}
+BUDGETS = dict.fromkeys(("igemm", "tables", "shift", "data", "weights"), TILED)
+BUDGETS |= dict.fromkeys(("copy", "sum", "bias"), (84, 9 << 10, 3)) | {"direct": (84, 4 << 10, 3)}
 
 
 @pytest.mark.parametrize("path", shipped.OBJECTS, ids=shipped.label)

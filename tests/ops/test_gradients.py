@@ -30,7 +30,7 @@ def test_a_gradient_is_tuned_pickled_guarded_captured_and_graphed(device, direct
     arrays, expected = arguments(problem, device)
     assert [param.name for param in plan.params if not param.type.const] == list(expected)
     rc.guard(plan, *arrays, outputs=list(expected), expected=expected)
-    rc.capture(plan, *arrays, path=tmp_path / "gradient.rcap")
+    rc.capture(tmp_path / "gradient.rcap", plan, *arrays)
     assert rc.replay(tmp_path / "gradient.rcap", device=device)
 
     arrays, stream = arguments(problem, device)[0], device.stream()

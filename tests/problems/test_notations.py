@@ -136,7 +136,7 @@ def test_composable_kernels_two_forms():
     old, grouped, default = reading.read([f"0 1 7 2 8 32 16 {shape}", f"2 2 1 2 4 8 8 4 {shape}", "1 2 0"]).entries
     wanted = dataclasses.replace(WANTED, dtype="fp32", layout="nhwc")
     assert (old.problem, grouped.problem) == (wanted, dataclasses.replace(wanted, groups=4))
-    assert old.settings == {"verify": False, "x": "integers", "w": "integers", "repeats": 7}
+    assert old.settings == {"verify": False, "x": "integers", "w": "integers", "y": "integers", "repeats": 7}
     assert default.name == "n128_c192_k256_71x71_f3x3_s2_p1"
 
 
