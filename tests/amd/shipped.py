@@ -49,8 +49,8 @@ def _shifts(dtype):
 def _gradients(dtype):
     conv = functools.partial(rc.ConvProblem, dtype=dtype)
     # By elements, with a phase that meets no tap; then by 16 bytes, with an epilogue.
-    yield conv(2, 3, 5, (9, 7), (3, 2), (2, 3), pad_left=(1, 0), direction="data")
-    yield conv(1, 4, 16, (6, 5), (2, 3), 2, layout="nhwc", direction="data", bias=True, activation="relu")
+    yield conv(2, 3, 19, (9, 7), (3, 2), (2, 3), pad_left=(1, 0), direction="data")
+    yield conv(1, 4, 24, (6, 5), (2, 3), 2, layout="nhwc", direction="data", bias=True, activation="relu")
     if dtype != "int8":
         # By elements, with the bias's gradient; then across rows, over so many pixels that the sum is split.
         yield conv(2, 2, 4, (9, 7), (2, 5), (2, 1), pad_left=1, groups=2, direction="weights", bias=True)

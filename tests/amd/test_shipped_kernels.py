@@ -11,12 +11,12 @@ import pytest
 import rawconv as rc
 from rawconv.kernels import sources
 from rawconv.kernels.family import Buffers
-from rawconv.kernels.portable import copy, targets
+from rawconv.kernels.portable import copy, split_sum, targets
 from tests.amd import shipped
 from tests.amd.isa.loader import program_of
 from tests.amd.rig import toolchain
 from tests.amd.rig.backend import emulated_device
-from tests.kernels.checking import prebuilt_candidates
+from tests.kernels.checking import family_named, prebuilt_candidates
 
 
 @functools.cache
@@ -50,6 +50,13 @@ def check_copy_kernel(device):
         assert target.numpy().tobytes() == expected.tobytes(), (source_type, target_type, order)
 
 
+def check_many_parts(device):
+    """So many that several threads share each sum."""
+    for dtype in "fp16", "int8":
+        case = shipped.case(rc.ConvProblem(1, 400, 5, (6,), (3,), dtype=dtype, layout="nhwc", bias=True))
+        shipped.check_exactly(case, device, family_named("portable_igemm"), {"tile": "128x64", "splits": 19})
+
+
 def test_objects_ship_for_the_five_targets():
     assert {path.parent.name for path in shipped.OBJECTS} == set(toolchain.TARGETS) == set(targets.AMD)
 
@@ -61,6 +68,8 @@ def test_bit_exact_on_ragged_shapes(path):
     assert program_of(image).unknown_instructions() == []
     if path == sources.object_path(copy.source_for(path.parent.name)):
         check_copy_kernel(device)
+    if path == sources.object_path(split_sum.source_for(path.parent.name)):
+        check_many_parts(device)
     for problem, family, config in ways_to_run(device)[path]:
         shipped.check_exactly(shipped.case(problem), device, family, config)
     executed = device.backend.machine.executed[image]

@@ -44,7 +44,7 @@ def test_the_generator_reaches_every_family_that_ships_on_hopper():
     info = dataclasses.replace(
         rc.Device("cpu").info, kind="cuda", target="sm_90", driver="13.0", multiprocessors=132, max_shared=227 * 1024
     )
-    unreached = [family for family in FAMILIES if family.prebuilt()]
+    unreached = [family for family in FAMILIES if family.prebuilt() and "forward" in family.directions]
     for seed in range(GPU_PROBLEMS // 5):
         reached = [family for family, _ in prebuilt_candidates(random_problem(seed, 1e8), info, unreached)]
         unreached = [family for family in unreached if family not in reached]

@@ -47,7 +47,12 @@ def test_every_portable_family_ships_for_every_chip_and_type(target):
     info = chip("hip" if target.startswith("gfx") else "cuda", target)
     for family in (family for family in portable.FAMILIES if family.name.startswith("portable")):
         problem = next(problem for problem in PROBLEMS if isinstance(problem, family.problem_type))
-        for dtype in ("fp16", "bf16", "fp32") + (() if problem.op == "shift" else ("tf32", "int8")):
+        dtypes = ["fp16", "bf16", "fp32"] + ["tf32"] * (problem.op != "shift")
+        if family.directions != ("forward",):
+            problem = dataclasses.replace(problem, direction=family.directions[0])
+        elif problem.op != "shift":
+            dtypes.append("int8")
+        for dtype in dtypes:
             assert prebuilt_candidates(dataclasses.replace(problem, dtype=dtype), info, [family]), (family.name, dtype)
 
 
@@ -94,7 +99,7 @@ def test_an_output_past_any_memory_is_refused_before_its_launches_are_listed(pro
 
 
 def test_a_bad_tile_is_refused(device):
-    with pytest.raises(rc.ProblemError, match="tile must be one of 128x128"):
+    with pytest.raises(rc.ProblemError, match="its tiles are 128x128"):
         family_named("portable_igemm").build(PROBLEMS[0], device, {"tile": "3x3"})
 
 
