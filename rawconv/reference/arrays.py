@@ -43,8 +43,15 @@ def convert(x: Any, dtype: Any, rounding: str = "even", *, saturate: bool | None
     """
     host = host_array(x)
     number_type("x's type", host.dtype)
+    name, mode = number_type("dtype", dtype), fields.choice("rounding", rounding, _ROUNDINGS)
     with np.errstate(invalid="ignore"):
         wide = host.astype(np.float64)
-    return round_to(
-        wide, number_type("dtype", dtype), fields.choice("rounding", rounding, _ROUNDINGS), saturate=saturate
-    )
+    return with_one_nan(round_to(wide, name, mode, saturate=saturate), np.isnan(wide))
+
+
+def with_one_nan(values: Array, is_nan: Array) -> Array:
+    """In place, the one NaN that NVIDIA's chips give: every bit set but the sign."""
+    if type_name(values.dtype) in ("fp32", "fp16", "bf16", "e4m3", "e5m2"):
+        bits = values.view(f"i{values.itemsize}")
+        bits[is_nan] = np.iinfo(bits.dtype).max
+    return values

@@ -13,6 +13,7 @@ from rawconv.numerics.order import Order
 from rawconv.numerics.rounding import Floats
 from rawconv.numerics.types import FLOATS
 from rawconv.problems import fields
+from rawconv.reference.arrays import with_one_nan
 from rawconv.reference.epilogue import Epilogue
 from rawconv.reference.expected import Expected
 from rawconv.reference.hardware import Hardware, chip_of, chosen
@@ -152,7 +153,6 @@ def _evaluate(task: Task, sample: int | None) -> Expected:
             results[number] = result.reshape(-1)[order]
     values, exact, bound, rms = results
     chip = None if task.hardware is None else task.hardware.chip
-    if chip and chip.startswith("sm_") and epilogue.out_dtype in ("fp16", "bf16", "fp32"):
-        bits = values.view(f"i{values.itemsize}")
-        bits[np.isnan(exact)] = np.iinfo(bits.dtype).max  # NVIDIA's one NaN
+    if chip and chip.startswith("sm_"):
+        with_one_nan(values, np.isnan(exact))
     return Expected(values, exact, bound, rms, shape, indices, product.axes, chip)

@@ -28,7 +28,8 @@ _OPERATIONS: dict[str, tuple[Callable[..., Expected], Callable[[Mapping[str, Any
     "gemm": (matmul.gemm, matmul.gemm_task),
     "conv": (api.conv, api.conv_task),
 }
-_CHIPS = ("sm_90", "sm_80", "sm_89", "sm_100", "sm_70", "gfx942", "gfx90a", "gfx908")  # one of each kind
+_CHIPS = ("sm_90", "sm_80", "sm_89", "sm_100", "gfx942", "sm_70", "gfx90a", "gfx908")  # one of each kind
+_RARE_CHIPS = _CHIPS[-3:]  # with the less usual blocks, tried only in one chain unless a chip is named
 _CHANNEL_BLOCKS = (64, 32, 128, 16, 8)
 _STEPS = (64, 32, 128, 16, 256, 8)
 _SPLITS = (*range(2, 33), 48, 64)
@@ -177,7 +178,8 @@ def _candidates(task: Task, types: tuple[str, str], chips: Sequence[str], requir
     narrow = next((name for name in (task.epilogue.out_dtype, *types) if name in ("fp16", "bf16")), None)
     for stage, divisions in enumerate(_divisions(taps * inputs, narrow)):
         for base, walk in itertools.product(cores, _walks(taps, inputs)):
-            if stage and base.order.sums != "fp32":
+            is_rare = base.chip in _RARE_CHIPS or walk.get("channels") in _CHANNEL_BLOCKS[2:]
+            if stage and (base.order.sums != "fp32" or (is_rare and not required)):
                 continue
             fitting = [each for each in divisions if (walk | each).get("step") == (each | walk).get("step")]
             if base.unit.a.bits == 8 and stage == 2:

@@ -20,7 +20,9 @@ def rms_norm(x: Any, weight: Any, eps: float) -> Any:
     return x / np.sqrt(np.square(x).mean(-1, keepdims=True) + eps) * weight
 
 
-def attention(q: Any, k: Any, v: Any, scale: float, mask: Any, scores_type: str | None, probabilities_type: str) -> Any:
+def attention(
+    q: Any, k: Any, v: Any, *, scale: float, mask: Any, scores_type: str | None, probabilities_type: str
+) -> Any:
     """`mask` is added to the scores. Kernels may divide by the sum before or after they round the probabilities."""
     scores = q @ k.mT * scale
     if scores_type:

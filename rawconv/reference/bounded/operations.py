@@ -1,8 +1,9 @@
 """The references for softmax, the norms and attention: their formulas, worked out a few rows at a time."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,8 @@ from rawconv.reference.expected import Expected
 from rawconv.reference.sampling import Indices, sample_positions
 
 _ELEMENTS_AT_ONCE = 1 << 15
-_FEWEST_QUERIES = 32  # at once, since each block of them goes through all the keys
+_MOST_THREADS = 8
+_FEWEST_QUERIES = 96  # at once, since each block of them goes through all the keys
 _PARTS = ("values", "exact", "bound", "rms")
 
 
@@ -29,8 +31,7 @@ def softmax(x: Any, axis: int = -1, *, out_dtype: Any = None) -> Expected:
     if not isinstance(axis, int) or not -x.ndim <= axis < x.ndim:
         raise ProblemError(f"x has shape {x.shape}, and so no axis {fields.quote(axis)}")
     last = _by_rows(formulas.softmax, np.moveaxis(x, axis, -1), 1, out_dtype)
-    moved: dict[str, Any] = {name: np.moveaxis(getattr(last, name), -1, axis) for name in _PARTS}
-    return dataclasses.replace(last, shape=x.shape, **moved)
+    return _rearranged(last, lambda part: np.moveaxis(part, -1, axis))
 
 
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out_dtype: Any = None) -> Expected:
@@ -87,26 +88,20 @@ def attention(
     def operand(array: Array) -> Bounded:
         return Bounded(array, _working_type(q)).rounded("tf32") if tf32 else Bounded(array, _working_type(q))
 
-    def blocks() -> Iterator[Any]:
-        heads, starts = np.unique(rows // queries, return_index=True)
-        for head, own in zip(heads, np.split(rows % queries, starts[1:]), strict=True):
-            index = tuple(map(int, np.unravel_index(head, leading)))
-            shared = (*index[:-1], index[-1] // group) if index else ()
-            own_q, own_k, own_v = _matrix(q, index), operand(_matrix(k, shared)), operand(_matrix(v, shared))
-            step = max(_ELEMENTS_AT_ONCE // keys, _FEWEST_QUERIES)
-            for chosen in np.split(own, range(step, len(own), step)):
-                seen = int(np.clip(chosen[-1] + ahead + 1, 1, keys)) if causal else keys
-                added = None if masks is None else _additive(masks[index][chosen, :seen])
-                if causal:
-                    added = np.where(
-                        np.arange(seen) <= chosen[:, np.newaxis] + ahead, 0 if added is None else added, -np.inf
-                    )
-                result = formulas.attention(
-                    operand(own_q[chosen]), own_k[:seen], own_v[:seen], factor, added, scores, held
-                )
-                yield result if added is None else np.where((added == -np.inf).all(-1, keepdims=True), 0, result)
+    def attend(some: Indices) -> Any:
+        index, chosen = tuple(map(int, np.unravel_index(some[0] // queries, leading))), some % queries
+        shared = (*index[:-1], index[-1] // group) if index else ()
+        seen = int(np.clip(chosen[-1] + ahead + 1, 1, keys)) if causal else keys
+        added = None if masks is None else _additive(masks[index][chosen, :seen])
+        if causal:
+            added = _additive(np.arange(seen) <= chosen[:, np.newaxis] + ahead) + (0 if added is None else added)
+        parts = map(operand, (_matrix(q, index)[chosen], _matrix(k, shared)[:seen], _matrix(v, shared)[:seen]))
+        result = formulas.attention(*parts, scale=factor, mask=added, scores_type=scores, probabilities_type=held)
+        return result if added is None else np.where((added == -np.inf).all(-1, keepdims=True), 0, result)
 
-    return _collected(blocks(), shape, out_dtype or q.dtype, rows)
+    heads = np.split(rows, np.flatnonzero(np.diff(rows // queries)) + 1)
+    step = max(_ELEMENTS_AT_ONCE // keys, _FEWEST_QUERIES)
+    return _collected(attend, [run for head in heads for run in _runs(head, step)], shape, out_dtype or q.dtype)
 
 
 def _floats(name: str, given: Any) -> Array:
@@ -134,24 +129,39 @@ def _affine(x: Array, **given: Any) -> tuple[int, list[Any]]:
 
 def _by_rows(formula: Callable[[Bounded], Bounded], x: Array, axes: int, out_dtype: Any) -> Expected:
     rows = x.reshape(-1, math.prod(x.shape[-axes:]))
-    step = max(_ELEMENTS_AT_ONCE // rows.shape[1], 1)
-    blocks = (formula(Bounded(rows[start : start + step], _working_type(x))) for start in range(0, len(rows), step))
-    return _collected(blocks, x.shape, out_dtype or x.dtype)
+    runs = _runs(np.arange(len(rows)), max(_ELEMENTS_AT_ONCE // rows.shape[1], 1))
+    flat = _collected(
+        lambda some: formula(Bounded(rows[some], _working_type(x))), runs, rows.shape, out_dtype or x.dtype
+    )
+    return _rearranged(flat, lambda part: part.reshape(x.shape))
 
 
-def _collected(blocks: Iterable[Bounded], shape: tuple[int, ...], dtype: Any, rows: Indices | None = None) -> Expected:
-    """From runs of whole rows: all of them, or those listed."""
-    name, indices = fields.choice("out_dtype", type_name(dtype), FLOATS), None
-    if rows is not None and len(rows) < math.prod(shape[:-1]):
-        indices = (rows[:, np.newaxis] * shape[-1] + np.arange(shape[-1])).reshape(-1)
-    held = shape if indices is None else indices.shape
-    values, exact, bound, rms = parts = [np.empty(held, each) for each in (resolve(name), *[np.dtype(float)] * 3)]
-    filled = 0
-    for block in blocks:
-        expected = block.expected(name)
+def _rearranged(expected: Expected, function: Callable[[Array], Array]) -> Expected:
+    values, exact, bound, rms = (function(getattr(expected, name)) for name in _PARTS)
+    return Expected(values, exact, bound, rms, values.shape)
+
+
+def _runs(rows: Indices, length: int) -> list[Indices]:
+    return [rows[start : start + length] for start in range(0, len(rows), length)]
+
+
+def _collected(
+    formula: Callable[[Indices], Bounded], runs: Sequence[Indices], shape: tuple[int, ...], dtype: Any
+) -> Expected:
+    """From the formula's result for each run of rows, in order, on several cores. The runs may be a sample."""
+    name, rows = fields.choice("out_dtype", type_name(dtype), FLOATS), np.concatenate(runs)
+    parts = [np.empty((len(rows), shape[-1]), each) for each in (resolve(name), *[np.dtype(float)] * 3)]
+
+    def fill(run: Indices) -> None:
+        expected, start = formula(run).expected(name), np.searchsorted(rows, run[0])
         for part, attribute in zip(parts, _PARTS, strict=True):
-            part.reshape(-1)[filled : filled + expected.checked] = getattr(expected, attribute).reshape(-1)
-        filled += expected.checked
+            part[start : start + len(run)] = getattr(expected, attribute)
+
+    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
+        list(pool.map(fill, runs))
+    is_whole = len(rows) == math.prod(shape[:-1])
+    indices = None if is_whole else (rows[:, np.newaxis] * shape[-1] + np.arange(shape[-1])).reshape(-1)
+    values, exact, bound, rms = (part.reshape(shape if is_whole else -1) for part in parts)
     return Expected(values, exact, bound, rms, shape, indices)
 
 

@@ -17,6 +17,7 @@ _TYPICAL_SHARE = 0.3  # of those limits, as an RMS
 # Errors are added as independent, but equal terms are rounded alike. This much of that case is allowed for.
 _COHERENCE = 0.6
 _RMS_OF_ROUNDING = 0.425  # in unit roundoffs, where the significands are spread evenly on a log scale
+_INSTRUCTION_DEPTH = 16
 
 Axes = int | tuple[int, ...] | None
 
@@ -160,12 +161,13 @@ def matmul(a: Number, b: Number, form: NumberType) -> Number:
     """In any order, by matrix cores or otherwise."""
     sizes, squares = (np.abs(a.value), np.abs(b.value)), (np.square(a.value), np.square(b.value))
     value, norm = a.value @ b.value, np.sqrt(squares[0] @ squares[1])
-    swing = np.abs(a.value.mean(-1, keepdims=True)) * np.abs(b.value.cumsum(-2)).max(-2, keepdims=True)
+    running = np.add.reduceat(b.value, range(0, b.value.shape[-2], _INSTRUCTION_DEPTH), -2).cumsum(-2)
+    swing = np.abs(a.value.mean(-1, keepdims=True)) * np.abs(running).max(-2, keepdims=True)
     drift = np.maximum(np.maximum(np.abs(value), swing) - 2 * norm, 0)
     bound, rms = summation_error(sizes[0] @ sizes[1], norm, drift, a.value.shape[-1], form.name)
     variance = np.square(rms)
     if not a.is_exact:
-        bound += a.bound @ (sizes[1] + b.bound)
+        bound += a.bound @ (sizes[1] if b.is_exact else sizes[1] + b.bound)
         variance += a.variance @ squares[1] + np.square(_COHERENCE * (_signed_rms(a) @ b.value))
     if not b.is_exact:
         bound += sizes[0] @ b.bound
