@@ -1,7 +1,7 @@
 """Eager calls, which go round the dispatcher: one look-up leads from the tensors to a ready launch."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -14,10 +14,10 @@ from rawconv.torch.options import Settings, dense, parse, spread
 _LOWERED = frozenset({torch.float32, torch.float16, torch.bfloat16})  # autocast leaves other types alone
 
 _is_grad_enabled, _is_autocast_enabled = torch.is_grad_enabled, torch.is_autocast_enabled
-_known: dict[Hashable, Callable[[Any, Any, Any], Any]] = {}
+_known: dict[Hashable, launches.Launch] = {}
 
 
-def convolve(x: Any, w: Any, bias: Any, settings: tuple[Any, ...]) -> Any:
+def convolve(x: Any, w: Any, bias: Any, settings: tuple[Any, ...], scale: Any = None, residual: Any = None) -> Any:
     """For plain tensors, and the fields of `Settings`. None if it is a layer that no kernel of ours runs."""
     kind = "cuda" if x.is_cuda else "cpu"
     lower = _is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
@@ -31,12 +31,12 @@ def convolve(x: Any, w: Any, bias: Any, settings: tuple[Any, ...]) -> Any:
     except TypeError:
         if (frozen := _frozen(settings)) == settings:
             raise
-        return convolve(x, w, bias, frozen)
+        return convolve(x, w, bias, frozen, scale, residual)
     except RuntimeError:  # a sparse or nested tensor, which has no strides
         return None
     if run is None:
         run = launches.remember(_known, key, _prepare(x, w, bias, Settings(*settings), lower))
-    return run(x, w, bias)
+    return run(x, w, bias, scale, residual)
 
 
 def lowered(dtype: Any, lower: Any) -> Any:
@@ -48,7 +48,7 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
-def _prepare(x: Any, w: Any, bias: Any, settings: Settings, lower: Any) -> Callable[[Any, Any, Any], Any]:
+def _prepare(x: Any, w: Any, bias: Any, settings: Settings, lower: Any) -> launches.Launch:
     try:
         if x.dim() != w.dim() - 1:
             return Prepared(x, w, bias, settings, lower).run
@@ -58,7 +58,9 @@ def _prepare(x: Any, w: Any, bias: Any, settings: Settings, lower: Any) -> Calla
             raise
         stock.note_refusal((x.shape, w.shape), error)
         return lambda *_: None
-    return lambda x, w, bias: batched(x.unsqueeze(0), w, bias).squeeze(0)
+    if settings.residual:
+        return lambda *_: None
+    return lambda x, *others: batched(x.unsqueeze(0), *others).squeeze(0)
 
 
 class Prepared:
@@ -71,12 +73,13 @@ class Prepared:
         self.dtype = dtype = lowered(x.dtype, lower)
         calls.common_type(dtype, lowered(w.dtype, lower))
         self.options = options = parse(settings, x, w, dtype).for_tensors(x, w)
-        epilogue = (bias is not None, False, False, launches.per_channel_type(dtype, bias))
+        epilogue = (bias is not None, settings.scaled, settings.residual, launches.per_channel_type(dtype, bias))
         self.call = call = launches.Call(tuple(x.shape), tuple(w.shape), options, dtype, x.device, *epilogue)
         if settings.is_layer:
             _check_layer(call, bias, lower)
         self.forward = launches.convolution(call)
-        self.channels = options.output_shape(x.shape, w.shape)[1]
+        self.y_shape = options.output_shape(x.shape, w.shape)
+        self.channels = self.y_shape[1]
         self._x_is_ready, self._w_is_ready = self._lies_ready(x), self._lies_ready(w)
         self._w_form = (w.shape, w.stride(), w.dtype, options.channels_last, dtype)
         self._bias_is_ready = True
@@ -91,7 +94,11 @@ class Prepared:
     def per_channel(self, values: Any) -> Any:
         return dense(spread(values, self.channels), False, self.call.per_channel_type)
 
-    def run(self, x: Any, w: Any, bias: Any) -> Any:
+    def run(self, x: Any, w: Any, bias: Any, scale: Any, residual: Any) -> Any:
+        if residual is not None:
+            if (residual.shape, residual.dtype, residual.device) != (self.y_shape, self.dtype, self.call.place):
+                return None
+            residual = self.dense(residual)
         if not self._x_is_ready:
             x = self.dense(x)
         if _is_grad_enabled() and (w.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)):
@@ -101,7 +108,7 @@ class Prepared:
             w = copies.converted(w, self.dense, self._w_form)
         if not self._bias_is_ready:
             bias = copies.converted(bias, self.per_channel, self._bias_form)
-        return self.forward(x, w, bias)
+        return self.forward(x, w, bias, scale, residual)
 
     @functools.cached_property
     def _linear(self) -> launches.Call:
@@ -131,7 +138,7 @@ class Prepared:
 
 def _check_layer(call: launches.Call, bias: Any, lower: Any) -> None:
     """Refuse what PyTorch would refuse, or would give another type for."""
-    if call.dtype not in _LOWERED or (bias is not None and lowered(bias.dtype, lower) != call.dtype):
+    if call.dtype not in _LOWERED or (call.bias and not call.scaled and lowered(bias.dtype, lower) != call.dtype):
         raise ArgumentError("a layer's tensors must have one floating-point type")
     launches.check_worth_emulating(call)
 

@@ -55,10 +55,16 @@ def ours(x: Any, w: Any, bias: Any, settings: tuple[Any, ...]) -> Any:
     return None if _is_watched() else eager.convolve(x, w, bias, settings)
 
 
+def _is_exporting() -> bool:
+    """Up to PyTorch 2.11, Dynamo takes `torch.compiler.is_exporting()` for true under torch.compile too."""
+    flag = getattr(torch.compiler, "_is_exporting_flag", None)
+    return bool(torch.compiler.is_exporting() if flag is None else flag)
+
+
 def _in_graph(x: Any, w: Any, bias: Any, settings: Settings) -> Any:
     kind = x.device.type
     # An exported program is for runtimes that know nothing of our ops.
-    if kind not in ("cuda", "cpu") or torch.compiler.is_exporting() or stock.is_transformed():
+    if kind not in ("cuda", "cpu") or _is_exporting() or stock.is_transformed():
         return None
     lower = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
     dtype = eager.lowered(x.dtype, lower)

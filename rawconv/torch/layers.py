@@ -2,12 +2,15 @@
 
 import copy
 import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from rawconv.errors import ArgumentError
+from rawconv.torch.folding.forward import Folded, holds_convolution
 from rawconv.torch.functional import ours
 from rawconv.torch.options import checked_precision
 
@@ -15,10 +18,11 @@ _FORWARD = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
-def switch(model: Any, *, precision: str | None = None) -> Any:
+def switch(model: Any, *, precision: str | None = None, fold: bool = False) -> Any:
     """Make every convolution layer of `model`, transposed ones too, run on rawconv, in place, and return the model.
 
     The layers keep their classes, parameters and hooks. fp32 layers keep fp32 accuracy unless `precision="tf32"`.
+    With `fold`, eager inference runs a layer's batch norm, residual and activation in the same launch.
     """
     precision = checked_precision(precision)
     for layer in _modules(restore(model)):
@@ -26,17 +30,27 @@ def switch(model: Any, *, precision: str | None = None) -> Any:
         if isinstance(layer, _FORWARD) and _inherits(layer, "_conv_forward", _FORWARD):
             layer._conv_forward = functools.partial(_layer_forward, layer, precision)
         elif _inherits(layer, "forward", _TRANSPOSED) and "forward" not in vars(layer):
-            _switch_transposed(layer, precision)
+            _replace_forward(layer, _transposed_forward, precision)
+    if fold:
+        for module in _modules(model):
+            has_forward = type(module).forward is not nn.Module.forward and "forward" not in vars(module)
+            if has_forward and holds_convolution(module):
+                _replace_forward(module, _folded_forward, Folded(precision))
     return model
 
 
 def restore(model: Any) -> Any:
     """Undo `switch`."""
     for layer in _modules(model):
-        for name, value in list(vars(layer).items()):
-            if isinstance(value, functools.partial) and getattr(value.func, "__module__", None) == __name__:
-                delattr(layer, name)
+        _restore_one(layer)
     return model
+
+
+def _restore_one(module: Any) -> Any:
+    for name, value in list(vars(module).items()):
+        if isinstance(value, functools.partial) and getattr(value.func, "__module__", None) == __name__:
+            delattr(module, name)
+    return module
 
 
 def _modules(model: Any) -> list[Any]:
@@ -59,26 +73,35 @@ def _layer_forward(layer: Any, precision: str | None, x: Any, w: Any, bias: Any)
     return type(layer)._conv_forward(layer, x, w, bias) if y is None else y
 
 
-def _switch_transposed(layer: Any, precision: str | None) -> None:
-    """These have no method that is given the weights, so `forward` itself is replaced."""
-    layer.forward = functools.partial(_transposed_forward, layer, precision)
-    layer._replicate_for_data_parallel = functools.partial(_replicate, layer, precision)
-    layer.__prepare_scriptable__ = functools.partial(_plain_twin, layer)
+def _replace_forward(module: Any, forward: Callable[..., Any], option: Any) -> None:
+    module.forward = functools.partial(forward, module, option)
+    if forward is _folded_forward:  # libraries read a model's signature
+        parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
+        module.forward.__signature__ = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    module._replicate_for_data_parallel = functools.partial(_replicate, module, forward, option)
+    module.__prepare_scriptable__ = functools.partial(_plain_twin, module)
 
 
-def _plain_twin(layer: Any) -> Any:
-    """TorchScript compiles `forward` from its source, so it gets a layer that has the class's own."""
-    return restore(copy.copy(layer))
+def _plain_twin(module: Any) -> Any:
+    """TorchScript compiles `forward` from its source, so it gets a module that has the class's own."""
+    return _restore_one(copy.copy(module))
 
 
-def _replicate(layer: Any, precision: str | None) -> Any:
+def _replicate(module: Any, forward: Callable[..., Any], option: Any) -> Any:
     """DataParallel's shallow copy would go on reading the weights of the first."""
-    replica = type(layer)._replicate_for_data_parallel(layer)
-    _switch_transposed(replica, precision)
+    replica = _restore_one(type(module)._replicate_for_data_parallel(module))
+    if forward is _transposed_forward:
+        _replace_forward(replica, forward, option)
     return replica
 
 
+def _folded_forward(module: Any, folded: Folded, /, *args: Any, **named: Any) -> Any:
+    function = None if named or torch.compiler.is_compiling() else folded.function(module, args)
+    return type(module).forward(module, *args, **named) if function is None else function(module, *args)
+
+
 def _transposed_forward(layer: Any, precision: str | None, input: Any, output_size: Any = None) -> Any:
+    """These layers have no method that is given the weights, so this stands for `forward` itself."""
     y, extra = None, layer.output_padding
     if output_size is not None:
         geometry = (layer.stride, layer.padding, layer.kernel_size, len(layer.kernel_size), layer.dilation)

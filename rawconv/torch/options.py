@@ -67,6 +67,8 @@ class Settings(NamedTuple):
     activation: str | None
     precision: str | None
     is_layer: bool  # it does what PyTorch's would, where ours would refuse or differ
+    scaled: bool = False  # these two are for folding, which records no gradient
+    residual: bool = False
 
 
 def parse(settings: Settings, x: Any, w: Any, dtype: Any) -> Options:

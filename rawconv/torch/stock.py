@@ -15,7 +15,7 @@ from rawconv.torch.options import Options, dense
 REFUSALS = (ArgumentError, ProblemError, CompileError, LoadError, NoDeviceError)
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 
-_log = logging.getLogger(__package__)
+log = logging.getLogger(__package__)
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_modes = torch._C._is_torch_function_mode_enabled
 _is_tracing = torch._C._is_tracing
@@ -37,7 +37,7 @@ def is_watched() -> bool:
 
 
 def note_refusal(shapes: Sequence[Any], error: Exception) -> None:
-    _log.info("PyTorch's own kernels run the convolution of %s: %s", " and ".join(map(str, map(tuple, shapes))), error)
+    log.info("PyTorch's own kernels run the convolution of %s: %s", " and ".join(map(str, map(tuple, shapes))), error)
 
 
 def convolution(x: Any, w: Any, bias: Any, scale: Any, residual: Any, options: Options) -> Any:

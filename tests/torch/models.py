@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from rawconv.runtime.launching import observers
+
 
 class Block(nn.Module):
     """As torchvision writes a residual block."""
@@ -19,6 +21,21 @@ class Block(nn.Module):
         out = self.norm2(self.conv2(self.relu(self.norm1(self.conv1(x)))))
         out += x
         return self.relu(out)
+
+
+def launches(function, *args):
+    """The result, and how many kernels of ours gave it."""
+    seen = []
+    with observers.observing(seen.append):
+        return function(*args), len(seen)
+
+
+def pytorchs_ops(function, *args):
+    """The names of the ops that compute, of those that PyTorch ran."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function(*args)
+    names = {event.name.removeprefix("aten::") for event in profile.events() if event.name.startswith("aten::")}
+    return names - {"empty_strided", "empty", "detach", "_lazy_clone"}
 
 
 @torch.no_grad()

@@ -6,12 +6,12 @@ import pickle
 import pytest
 
 import rawconv as rc
-from rawconv.runtime.launching import observers
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
 import rawconv.torch as rt  # noqa: E402
+from tests.torch.models import launches  # noqa: E402
 
 
 class Causal(nn.Conv1d):
@@ -27,12 +27,6 @@ LAYERS = {
     "1d transposed, past its padding": (lambda: nn.ConvTranspose1d(2, 3, 2, 1, 0, 1, dilation=2), (2, 5)),
     "weight norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 4, 3)), (1, 3, 8)),
 }
-
-
-def launches(function, *args):
-    seen = []
-    with observers.observing(seen.append):
-        return function(*args), len(seen)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

@@ -88,8 +88,19 @@ def of_graph(device: Device, stream: int) -> Scratch | None:
     if not (capture := device.backend.capture_id(stream)):
         return None
     if (device, capture) not in _foreign_graphs:
-        for key, graph in list(_foreign_graphs.items()):
-            if graph.is_destroyed():
-                _foreign_graphs.pop(key, None)
+        _release_destroyed()
         _foreign_graphs[device, capture] = _ForeignGraph(device.backend.watch_capture(stream), {})
     return _foreign_graphs[device, capture].streams.setdefault(stream, Scratch(device, []))
+
+
+def any_foreign_graph() -> bool:
+    """Whether a graph that another library captured still holds launches of ours."""
+    if _foreign_graphs and all(graph.is_destroyed() for graph in list(_foreign_graphs.values())):
+        _release_destroyed()
+    return bool(_foreign_graphs)
+
+
+def _release_destroyed() -> None:
+    for key, graph in list(_foreign_graphs.items()):
+        if graph.is_destroyed():
+            _foreign_graphs.pop(key, None)
