@@ -64,7 +64,7 @@ def _made_ready(
     calls.common_type(x.dtype, w.dtype)
     for tensor in (w, bias, scale, residual):
         torch._check(tensor is None or tensor.device == x.device, lambda: f"every tensor must be on {x.device}")
-    per_channel_type = launches.per_channel_type(x.dtype, bias, scale)
+    per_channel_type = launches.per_channel_type(bias, scale)
     present = (bias is not None, scale is not None, residual is not None, per_channel_type)
     call = launches.Call(tuple(x.shape), tuple(w.shape), options, x.dtype, x.device, *present)
     launch, shape = launches.convolution_or_stock(call), options.output_shape(x.shape, w.shape)

@@ -73,7 +73,7 @@ class Prepared:
         self.dtype = dtype = lowered(x.dtype, lower)
         calls.common_type(dtype, lowered(w.dtype, lower))
         self.options = options = parse(settings, x, w, dtype).for_tensors(x, w)
-        epilogue = (bias is not None, settings.scaled, settings.residual, launches.per_channel_type(dtype, bias))
+        epilogue = (bias is not None, settings.scaled, settings.residual, launches.per_channel_type(bias))
         self.call = call = launches.Call(tuple(x.shape), tuple(w.shape), options, dtype, x.device, *epilogue)
         if settings.is_layer:
             _check_layer(call, bias, lower)
@@ -82,6 +82,8 @@ class Prepared:
         self.channels = self.y_shape[1]
         self._x_is_ready, self._w_is_ready = self._lies_ready(x), self._lies_ready(w)
         self._w_form = (w.shape, w.stride(), w.dtype, options.channels_last, dtype)
+        # Under autocast that is the parameter's own fp32, which saves a conversion and a rounding.
+        self._weight_gradient_type = torch.float32 if w.dtype == torch.float32 else dtype
         self._bias_is_ready = True
         if bias is not None:
             calls.check_per_channel("bias", bias.shape, self.channels)
@@ -102,7 +104,7 @@ class Prepared:
         if not self._x_is_ready:
             x = self.dense(x)
         if _is_grad_enabled() and (w.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)):
-            y = _record(x, w, None if bias is None else spread(bias, self.channels), self)
+            y = _record(x, w, bias if self._bias_is_ready else spread(bias, self.channels), self)
             return y if self.options.activation is None else stock.activated(y, self.options.activation)
         if not self._w_is_ready:
             w = copies.converted(w, self.dense, self._w_form)
@@ -127,9 +129,11 @@ class Prepared:
 
     @functools.cached_property
     def weight_gradient(self) -> launches.Launch:
-        """Under autocast it writes the parameter's own fp32, which saves a conversion and a rounding."""
-        out_dtype = torch.float32 if self._w_form[2] == torch.float32 else self.dtype
-        return launches.weight_gradient(launches.Call(*self._linear[:5]), out_dtype)
+        return launches.weight_gradient(launches.Call(*self._linear[:5]), self._weight_gradient_type)
+
+    @functools.cached_property
+    def weight_and_bias_gradient(self) -> launches.Launch:
+        return launches.weight_gradient(self._linear, self._weight_gradient_type)
 
     def _lies_ready(self, tensor: Any) -> bool:
         dense_tensor = self.dense(tensor)
@@ -152,7 +156,7 @@ class RawconvConvolution(torch.autograd.Function):  # type: ignore[misc]
         dense_w = w if prepared._w_is_ready else prepared.dense(w)
         ctx.save_for_backward(x, w, None if dense_w is w else dense_w)
         if bias is not None:
-            ctx.bias_dtype, bias = bias.dtype, prepared.per_channel(bias)
+            ctx.bias_dtype, bias = bias.dtype, bias if prepared._bias_is_ready else prepared.per_channel(bias)
         return prepared.before_activation(x, dense_w, bias)
 
     @staticmethod
@@ -172,10 +176,13 @@ class RawconvConvolution(torch.autograd.Function):  # type: ignore[misc]
             gradient = prepared.dense(gradient)
             if wants_x:
                 of_x = prepared.data_gradient(gradient, prepared.dense(w if dense_w is None else dense_w))
-            if wants_w:
+            if wants_w and wants_bias and not prepared.options.transposed and len(x):
+                of_bias = gradient.new_empty(prepared.channels, dtype=prepared.call.per_channel_type)
+                of_w = prepared.weight_and_bias_gradient(prepared.dense(x), gradient, of_bias)
+            elif wants_w:
                 of_w = prepared.weight_gradient(prepared.dense(x), gradient)
-        if wants_bias:
-            of_bias = gradient.sum((0, *range(2, gradient.dim())), dtype=ctx.bias_dtype)
+        if wants_bias and of_bias is None:
+            of_bias = stock.bias_gradient(gradient, ctx.bias_dtype)
         return of_x, of_w, of_bias, None
 
 

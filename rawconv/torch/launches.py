@@ -10,7 +10,7 @@ import torch
 
 from rawconv.errors import ArgumentError, ProblemError
 from rawconv.numerics.types import TYPES
-from rawconv.ops import limits, planner
+from rawconv.ops import limits
 from rawconv.ops.running.frameworks import Torch
 from rawconv.ops.running.runner import Runner
 from rawconv.problems import calls
@@ -18,7 +18,7 @@ from rawconv.problems.conv import MAX_DIMENSIONS, ConvProblem
 from rawconv.runtime.array import as_device_array
 from rawconv.runtime.device import Device
 from rawconv.runtime.interop import foreign
-from rawconv.torch import stock
+from rawconv.torch import choosing, stock
 from rawconv.torch.options import Options, Sizes, dense_strides
 
 # (first factor, second factor, bias=None, scale=None, residual=None, out=None) -> the output
@@ -44,9 +44,10 @@ class Call(NamedTuple):
     per_channel_type: Any = torch.float32
 
 
-def per_channel_type(dtype: Any, *values: Any) -> Any:
-    """The type in which kernels read a bias and a scale, given as tensors or None, beside factors of `dtype`."""
-    return torch.float32
+def per_channel_type(bias: Any, scale: Any = None) -> Any:
+    """The kernels read a bias and a scale of one 16-bit type as they are, and any others as fp32."""
+    types = {values.dtype for values in (bias, scale) if values is not None}
+    return types.pop() if types in ({torch.float16}, {torch.bfloat16}) else torch.float32
 
 
 def remember(known: dict[Hashable, Launch], key: Hashable, launch: Launch) -> Launch:
@@ -62,7 +63,7 @@ def convolution(call: Call) -> Launch:
     """Takes x and w. Raises if no kernel of ours runs it."""
     options = call.options
     epilogue = {"bias": call.bias, "scaled": call.scaled, "residual": call.residual, "activation": options.activation}
-    problem = _problem(call, "data" if options.transposed else "forward", **epilogue)
+    problem = _problem(call, "data" if options.transposed else "forward", bias_dtype=call.per_channel_type, **epilogue)
     return _launch(problem, call, options.output_shape(call.x_shape, call.w_shape))
 
 
@@ -84,17 +85,20 @@ def convolution_or_stock(call: Call) -> Launch:
 
 @functools.lru_cache(REMEMBERED)
 def weight_gradient(call: Call, out_dtype: Any) -> Launch:
-    """Takes x and the output's gradient."""
+    """Takes x and the output's gradient and, if the call has a bias, a vector to write its gradient to."""
     try:
         check_worth_emulating(call)
-        launch = _launch(_problem(call, "weights", out_dtype=out_dtype), call, call.w_shape)
+        problem = _problem(call, "weights", out_dtype=out_dtype, bias=call.bias, bias_dtype=call.per_channel_type)
+        launch = _launch(problem, call, call.w_shape)
     except stock.REFUSALS as error:
         stock.note_refusal(call[:2], error)
         return functools.partial(_stock_weight_gradient, call, out_dtype)
     return (lambda x, gradient, out=None: launch(gradient, x, out=out)) if call.options.transposed else launch
 
 
-def _stock_weight_gradient(call: Call, dtype: Any, x: Any, gradient: Any, out: Any = None) -> Any:
+def _stock_weight_gradient(call: Call, dtype: Any, x: Any, gradient: Any, bias: Any = None, out: Any = None) -> Any:
+    if bias is not None:
+        bias.copy_(stock.bias_gradient(gradient, bias.dtype))
     found = stock.weight_gradient(x, gradient, call.w_shape, call.options, dtype)
     return stock.in_format(found, call.options) if out is None else out.copy_(found)
 
@@ -163,7 +167,7 @@ def _launch(problem: ConvProblem, call: Call, shape: Sizes) -> Launch:
         return functools.partial(_zeros, shape, strides, dtype, place)
     if device.info.emulated:
         limits.check_emulation(problem, from_shell=False)
-    run, framework, index = Runner(planner.load(problem, device)).run, _framework, device.info.index
+    run, framework, index = Runner(choosing.executable(problem, device)).run, _framework, device.info.index
     empty, address, stream_of = _tensor_functions(device)
     direction = problem.direction
 

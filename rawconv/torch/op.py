@@ -90,7 +90,7 @@ def _backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
         of_w = torch.ops.rawconv.weight_gradient.default(x, gradient, w.shape, w.dtype, *options)
     if wants_bias:
         shape, dtype = ctx.bias
-        sums = gradient.sum((0, *range(2, gradient.dim())), dtype=dtype)
+        sums = stock.bias_gradient(gradient, dtype)
         of_bias = (sums.sum() if shape.numel() == 1 else sums).reshape(shape)
     return (of_x, of_w, of_bias, *[None] * (2 + len(options)))
 

@@ -68,6 +68,10 @@ def weight_gradient(x: Any, gradient: Any, w_shape: Sequence[int], options: Opti
     return found[1].to(dtype)
 
 
+def bias_gradient(gradient: Any, dtype: Any) -> Any:
+    return gradient.sum((0, *range(2, gradient.dim())), dtype=dtype)
+
+
 def in_format(y: Any, options: Options) -> Any:
     return dense(y, options.channels_last, y.dtype)
 

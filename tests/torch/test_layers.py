@@ -24,6 +24,8 @@ LAYERS = {
     "2d same": (lambda: nn.Conv2d(4, 6, (2, 3), padding="same", dilation=(1, 2), groups=2), (1, 4, 5, 6)),
     "2d reflect, unbatched": (lambda: nn.Conv2d(2, 3, 3, 2, 1, padding_mode="reflect", bias=False), (2, 6, 6)),
     "3d": (lambda: nn.Conv3d(2, 3, 2, padding=(1, 0, 1)), (1, 2, 3, 4, 3)),
+    "2d transposed": (lambda: nn.ConvTranspose2d(4, 6, 3, 2, 1, output_padding=1, groups=2), (2, 4, 3, 4)),
+    "3d transposed": (lambda: nn.ConvTranspose3d(3, 2, 2, 2, bias=False), (1, 3, 2, 2, 3)),
     "1d transposed, past its padding": (lambda: nn.ConvTranspose1d(2, 3, 2, 1, 0, 1, dilation=2), (2, 5)),
     "weight norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 4, 3)), (1, 3, 8)),
 }

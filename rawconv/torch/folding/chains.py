@@ -81,13 +81,13 @@ def fold(module: Any, graph: fx.Graph, precision: str | None) -> int:
         layer = None if node._erased else module.get_submodule(node.target)
         if layer is None or not is_convolution(layer) or len(node.args) != 1 or node.kwargs:
             continue
-        chain, nodes, residual = Chain(layer, precision), [node], ()
+        chain, nodes, residual = Chain(layer, precision), [node], []
         if (user := _follower(module, nodes)) and type(norm := _layer(module, user)) in _NORMS:
             chain.norm = norm
             chain.layers.append(norm)
             nodes.append(user)
         if (user := _follower(module, nodes)) and (added := _addition(user, nodes[-1])):
-            chain.add, residual = added[0], (added[1],)
+            chain.add, residual = added[0], [added[1]]
             nodes.append(user)
         if (user := _follower(module, nodes)) and _take_activation(chain, user, _layer(module, user)):
             nodes.append(user)
