@@ -45,6 +45,8 @@ __all__ = [
     "TensorMap",
     "Texture",
     "Timing",
+    "Trace",
+    "TracedLaunch",
     "Trial",
     "Tuning",
     "VerificationError",
@@ -74,6 +76,7 @@ __all__ = [
     "surface",
     "tensor_map",
     "texture",
+    "trace",
     "tune",
     "unpack_channels",
     "unpack_filter",
@@ -83,9 +86,13 @@ __all__ = [
 def _first_device_opened() -> None:
     """The runtime calls this, and so needs to know nothing of tracing."""
     if os.environ.get("RAWCONV_TRACE") or os.environ.get("RAWCONV_CAPTURE"):
-        from rawconv.verify import tracing
+        from rawconv.tracing import environment
 
-        tracing.install()
+        environment.install()
+    if "RAWCONV_TRACE_FOLDER" in os.environ:
+        from rawconv.tracing import attaching
+
+        attaching.attach_ours()
 
 
 if TYPE_CHECKING:
@@ -129,6 +136,8 @@ if TYPE_CHECKING:
     from rawconv.runtime.streams import Event, Graph, Stream
     from rawconv.runtime.tensor_maps import TensorMap, im2col_map, tensor_map
     from rawconv.runtime.textures import Surface, Texture, surface, texture
+    from rawconv.tracing.api import Trace, trace
+    from rawconv.tracing.record import TracedLaunch
     from rawconv.tuning.search import Tuning, tune
     from rawconv.tuning.timing import Timing, bench
     from rawconv.tuning.trials import Trial
@@ -175,6 +184,8 @@ else:
         "verify.guard.report": "LaunchReport",
         "verify.capture": "capture",
         "verify.replay": "replay",
+        "tracing.api": "trace Trace",
+        "tracing.record": "TracedLaunch",
         "tuning.timing": "bench Timing",
         "tuning.search": "tune Tuning",
         "tuning.trials": "Trial",

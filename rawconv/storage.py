@@ -13,12 +13,15 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
 @contextlib.contextmanager
-def atomic_writer(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Open a file that appears at `path`, whole, only when the block ends without an error."""
+def atomic_writer(path: str | os.PathLike[str], *, private: bool = False) -> Iterator[BinaryIO]:
+    """Open a file that appears at `path`, whole, only when the block ends without an error.
+
+    Only its owner can read a private one.
+    """
     target = Path(os.path.realpath(path))
     partial = target.with_name(f".{target.name[:200]}.{os.urandom(6).hex()}.partial")
     try:
-        file = partial.open("xb")
+        file = open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if private else 0o666))  # noqa: SIM115
     except OSError as error:
         raise ArgumentError(f"cannot write {os.fspath(path)}: {error.strerror}") from None
     try:

@@ -4,6 +4,7 @@ import click
 
 from rawconv.cli import common
 from rawconv.objects.diff import diff
+from rawconv.tracing import trace_file
 
 
 @click.command("diff")
@@ -19,7 +20,16 @@ def command(
     """Show what changed in the ABI between two files, of any format, target or vendor.
 
     Exits with 1 if a caller of OLD would break on NEW.
+
+    Of two files from `rawconv trace --json`, it shows where the runs first part, and exits with 1 if they do.
     """
+    if trace_file.are_traces(old, new):
+        parting = trace_file.compare(old, new, kernel)
+        if as_json:
+            common.print_json(parting.as_dict())
+        else:
+            common.echo(parting)
+        raise click.exceptions.Exit(int(bool(parting)))
     result = diff(old, new, kernel=kernel, old_target=old_target, new_target=new_target)
     if as_json:
         common.print_json(result.as_dict())

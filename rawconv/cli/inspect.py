@@ -19,6 +19,7 @@ from rawconv.objects.variants import Variant, for_target, select_symbols, varian
 
 _MOST_KERNELS_IN_FULL = 16
 _MOST_REASONS = 10
+_CAPTURE = b"\x89RCAP"
 _LIBRARY_BYTES = 16 << 20
 _SLOW_FILE_BYTES = 128 << 20
 _MAX_BUFFER_BYTES = 4 * MAX_SEGMENT_BYTES
@@ -53,8 +54,9 @@ def command(
 ) -> None:
     """Show the targets, kernels, argument layouts and resources in FILE.
 
-    FILE is PTX, a cubin, a fatbin, an HSACO, an offload bundle, or a host binary that embeds them. KERNEL is a symbol,
-    a demangled name or a pattern such as 'gemm*'. Exits with 1 if a buffer, prototype or struct looks wrong.
+    FILE is PTX, a cubin, a fatbin, an HSACO, an offload bundle, a host binary that embeds them, or a capture. KERNEL
+    is a symbol, a demangled name or a pattern such as 'gemm*'. Exits with 1 if a buffer, prototype or struct looks
+    wrong.
     """
     if sum(option is not None for option in (buffer, hex_text, struct, emit)) > 1:
         raise click.UsageError("give only one of --buffer, --hex, --struct and --emit")
@@ -65,7 +67,12 @@ def command(
     click.get_current_context().call_on_close(gc.enable)
     requests = (kernel, target, buffer, hex_text, prototype, struct, emit)
     is_overview = not full and not as_json and all(request is None for request in requests)
-    code_object = _read(file, search_data, is_overview)
+    if _is_capture(file):
+        from rawconv.cli import inspect_capture
+
+        code_object = inspect_capture.read(file, show=not as_json and all(each is None for each in requests[2:]))
+    else:
+        code_object = _read(file, search_data, is_overview)
     for reason in code_object.unreadable[:_MOST_REASONS]:
         common.note(f"unreadable: {common.safe(reason)}")
     if len(code_object.unreadable) > _MOST_REASONS:
@@ -98,6 +105,12 @@ def command(
     else:
         _print_paragraphs(inspect_text.summary(code_object, symbols, with_variables))
         common.note("Name a kernel, or pass --full, to see argument layouts.")
+
+
+def _is_capture(file: str) -> bool:
+    with contextlib.suppress(OSError), open(file if os.path.isfile(file) else os.devnull, "rb") as opened:
+        return opened.read(len(_CAPTURE)) == _CAPTURE
+    return False
 
 
 def _read(file: str, search_data: bool, is_overview: bool) -> CodeObject:

@@ -15,6 +15,7 @@ _COMMANDS = {
     "inspect": "Show the targets, kernels and argument layouts in a file.",
     "diff": "Show what changed in the ABI between two files.",
     "run": "Launch any kernel from the shell, guarded.",
+    "trace": "List, check and capture the launches of any program.",
     "replay": "Run a saved launch again.",
     "devices": "List the devices found, and why a driver did not load.",
 }

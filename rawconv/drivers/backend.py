@@ -248,6 +248,15 @@ class Backend(ABC):
         `signature` has every offset, and the best names known, for messages.
         """
 
+    def allocation_at(self, address: int) -> tuple[int, int] | None:
+        """The start and size of the live allocation that holds the address, whichever library made it."""
+        return None
+
+    def stream_done(self, stream: int) -> bool:
+        """Whether the stream is idle, without waiting where the back end can tell."""
+        self.synchronize_stream(stream)
+        return True
+
     def allocate_fenced(self, size: int) -> int:
         """Memory that ends where an unmapped page begins, so that an access past it faults. `free` releases it."""
         raise ArgumentError(f"fenced memory needs an NVIDIA GPU, and this is a {self.info.kind} device")

@@ -1,6 +1,7 @@
 """Streams, events and graphs."""
 
 import contextlib
+import dataclasses
 import numbers
 from collections.abc import Iterator
 from typing import Any, Self
@@ -47,6 +48,8 @@ class Stream:
         def keep_alive(launch: observers.Launch) -> None:
             if launch.kernel.device is self.device:
                 graph._kept += launch.kernel.dependencies(launch.args)
+                if self.device.info.emulated and launch.stream == self.handle:
+                    graph._launches.append(dataclasses.replace(launch, args=None))
 
         with self.device.capturing(self.handle, graph._kept), observers.observing(keep_alive):
             backend.begin_capture(self.handle)
@@ -104,13 +107,18 @@ class Graph:
         self.device, self.stream = stream.device, stream
         self._resource: Resource | None = None
         self._kept: list[object] = []
+        self._launches: list[observers.Launch] = []
 
     def launch(self, stream: StreamLike = None) -> None:
         """Run it again, on the stream that captured it unless given another."""
         if self._resource is None:
             raise ArgumentError("this graph cannot be launched: its capture failed, or has not ended")
         handle = self.stream.handle if stream is None else stream_handle(stream, self.device)
-        self.device.backend.launch_graph(self._resource.handle, handle)
+        if self._launches and observers.graph_observers:
+            with observers.graph_observers[0](self, self._launches, handle):
+                self.device.backend.launch_graph(self._resource.handle, handle)
+        else:
+            self.device.backend.launch_graph(self._resource.handle, handle)
 
 
 def stream_handle(stream: StreamLike, device: BaseDevice) -> int:

@@ -37,10 +37,10 @@ class TensorMap:
         self.extent = view.extent[1] - view.address  # the bytes that it spans
         self.recipe: dict[str, Any] = {**options, **layout}
         try:
-            spec = _specify(view, options)
+            self.spec = _specify(view, options)
         except ArgumentError as error:
             raise ArgumentError(f"{options['kind']} tensor map of {view.dtype} {view.shape}: {error}") from None
-        self.data = self.device.backend.encode_tensor_map(spec)
+        self.data = self.device.backend.encode_tensor_map(self.spec)
         _live[self.data] = self
 
     def over(self, array: Any) -> "TensorMap":

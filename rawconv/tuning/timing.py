@@ -1,6 +1,7 @@
 """Time a launch on the device."""
 
 import functools
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +15,7 @@ from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.device import Device
 from rawconv.runtime.streams import Stream
 from rawconv.tuning import clocks
-from rawconv.verify import options
+from rawconv.verify import capture, options
 from rawconv.verify.case import arguments
 from rawconv.verify.case.arguments import Launchable
 from rawconv.verify.worker import on_the_clock
@@ -96,7 +97,7 @@ class Timing:
 
 
 def bench(
-    launch: Launchable,
+    launch: Launchable | str | os.PathLike[str],
     *args: Any,
     flop: float | None = None,
     nbytes: float | None = None,
@@ -109,6 +110,8 @@ def bench(
 ) -> Timing:
     """Time `launch(*args, **kwargs)` after a warm-up. It runs many times on the same buffers.
 
+    `launch` may be a capture's path, with no arguments.
+
     `repeats` is the number of samples; by default as many as fit in `seconds`. `nbytes` defaults to the arrays' sizes,
     and a plan knows its `flop`. `cold` empties the L2 cache before each call. `top_clock` scales the times from the
     SM clock that was seen to the highest, which is fair only for a kernel bound by arithmetic.
@@ -118,6 +121,8 @@ def bench(
     options.check_amounts(flop=flop, nbytes=nbytes, seconds=seconds)
     if repeats is not None:
         options.check_count("repeats", repeats)
+    if isinstance(launch, str | os.PathLike):
+        launch = capture.staged(capture.read_alone(launch, args, kwargs))
     call = arguments.prepare(launch, args, kwargs)
     device = call.device
     stream = device.stream()

@@ -7,10 +7,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rawconv.errors import DeviceError
+from rawconv.errors import ArgumentError, DeviceError
+from rawconv.runtime.device import Device
 from rawconv.verify import capture_file, options
-from rawconv.verify.case import arguments, recording
-from rawconv.verify.case.arguments import Launchable
+from rawconv.verify.case import Case, arguments, recording
+from rawconv.verify.case.arguments import Call, Launchable
+from rawconv.verify.case.recording import Recording
+from rawconv.verify.case.stage import Launches, Stage
 
 
 def capture(
@@ -22,18 +25,42 @@ def capture(
     """
     options.check_path(path)
     call = arguments.prepare(launch, args, kwargs)
-    recorded = recording.record(launch, call)
-    for note in recorded.case.notes:
-        warnings.warn(f"{recorded.case.name}: {note}", stacklevel=2)
+    saved = recording.record(launch, call)
+    for note in saved.case.notes:
+        warnings.warn(f"{saved.case.name}: {note}", stacklevel=2)
     try:
         launch(*call.args, **call.kwargs)
-        results = recorded.download()
+        results = saved.download()
     except DeviceError as error:
-        capture_file.write(path, recorded.case)
-        raise arguments.naming(recorded.case.name, error) from None
-    capture_file.write(path, dataclasses.replace(recorded.case, results=results))
+        capture_file.write(path, saved.case)
+        raise arguments.naming(saved.case.name, error) from None
+    capture_file.write(path, dataclasses.replace(saved.case, results=results))
     call.download([found.source for found in call.arrays if not found.const])
     return Path(path)
+
+
+def recorded(
+    launch: "Launchable | str | os.PathLike[str]", args: tuple[Any, ...], kwargs: Mapping[str, Any] | None
+) -> tuple[Call, Recording]:
+    """A call as a case. A capture's path stands for a launch with all its arguments, on the default device."""
+    if isinstance(launch, str | os.PathLike):
+        case = dataclasses.replace(read_alone(launch, args, kwargs), results=None)
+        return Call(Device(), {}, single=True), Recording(case, None, (None,) * len(case.buffers), ())
+    call = arguments.prepare(launch, args, kwargs)
+    return call, recording.record(launch, call)
+
+
+def read_alone(path: str | os.PathLike[str], args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> Case:
+    if args or kwargs:
+        raise ArgumentError("a capture holds its own arguments, and takes no others")
+    return capture_file.read(path)
+
+
+def staged(case: Case, device: Device | str | None = None) -> Launches:
+    """The case in fresh memory, as a launch that takes no arguments."""
+    stage = Stage(Device(device), case)
+    stage.restore()
+    return dataclasses.replace(stage.launches, kept=stage)
 
 
 def capture_unrun(

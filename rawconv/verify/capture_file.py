@@ -9,9 +9,11 @@ import hashlib
 import json
 import mmap
 import os
+import re
 import stat
 import struct
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,13 +41,21 @@ from rawconv.verify.case import (
 )
 
 MAGIC = b"\x89RCAP\r\n\x1a"
-VERSION = 1
+VERSION = 2  # 1 lacks `origin` and `missing`
 MAX_DESCRIPTION = 64 << 20
 MAX_ELEMENTS = 1 << 40
 _HEADER = struct.Struct("<8sI")
 _SECTION = struct.Struct("<QQ")
 _DIGEST_SIZE = hashlib.sha256().digest_size
 _FAST_COMPRESSION = 1
+_LONGEST_FILE_NAME = 80
+_ADDRESS_LIMIT = 1 << 57
+
+
+def path_in(folder: str | os.PathLike[str], number: int, kernel: str) -> Path:
+    """Where a process saves its launch of this number."""
+    name = re.sub(r"\W+", "_", kernel, flags=re.ASCII)[:_LONGEST_FILE_NAME]
+    return Path(folder, f"{os.getpid()}-{number:04}-{name}.rcap")
 
 
 def write(path: str | os.PathLike[str], case: Case) -> None:
@@ -55,7 +65,7 @@ def write(path: str | os.PathLike[str], case: Case) -> None:
     blobs[0] = json.dumps(_describe(case, blobs)).encode()
     compressor = zstandard.ZstdCompressor(level=_FAST_COMPRESSION)
     digest = hashlib.sha256()
-    with atomic_writer(path) as file:
+    with atomic_writer(path, private=True) as file:
 
         def put(data: bytes) -> None:
             digest.update(data)
@@ -92,9 +102,9 @@ def _sections(content: mmap.mmap, name: str) -> list[Bytes]:
     magic, version = _HEADER.unpack(content[: _HEADER.size])
     if magic != MAGIC:
         raise FormatError(f"{name} is not a capture")
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise FormatError(
-            f"{name} has capture format {version}, and this rawconv reads {VERSION}: it is newer or damaged"
+            f"{name} has capture format {version}, and this rawconv reads up to {VERSION}: it is newer or damaged"
         )
     end = len(content) - _DIGEST_SIZE
     with memoryview(content) as whole, whole[:end] as body:
@@ -162,6 +172,7 @@ def _describe(case: Case, blobs: list[Any]) -> dict[str, Any]:
         "buffers": [fields(buffer) for buffer in case.buffers],
         "hidden": case.hidden,
         "notes": case.notes,
+        "missing": case.missing,
         "finished": case.results is not None,
     }
 
@@ -188,6 +199,7 @@ def _build(entry: Any, blobs: Sequence[Bytes]) -> Case:
             blob(region["data"]),
             _number(region["misalignment"], 0, ALIGNMENT - 1),
             None if (found := region["variable"]) is None else (_index(found[0], codes), str(found[1])),
+            _number(region.get("origin", 0), 0, _ADDRESS_LIMIT),
         )
         for region in entry["regions"]
     )
@@ -206,7 +218,8 @@ def _build(entry: Any, blobs: Sequence[Bytes]) -> Case:
     )
     steps = tuple(_step(step, codes, regions) for step in entry["steps"])
     hidden, notes = (tuple(map(str, entry[key])) for key in ("hidden", "notes"))
-    return Case(str(entry["name"]), str(entry["device"]), codes, steps, regions, buffers, hidden, notes, results)
+    name, device, missing = str(entry["name"]), str(entry["device"]), tuple(map(str, entry.get("missing", ())))
+    return Case(name, device, codes, steps, regions, buffers, hidden, notes, results, missing)
 
 
 def _view(entry: Any, regions: Sequence[Region]) -> View:

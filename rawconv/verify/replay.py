@@ -1,9 +1,13 @@
 """Run a capture again, here or on a new build, and compare."""
 
 import dataclasses
+import functools
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from rawconv.errors import ArgumentError, LoadError
 from rawconv.objects import reader
@@ -17,6 +21,8 @@ from rawconv.verify.compare import compare, failure
 from rawconv.verify.guard import Job, expectations
 from rawconv.verify.guard.report import LaunchReport
 
+_GUARDED_RUNS = 3
+
 
 def replay(
     path: str | os.PathLike[str],
@@ -28,11 +34,13 @@ def replay(
     atol: float | None = None,
     isolate: bool = False,
     timeout: float | None = None,
+    guard: bool = False,
     check: bool = True,
 ) -> LaunchReport:
     """Run a capture between canaries, and compare each buffer that changes, then or now, with what was saved.
 
-    `module` is a new build to run instead: a Module, or anything that `Device.load` takes.
+    `module` is a new build to run instead: a Module, or anything that `Device.load` takes. With `guard` it runs as
+    often as under `rc.guard`, which also finds races and stray reads.
     A difference raises VerificationError, unless `check` is false.
     """
     __tracebackhide__ = True
@@ -42,7 +50,11 @@ def replay(
     case = dataclasses.replace(saved if module is None else _with_new_build(saved, module), results=None)
     chosen = Device(module.device if device is None and isinstance(module, Module) else device)
     job = Job(chosen, case, roles.assign(case, [None] * len(case.buffers)))
-    outcome = job.run_isolated(timeout) if isolate or timeout is not None else job.run()
+    if guard:
+        job.runs, job.deterministic = _GUARDED_RUNS, True
+    may_fault = bool(case.missing) and not chosen.info.emulated and sys.platform != "win32"
+    run = functools.partial(job.run_isolated, timeout) if isolate or timeout is not None or may_fault else job.run
+    outcome = run()
 
     notes = [*case.notes, *_abi_changes(saved, case)]
     comparisons = {}
@@ -58,12 +70,22 @@ def replay(
                 comparisons[buffer.name] = compare(now, then, ulps=ulps, rtol=rtol, atol=atol)
         if not comparisons:
             notes.append("the launch changed no buffer, then or now, so there was nothing to compare")
+        elif not all(comparisons.values()) and not all(map(np.array_equal, outcome.results, run().results)):
+            notes.append(
+                "two replays differ from each other too: the kernel's atomics, or a race, make its results vary"
+            )
     if case.device != chosen.info.name:
         notes.append(f"it was captured on {case.device}")
     report = job.report(outcome, comparisons, notes)
     if check and not report:
         raise failure(report)
     return report
+
+
+def read_with(path: str | os.PathLike[str], module: Any = None) -> Case:
+    """The capture, with a new build's code if one is given."""
+    saved = capture_file.read(path)
+    return saved if module is None else _with_new_build(saved, module)
 
 
 def _with_new_build(case: Case, module: Any) -> Case:

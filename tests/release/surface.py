@@ -66,6 +66,9 @@ MEMBERS = {
     "Timing": "samples median_us min_us max_us spread tflops gbps method clock_mhz throttled warnings to_json",
     "Tuning": "config launcher timing trials",
     "Trial": "config status reason timing cached",
+    "Trace": "problems warnings notes summary",
+    "TracedLaunch": "number kernel name signature device grid block shared cluster stream graph source data arguments "
+    "problems warnings capture to_json",
     "Tables": "steps masks rows",
     "reference.Expected": "values exact bound rms shape indices hardware",
     "reference.OrderReport": "hardware order checked within_bound __bool__",

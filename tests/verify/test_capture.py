@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 import rawconv as rc
 from rawconv.runtime.launching import observers
-from rawconv.verify import capture_file, tracing
+from rawconv.tracing import environment
+from rawconv.verify import capture_file
 from tests.verify import kernels
 from tests.verify.kernels import N, integers, launcher
 
@@ -104,9 +105,9 @@ def test_tensor_maps_are_rebuilt_at_each_chips_offsets(device, module, path):
 
 def test_a_hidden_buffer_is_announced_and_not_replayed(device, saxpy, path):
     address = device.backend.allocate(4 * N)
-    with pytest.warns(UserWarning, match="hides its buffer"):
-        rc.capture(path, saxpy, 2.0, integers(), rc.ptr(address), N)
     device.backend.free(address)
+    with pytest.warns(UserWarning, match="hides its buffer"):
+        rc.capture(path, saxpy, 2.0, None, rc.ptr(address), 0)
     with pytest.raises(rc.ArgumentError, match=r"y \(argument 3\) is a raw address"):
         rc.replay(path, device)
 
@@ -138,9 +139,9 @@ def test_what_is_no_capture_of_ours_is_named(path):
         with pytest.raises(rc.FormatError, match=words):
             rc.replay(target)
     body = bytearray(FIXTURE.read_bytes()[:-32])
-    body[8] = 2
+    body[8] = 3
     path.write_bytes(body + hashlib.sha256(body).digest())
-    with pytest.raises(rc.FormatError, match="format 2, and this rawconv reads 1"):
+    with pytest.raises(rc.FormatError, match="format 3, and this rawconv reads up to 2"):
         rc.replay(path)
 
 
@@ -194,7 +195,7 @@ def test_the_environment_traces_and_captures_every_launch(device, tmp_path):
 
 def test_a_trace_decodes_structs(device, module):
     lines, x = [], device.array(integers())
-    with observers.observing(lambda launch: lines.append(tracing.describe(launch))):
+    with observers.observing(lambda launch: lines.append(environment.describe(launch))):
         launcher(module, "fan_out", kernels.JOB)({"source": x, "n": -1, "targets": [None, x]})
     assert lines[0].endswith(f"(job={{source=float32[300] at {x.address:#x}, n=-1, targets=[null, {x.address:#x}]}})")
 

@@ -57,6 +57,10 @@ class EmulatedBackend(Backend):
     def free(self, address: int) -> None:
         self.heap.free(address)
 
+    def allocation_at(self, address: int) -> tuple[int, int] | None:
+        found = self.heap.find(address)
+        return (found.start, found.size) if found else None
+
     def allocate_pinned(self, size: int) -> int:
         return self.allocate(size)
 

@@ -85,6 +85,15 @@ class LaunchAttributeId(IntEnum):
     PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
 
+class NodeType(IntEnum):
+    """CUgraphNodeType, without the prefix CU_GRAPH_NODE_TYPE_."""
+
+    KERNEL = 0
+    GRAPH = 4
+    MEM_ALLOC = 10
+    CONDITIONAL = 13
+
+
 class TensorMapElement(IntEnum):
     """CUtensorMapDataType, without the prefix CU_TENSOR_MAP_DATA_TYPE_."""
 
@@ -123,6 +132,8 @@ CU_LAUNCH_PARAM_BUFFER_SIZE = 2
 CU_JIT_ERROR_LOG_BUFFER = 5
 CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 6
 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
+CU_POINTER_ATTRIBUTE_RANGE_START_ADDR = 11
+CU_POINTER_ATTRIBUTE_RANGE_SIZE = 12
 CU_STREAM_DEFAULT = 0
 CU_EVENT_DEFAULT = 0
 CU_STREAM_CAPTURE_MODE_RELAXED = 2
@@ -253,6 +264,8 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuCtxPushCurrent_v2": (_Handle,),
     "cuCtxPopCurrent_v2": (_NewHandle,),
     "cuCtxSynchronize": (),
+    "cuCtxGetDevice": (POINTER(c_int),),
+    "cuMemGetAddressRange_v2": (POINTER(_Address), POINTER(c_size_t), _Address),
     "cuMemGetInfo_v2": (POINTER(c_size_t), POINTER(c_size_t)),
     "cuMemAlloc_v2": (POINTER(_Address), c_size_t),
     "cuMemFree_v2": (_Address,),
@@ -274,6 +287,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuStreamCreate": (_NewHandle, c_uint),
     "cuStreamDestroy_v2": (_Handle,),
     "cuStreamSynchronize": (_Handle,),
+    "cuStreamQuery": (_Handle,),
     "cuStreamWaitEvent": (_Handle, _Handle, c_uint),
     "cuEventCreate": (_NewHandle, c_uint),
     "cuEventDestroy_v2": (_Handle,),
@@ -291,6 +305,15 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuGraphLaunch": (_Handle, _Handle),
     "cuGraphDestroy": (_Handle,),
     "cuGraphExecDestroy": (_Handle,),
+    "cuGraphGetNodes": (_Handle, _NewHandle, POINTER(c_size_t)),
+    "cuGraphNodeGetType": (_Handle, POINTER(c_int)),
+    "cuGraphKernelNodeGetParams_v2": (_Handle, c_void_p),
+    "cuGraphKernelNodeGetAttribute": (_Handle, c_int, c_void_p),
+    "cuGraphChildGraphNodeGetGraph": (_Handle, _NewHandle),
+    "cuKernelGetFunction": (_NewHandle, _Handle),
+    "cuKernelGetLibrary": (_NewHandle, _Handle),
+    "cuFuncGetName": (POINTER(c_char_p), _Handle),
+    "cuFuncGetModule": (_NewHandle, _Handle),
     "cuModuleLoadDataEx": (_NewHandle, c_char_p, c_uint, POINTER(c_int), POINTER(c_void_p)),
     "cuModuleUnload": (_Handle,),
     "cuModuleGetFunction": (_NewHandle, _Handle, c_char_p),

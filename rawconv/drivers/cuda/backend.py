@@ -62,11 +62,11 @@ def device_of(address: int) -> int:
 
 
 class CudaBackend(Backend):
-    def __init__(self, driver: api.Driver, index: int) -> None:
+    def __init__(self, driver: api.Driver, index: int, context: int = 0) -> None:
         self._driver = driver
         self._device = driver.get(c_int, "cuDeviceGet", index)
         self.info = _describe(driver, self._device, index)
-        self._context = Context(driver, self._device)
+        self._context = Context(driver, self._device, context)
         self._sm = int(self.info.target.removeprefix("sm_"))
         self._images: dict[int, Image] = {}
         self._fenced: dict[int, contextlib.ExitStack] = {}
@@ -77,6 +77,25 @@ class CudaBackend(Backend):
     def allocate(self, size: int) -> int:
         with self._context.beside_captures():
             return self._context.get(c_uint64, "cuMemAlloc_v2", size)
+
+    def allocation_at(self, address: int) -> tuple[int, int] | None:
+        """Mappings that touch in one reservation, as PyTorch's expandable segments do, count as one."""
+        if (found := self._mapping_at(address)) is None:
+            return None
+        (low, high), start, size = found, c_uint64(), c_size_t()
+        self._context.status("cuPointerGetAttribute", byref(start), api.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, address)
+        self._context.status("cuPointerGetAttribute", byref(size), api.CU_POINTER_ATTRIBUTE_RANGE_SIZE, address)
+        while high < start.value + size.value and (found := self._mapping_at(high)):
+            high = found[1]
+        while low > start.value > 0 and (found := self._mapping_at(low - 1)):
+            low = found[0]
+        return low, high - low
+
+    def _mapping_at(self, address: int) -> tuple[int, int] | None:
+        start, size = c_uint64(), c_size_t()
+        if self._context.status("cuMemGetAddressRange_v2", byref(start), byref(size), address):
+            return None
+        return (start.value, start.value + size.value) if 0 <= address - start.value < size.value else None
 
     def allocate_fenced(self, size: int) -> int:
         context = self._context
@@ -135,6 +154,13 @@ class CudaBackend(Backend):
 
     def synchronize_stream(self, stream: int) -> None:
         self._context.call("cuStreamSynchronize", stream)
+
+    def stream_done(self, stream: int) -> bool:
+        with self._context.beside_captures():
+            status = self._context.status("cuStreamQuery", stream)
+        if status and status != Status.NOT_READY:
+            self._driver.fail(status, "cuStreamQuery")
+        return not status
 
     def wait_event(self, stream: int, event: int) -> None:
         self._context.call("cuStreamWaitEvent", stream, event, 0)

@@ -11,9 +11,10 @@ from rawconv.drivers.cuda.api import CU_STREAM_CAPTURE_MODE_RELAXED, Driver
 class Context:
     """The context that PyTorch, CuPy and the CUDA runtime use too, so that memory and streams are shared with them."""
 
-    def __init__(self, driver: Driver, device: int) -> None:
+    def __init__(self, driver: Driver, device: int, handle: int = 0) -> None:
+        """`handle` is for a traced program's context, which may be another."""
         self.driver = driver
-        self.handle = driver.get(c_void_p, "cuDevicePrimaryCtxRetain", device)
+        self.handle = handle or driver.get(c_void_p, "cuDevicePrimaryCtxRetain", device)
 
     def is_current(self) -> bool:
         return self.driver.get(c_void_p, "cuCtxGetCurrent") == self.handle

@@ -136,6 +136,13 @@ class HipBackend(Backend):
     def free(self, address: int) -> None:
         self._release("hipFree", address)
 
+    def allocation_at(self, address: int) -> tuple[int, int] | None:
+        start, size = c_void_p(), c_size_t()
+        if self._api.functions["hipMemGetAddressRange"](byref(start), byref(size), address):
+            self._api.forget_error()
+            return None
+        return (start.value, size.value) if start.value and address < start.value + size.value else None
+
     def allocate_pinned(self, size: int) -> int:
         doing = f"allocating {size:,} bytes of pinned memory"
         with self._beside_captures():
@@ -168,6 +175,10 @@ class HipBackend(Backend):
     def synchronize_stream(self, stream: int) -> None:
         self._call("hipStreamSynchronize", stream)
 
+    def stream_done(self, stream: int) -> bool:
+        with self._current(), self._beside_captures():
+            return self._is_done("hipStreamQuery", stream)
+
     def wait_event(self, stream: int, event: int) -> None:
         self._call("hipStreamWaitEvent", stream, event, 0)
 
@@ -184,12 +195,15 @@ class HipBackend(Backend):
         self._call("hipEventSynchronize", event)
 
     def event_done(self, event: int) -> bool:
-        status = self._api.functions["hipEventQuery"](event)
+        return self._is_done("hipEventQuery", event)
+
+    def _is_done(self, query: str, handle: int) -> bool:
+        status = self._api.functions[query](handle)
         if status == Status.hipErrorNotReady:
             self._api.forget_error()
             return False
         if status:
-            self._api.fail(status, "hipEventQuery")
+            self._api.fail(status, query)
         return True
 
     def elapsed_ms(self, start: int, stop: int) -> float:

@@ -63,6 +63,11 @@ def _package_folders() -> list[Path]:
     return folders
 
 
+def may_be_used() -> bool:
+    """Whether this machine or this environment has any sign of HIP. It loads nothing."""
+    return os.path.exists("/dev/kfd") or any(map(os.environ.get, ROOT_VARIABLES)) or bool(already_loaded("amdhip64"))
+
+
 def candidates(stem: str, platform: str = sys.platform) -> Iterator[str]:
     """What to try loading, in order.
 

@@ -100,7 +100,7 @@ def _shortest(value: float, data: bytes) -> str:
     return str(value)
 
 
-def _written_real(data: bytes) -> str | None:
+def written_real(data: bytes) -> str | None:
     """Words such as `the float 2.5`, if these four or eight bytes are a real number such as people write."""
     if len(data) not in (4, 8):
         return None
@@ -135,7 +135,7 @@ def _suspicion(type_: Type, data: bytes) -> str | None:
             return _real_suspicion(type_, bits, data)
         case Scalar(dtype="int32" | "uint32" | "int64" | "uint64") | Integer():
             # A power of two is as likely a size or a flag as it is the float 2.0.
-            if bits & (bits - 1) and (real := _written_real(data)):
+            if bits & (bits - 1) and (real := written_real(data)):
                 return f"is {decode(type_, data)}, which has the bits of {real}"
             if isinstance(type_, Scalar) and bits in _MAPPED_RANGE and type_.dtype == "int64":
                 return f"is {bits:#x}, which looks like an address"
@@ -143,7 +143,7 @@ def _suspicion(type_: Type, data: bytes) -> str | None:
 
 
 def _pointer_suspicion(pointer: Pointer, bits: int, data: bytes) -> str | None:
-    if real := _written_real(data) or (bits < 1 << 32 and bits % 256 and _written_real(data[:4])):
+    if real := written_real(data) or (bits < 1 << 32 and bits % 256 and written_real(data[:4])):
         return f"is a pointer, but has the bits of {real}"
     if bits < _LOWEST_ADDRESS:
         return f"is a pointer, but holds the small number {bits}: an integer, or the upper half of an address"
@@ -168,7 +168,7 @@ def _real_suspicion(real: Scalar, bits: int, data: bytes) -> str | None:
         return "is NaN" + (f": the bits of the integer {signed}" if -_LOWEST_ADDRESS < signed < 0 else "")
     if not 0 < abs(value) < _SMALLEST_NORMAL.get(real.dtype, 0):
         return None
-    if real.size == 8 and bits < 1 << 32 and (single := _written_real(data[:4])):
+    if real.size == 8 and bits < 1 << 32 and (single := written_real(data[:4])):
         return f"is {show(real, data)}: it looks like {single} in a double's slot"
     looks_like = f"the address {bits:#x}" if bits in _MAPPED_RANGE else f"the integer {signed}"
     return f"is {show(real, data)}, a subnormal: it looks like {looks_like}"
@@ -176,6 +176,6 @@ def _real_suspicion(real: Scalar, bits: int, data: bytes) -> str | None:
 
 def padding_suspicion(before: bytes, gap: bytes) -> str:
     """Why the gap after an argument may not be zero."""
-    if len(before) == 4 and (real := _written_real(before + gap[:4])) and len(gap) >= 4:
+    if len(before) == 4 and (real := written_real(before + gap[:4])) and len(gap) >= 4:
         return f"with the argument before it, it spells {real}, where the kernel takes 4 bytes"
     return "an argument may be shifted, or wider than the kernel's (harmless if it is only uninitialised)"

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +20,12 @@ class Launch:
 
 
 # Called on the launching thread, before the launch. It returns None, or True to swallow the launch,
-# or a function to call once the launch is queued.
-Observer = Callable[[Launch], Callable[[], object] | bool | None]
+# or a function to call once the launch is queued, or a context to launch in.
+Observer = Callable[[Launch], Callable[[], object] | AbstractContextManager[None] | bool | None]
 
 active: list[Observer] = []  # launchers hold this very list
+# For the graphs of an emulated device, which no driver reports: from a graph, its launches and a stream to a context.
+graph_observers: list[Callable[[object, list[Launch], int], AbstractContextManager[None]]] = []
 
 
 def add(observer: Observer) -> None:
@@ -45,12 +48,15 @@ def observing(observer: Observer) -> Iterator[None]:
 def run(launch: Launch, fire: Callable[[], None]) -> None:
     """The newest observer sees it first, so the older ones never hear of a launch that it swallows."""
     afterwards = []
-    for observer in active[::-1]:
-        answer = observer(launch)
-        if answer is True:
-            return
-        if callable(answer):
-            afterwards.append(answer)
-    fire()
+    with contextlib.ExitStack() as around:
+        for observer in active[::-1]:
+            answer = observer(launch)
+            if answer is True:
+                return
+            if isinstance(answer, AbstractContextManager):
+                around.enter_context(answer)
+            elif callable(answer):
+                afterwards.append(answer)
+        fire()
     for finish in afterwards:
         finish()

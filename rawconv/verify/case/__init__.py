@@ -24,6 +24,7 @@ class Region:
     data: Bytes
     misalignment: int = 0
     variable: tuple[int, str] | None = None  # for a module's variable: which code, and its name
+    origin: int = 0  # where it lay, if the words in it that point into such regions are to be moved
 
 
 @dataclass(frozen=True)
@@ -136,3 +137,8 @@ class Case:
     hidden: tuple[str, ...] = ()  # pointers to memory of unknown extent, which mean nothing in another process
     notes: tuple[str, ...] = ()
     results: tuple[Bytes, ...] | None = None  # each region after the call
+    missing: tuple[str, ...] = ()  # what the kernel may use, and could not be saved
+
+    @property
+    def lacks(self) -> list[str]:
+        return [f"the capture is incomplete: {reason}" for reason in self.missing]

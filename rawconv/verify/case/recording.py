@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from rawconv.abi.types import Array, Integer, Opaque, Pointer, Scalar, Struct, TensorMapType, Type
+from rawconv.abi.addresses import places
 from rawconv.objects.image import CodeObject
 from rawconv.runtime import tensor_maps
 from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.device import Device
+from rawconv.runtime.interop import pools
 from rawconv.runtime.kernel import Kernel
 from rawconv.runtime.launching import observers
 from rawconv.runtime.launching.observers import Launch
@@ -29,6 +30,7 @@ from rawconv.verify.case import (
     Step,
     View,
     arguments,
+    reach,
 )
 from rawconv.verify.case.arguments import Call, Launchable
 from rawconv.verify.case.roles import Role
@@ -37,6 +39,7 @@ Span = tuple[int, int]
 Snapshots = dict[Span, Bytes]  # of arguments' memory, for a caller who records often and knows that it is unchanged
 
 PLAUSIBLE_ADDRESSES = range(1 << 40, 1 << 48)  # where drivers map device memory
+_MOST_FOLLOWED = 4096  # of one array's words
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Recording:
     """A case, and its ties to this process."""
 
     case: Case
-    kernels: tuple[Kernel, ...]  # one a step
+    kernels: tuple[Kernel, ...] | None  # one a step; None for a capture's, whose code is loaded afresh
     sources: tuple[Any, ...]  # one a buffer: the caller's array, or None
     homes: tuple[DeviceArray, ...]  # one a region: the memory that it was read from
 
@@ -53,7 +56,7 @@ class Recording:
 
     def write_back(self, results: Sequence[Bytes], cast: Sequence[Role]) -> None:
         """Put what a run wrote where it was allowed to into the real buffers."""
-        for number, (region, home) in enumerate(zip(self.case.regions, self.homes, strict=True)):
+        for number, (region, home) in enumerate(zip(self.case.regions, self.homes, strict=False)):
             pairs = zip(self.case.buffers, cast, strict=True)
             views = [buffer.view for buffer, role in pairs if buffer.view.region == number and role != "input"]
             if views:
@@ -110,6 +113,7 @@ class _Known:
     private: bool = False
     source: Any = None
     variable: tuple[int, str] | None = None
+    may_point: bool = False  # its type is unknown, and it is no workspace
 
 
 class _Recorder:
@@ -127,6 +131,7 @@ class _Recorder:
             symbols = {module.code.aliases.get(name, name): array for name, array in module.variables.items()}
             self._known += [_Known(array, symbol, variable=(number, symbol)) for symbol, array in symbols.items()]
         self._slots = [[slot for slot in _slots(launch) if self._locate(slot)] for launch in launches]
+        self._is_linked = self._follow_tables()
         self._spans = _merge([known.array.extent for known in self._known])
 
     def _locate(self, slot: _Slot) -> bool:
@@ -137,14 +142,14 @@ class _Recorder:
         passed = slot.position if self._single and self._has_arguments else None
         name, position = self._raw.get(slot.address, (slot.label, passed))
         title = Buffer.title_of(name, position)
-        if allocation := self._device.allocation_at(slot.address):
+        if allocation := self._allocation_at(slot.address):
             start, size = allocation
             if position is not None:
                 self._notes.append(f"{title} is a raw address, which hides its buffer; its whole allocation was taken")
             elif self._has_arguments:
                 name = f"workspace {sum(known.private for known in self._known) + 1}"
             whole = DeviceArray.at(self._device, start, size, "uint8")
-            self._known.append(_Known(whole, name, position, private=True))
+            self._known.append(_Known(whole, name, position, private=True, may_point=self._single))
             return True
         if any(slot.address == high for _, high in extents):  # an end pointer
             return True
@@ -154,6 +159,36 @@ class _Recorder:
         elif slot.address in PLAUSIBLE_ADDRESSES:
             self._notes.append(f"{title} looks like a raw address; if it is one, its buffer was not guarded or saved")
         return False
+
+    def _allocation_at(self, address: int) -> tuple[int, int] | None:
+        """Of any library. Where a framework's pool holds it, that is the one array, so that canaries can touch it."""
+        if ours := self._device.allocation_at(address):
+            return ours
+        whole = reach.may_be_address(address) and self._device.backend.allocation_at(address)
+        found = whole and (pools.block_at(address) or whole)
+        return found if found and found[1] <= reach.DEFAULT_LIMIT else None
+
+    def _follow_tables(self) -> bool:
+        """Take in what arrays of pointers, records and variables point to. Whether any does."""
+        is_linked = False
+        for known in self._known:  # which grows
+            dtype = known.array.dtype
+            is_table = dtype.kind in "iu" and dtype.itemsize == POINTER_SIZE
+            if not (is_table or dtype.names or known.variable or known.may_point):
+                continue
+            low, high = known.array.extent
+            data = DeviceArray.at(self._device, low, high - low, "uint8").numpy()
+            extents = [each.array.extent for each in self._known]
+            for word in reach.addresses_in(data, low, [start for start, _ in extents])[:_MOST_FOLLOWED].tolist():
+                if any(start <= word < end for start, end in extents):
+                    is_linked = True
+                elif allocation := self._allocation_at(word):
+                    array = DeviceArray.at(self._device, *allocation, "uint8")
+                    name = f"memory {len(self._known) + 1}, reached through {known.name}"
+                    self._known.append(_Known(array, name, may_point=True))
+                    extents.append(array.extent)
+                    is_linked = True
+        return is_linked
 
     def _place(self, address: int) -> tuple[int, int]:
         """The region of an address, and the offset in it."""
@@ -177,10 +212,11 @@ class _Recorder:
         for number, (span, home) in enumerate(zip(self._spans, homes, strict=True)):
             here = [known for known, buffer in zip(self._known, buffers, strict=True) if buffer.view.region == number]
             variable = next((known.variable for known in here if known.variable), None)
-            reusable = not any(known.private or known.variable for known in here)
+            reusable = not any(known.private or known.variable or known.may_point for known in here)
             if reusable and span not in snapshots:
                 snapshots[span] = home.numpy()
-            regions.append(Region(snapshots[span] if reusable else home.numpy(), span[0] % ALIGNMENT, variable))
+            data = snapshots[span] if reusable else home.numpy()
+            regions.append(Region(data, span[0] % ALIGNMENT, variable, span[0] if self._is_linked else 0))
         codes = tuple(
             code_of(module.code, {launch.kernel.name for launch in self._launches if launch.kernel.module is module})
             for module in self._modules
@@ -215,7 +251,8 @@ def _slots(launch: Launch) -> Iterator[_Slot]:
     for number, (param, value) in enumerate(zip(launch.kernel.signature.explicit, _values(launch), strict=True)):
         taken = 0
         position = launch.kernel.params.index(param) if param in launch.kernel.params else None
-        for at, certain, path in _words(param.type, param.size, 0, ""):
+        for place in places(param.type):
+            at, certain, path = place.offset, place.is_certain, place.path
             label = (param.name or f"argument {(number if position is None else position) + 1}") + path
             if at < taken:
                 continue
@@ -224,21 +261,6 @@ def _slots(launch: Launch) -> Iterator[_Slot]:
                 yield _Slot(number, at, found.address, True, label, position, found.recipe)
             elif address := int.from_bytes(value[at : at + POINTER_SIZE], "little"):
                 yield _Slot(number, at, address, certain, label, position)
-
-
-def _words(kind: Type, size: int, start: int, path: str) -> Iterator[tuple[int, bool, str]]:
-    """Each place in a value where an address could be: its offset, whether it surely is one, and its field."""
-    if isinstance(kind, Pointer | TensorMapType) and size >= POINTER_SIZE:
-        yield start, True, path
-    elif isinstance(kind, Struct):
-        for member in kind.fields:
-            yield from _words(member.type, member.type.size, start + member.offset, f"{path}.{member.name}")
-    elif isinstance(kind, Array):
-        for index in range(kind.count):
-            yield from _words(kind.element, kind.element.size, start + index * kind.element.size, f"{path}[{index}]")
-    elif isinstance(kind, Integer | Opaque) or (isinstance(kind, Scalar) and kind.dtype in ("int64", "uint64")):
-        for at in range(0, size - POINTER_SIZE + 1, POINTER_SIZE):
-            yield start + at, False, path if size == POINTER_SIZE else f"{path} (byte {at})"
 
 
 def _merge(extents: Sequence[Span]) -> list[Span]:

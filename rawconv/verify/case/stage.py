@@ -17,6 +17,7 @@ from rawconv.runtime.module import Module
 from rawconv.text import counted
 from rawconv.verify import numbers
 from rawconv.verify.case import ALIGNMENT, POINTER_SIZE, Bytes, Case, Region, Step, View, arguments
+from rawconv.verify.case.links import Move
 from rawconv.verify.worker import on_the_clock
 
 MIN_CANARY = 256 << 10  # bytes on each side; between these limits, as long as the region
@@ -45,6 +46,7 @@ class Launches:
     packed: tuple[tuple[Launcher, bytes], ...]
     stream: Any = None
     params: tuple[()] = ()
+    kept: object = None  # what owns their memory
 
     def on(self, stream: Any) -> "Launches":
         return replace(self, stream=stream)
@@ -74,6 +76,7 @@ class Stage:
         self.device, self.case = device, case
         self._kernels = self._load() if kernels is None else kernels
         self._homes = [self._house(region, fence) for region in case.regions]
+        self._move = Move(case.regions, [home.address for home in self._homes])
         packed = tuple(map(self._pack, case.steps, self._kernels))
         self.launches = Launches(device, case.name, packed)
         self.notes = tuple(
@@ -88,6 +91,10 @@ class Stage:
     def __exit__(self, *exception: object) -> None:
         self._homes.clear()  # a traceback that holds the stage must not hold its memory
 
+    def restore(self) -> None:
+        for region, home in zip(self.case.regions, self._homes, strict=True):
+            home.body.copy_from(self._move.forth(region, region.data))
+
     def run(self, poisoned: Sequence[View], poison: int, varied: Sequence[int]) -> Run:
         """Restore every region, launch, and read all back. The regions in `varied` get other canaries."""
         before = [region.data for region in self.case.regions]
@@ -101,7 +108,7 @@ class Stage:
             canaries.append([_canary(side, number, number in varied) for side in (home.below, home.above)])
             home.below.copy_from(canaries[-1][0])
             home.above.copy_from(canaries[-1][1])
-            home.body.copy_from(before[number])
+            home.body.copy_from(self._move.forth(self.case.regions[number], before[number]))
         try:
             with on_the_clock():
                 self.launches()
@@ -112,7 +119,8 @@ class Stage:
             (np.flatnonzero((home.below.numpy() != below)[::-1]), np.flatnonzero(home.above.numpy() != above))
             for home, (below, above) in zip(self._homes, canaries, strict=True)
         )
-        return Run(tuple(before), tuple(home.body.numpy() for home in self._homes), broken)
+        after = map(self._move.back, self.case.regions, (home.body.numpy() for home in self._homes))
+        return Run(tuple(before), tuple(after), broken)
 
     def _load(self) -> list[Kernel]:
         modules = [self.device.load(code.read()) for code in self.case.codes]

@@ -1,14 +1,15 @@
 """A launch on copies of its buffers, with canaries round them and poison in its outputs."""
 
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rawconv.errors import ArgumentError
+from rawconv.errors import ArgumentError, KernelError
 from rawconv.runtime.device import Device
 from rawconv.runtime.kernel import Kernel
-from rawconv.verify import options, worker
-from rawconv.verify.case import ALIGNMENT, Case, arguments, recording, roles
+from rawconv.verify import capture, options, worker
+from rawconv.verify.case import ALIGNMENT, Case, roles
 from rawconv.verify.case.arguments import Launchable
 from rawconv.verify.case.roles import RESULT_ROLES, Role, Selection
 from rawconv.verify.case.stage import Stage
@@ -21,7 +22,7 @@ FENCE_ALIGNMENT = 16  # the widest load needs it
 
 
 def guard(
-    launch: Launchable,
+    launch: Launchable | str | os.PathLike[str],
     *args: Any,
     outputs: Selection = None,
     inout: Selection = None,
@@ -40,6 +41,8 @@ def guard(
 ) -> LaunchReport:
     """Run `launch(*args, **kwargs)` under guard, and leave one run's results in the caller's arrays.
 
+    `launch` may be a capture's path, with no arguments.
+
     Buffers are listed by name, by position, or as themselves. `outputs` must be written whole and not read, `inout`
     may be read too, and `scratch` may end as anything. A finding raises VerificationError, unless `check` is false.
 
@@ -56,15 +59,18 @@ def guard(
     fence_alignment = FENCE_ALIGNMENT if fence is True else fence
     if not isinstance(fence_alignment, int) or fence_alignment < 0 or (fence and ALIGNMENT % fence_alignment):
         raise ArgumentError(f"fence must be true, or an alignment: a power of two up to {ALIGNMENT}; got {fence!r}")
-    call = arguments.prepare(launch, args, kwargs)
-    recorded = recording.record(launch, call)
+    call, recorded = capture.recorded(launch, args, kwargs)
     case = recorded.case
     cast = roles.assign(case, recorded.sources, outputs, inout, scratch)
     wanted = expectations.bind(case, recorded.sources, cast, expectations.on_host(expected))
     cast, alias_notes = roles.spare_aliased_outputs(case, cast)
 
     job = Job(call.device, case, cast, int(runs), deterministic, fence_alignment)
-    outcome = job.run_isolated(timeout) if isolate or fence or timeout is not None else job.run(recorded.kernels)
+    outcome = (
+        job.run_isolated(timeout)
+        if isolate or fence or timeout is not None or case.missing
+        else job.run(recorded.kernels)
+    )
     recorded.write_back(outcome.results, cast)
     call.download([source for source, role in zip(recorded.sources, cast, strict=True) if role != "input"])
 
@@ -102,7 +108,10 @@ class Job:
     def run_isolated(self, timeout: float | None) -> Outcome:
         seconds = worker.deadline(timeout)
         with worker.Worker() as process:
-            return process.call(self.run, name=self.case.name, timeout=seconds)
+            try:
+                return process.call(self.run, name=self.case.name, timeout=seconds)
+            except KernelError as error:
+                raise KernelError("\n  ".join([str(error), *self.case.lacks])) from None
 
     def report(self, outcome: Outcome, comparisons: Mapping[str, Any], notes: Sequence[str]) -> LaunchReport:
         results = [buffer for buffer, role in zip(self.case.buffers, self.cast, strict=True) if role in RESULT_ROLES]
@@ -112,7 +121,7 @@ class Job:
             runs=outcome.runs,
             findings=outcome.findings,
             comparisons=comparisons,
-            notes=(*notes, *outcome.notes),
+            notes=(*notes, *self.case.lacks, *outcome.notes),
             outputs={buffer.name: buffer.view.over(outcome.results[buffer.view.region]) for buffer in results},
             positions={buffer.position: buffer.name for buffer in results if buffer.position is not None},
         )

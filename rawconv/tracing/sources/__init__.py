@@ -1,0 +1,1 @@
+"""Where launches come from: our own launcher, CUPTI and HIP."""

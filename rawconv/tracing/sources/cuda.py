@@ -1,0 +1,238 @@
+"""Every launch of this process on an NVIDIA GPU, through CUPTI. The runtime's launches reach the driver too."""
+
+import ctypes
+import functools
+import struct
+import sys
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
+from threading import get_ident
+from types import FrameType
+
+from rawconv.drivers.cuda import api, cupti, library
+from rawconv.drivers.cuda.api import LaunchAttributeId, NodeType
+from rawconv.drivers.cuda.cupti import Call
+from rawconv.tracing import hub
+from rawconv.tracing.function import PLAIN, Extras, Request
+from rawconv.tracing.sources import process
+from rawconv.tracing.sources.cuda_functions import Functions, Known
+from rawconv.tracing.sources.graphs import Contents, Graphs
+from rawconv.tracing.sources.process import MEMORY, word
+
+_PER_THREAD_STREAM = 2
+_STATUS = struct.Struct("<I")
+_TWO_WORDS = struct.Struct("<QQ")
+_THREE_WORDS = struct.Struct("<QQQ")
+_COOPERATIVE = Extras(cooperative=True)
+
+Started = tuple[Sequence[hub.Finish], str]  # what to call afterwards, and the name of what was launched
+Before = Callable[[int, int, int, FrameType | None], Started | None]  # the call's parameters, its context and stream 0
+
+
+class CudaSource:
+    """NoDeviceError if there is no driver, and DeviceError if CUPTI does not serve. It does not start the driver."""
+
+    def __init__(self) -> None:
+        self._driver = api.Driver(library.load_cuda())
+        self._functions, self._graphs = Functions(self._driver), Graphs()
+        self._started: dict[int, Started] = {}  # by thread
+        self._is_capturing = self._driver.library["cuStreamIsCapturing"]
+        self._before = self._launch_handlers()
+        self._after = self._other_handlers()
+        hub.pass_on_interrupts(self._callback)
+        found = cupti.load(self._driver.version[0])
+        self._subscription = cupti.Subscription(found, self._callback, map(Call, (*self._before, *self._after)))
+
+    def end(self) -> None:
+        self._subscription.end()
+
+    def _callback(self, _: int | None, domain: int, call: int, data: int) -> None:
+        thread = get_ident()
+        leaving, params, result, context = cupti.CALLBACK_DATA.unpack_from(MEMORY, data)
+        launching = self._before.get(call)
+        if launching and (thread in hub.busy or (leaving and thread not in self._started)):
+            return
+        try:
+            if not launching:
+                if leaving and not _STATUS.unpack_from(MEMORY, result)[0]:
+                    with hub.undisturbed():
+                        self._after[call](params, context)
+            elif leaving:
+                (finishes, name), (status,) = self._started.pop(thread), _STATUS.unpack_from(MEMORY, result)
+                if finishes or status:
+                    hub.conclude(finishes, name, self._driver.describe(status) if status else None)
+            elif started := launching[0](params, context, launching[1], sys._getframe().f_back):
+                self._started[thread] = started
+        except Exception:
+            hub.report_error()
+
+    # Launches
+
+    def _launch_handlers(self) -> dict[int, tuple[Before, int]]:
+        handlers: dict[str, Before] = {
+            "cuLaunchKernel": self._launch,
+            "cuLaunchCooperativeKernel": functools.partial(self._launch, extras=_COOPERATIVE),
+            "cuLaunchKernelEx": self._launch_ex,
+            "cuGraphLaunch": self._launch_graph,
+        }
+        return {
+            int(Call[name + suffix]): (handler, default)
+            for name, handler in handlers.items()
+            for suffix, default in (("", 0), ("_ptsz", _PER_THREAD_STREAM))
+        }
+
+    def _launch(
+        self, params: int, context: int, default: int, caller: FrameType | None, extras: Extras = PLAIN
+    ) -> Started | None:
+        fields = cupti.LAUNCH_KERNEL.unpack_from(MEMORY, params)
+        known = self._functions.known.get((fields[0], context)) or self._functions.find(fields[0], context)
+        if not known or not hub.watchers_of(known[0]):
+            return None
+        extra = 0 if fields[9] or extras.cooperative else word(params + cupti.LAUNCH_KERNEL.size)
+        return self._announce(_request(known, fields[1:8], fields[9], extra, extras), fields[8] or default, caller)
+
+    def _launch_ex(self, params: int, context: int, default: int, caller: FrameType | None) -> Started | None:
+        config, handle, table, extra = cupti.LAUNCH_KERNEL_EX.unpack_from(MEMORY, params)
+        known = self._functions.known.get((handle, context)) or self._functions.find(handle, context)
+        if not config or not known or not hub.watchers_of(known[0]):
+            return None
+        fields = cupti.LAUNCH_CONFIG.unpack_from(MEMORY, config)
+        stream, first, count = fields[7:]
+        extras = PLAIN
+        if first and count:
+            attributes = cupti.LAUNCH_ATTRIBUTE.iter_unpack(MEMORY[first : first + count * cupti.LAUNCH_ATTRIBUTE.size])
+            extras = _extras({identifier: value for identifier, *value in attributes})
+        return self._announce(_request(known, fields[:7], table, extra, extras), stream or default, caller)
+
+    def _announce(self, request: Request, stream: int, caller: FrameType | None) -> Started | None:
+        if stream and self._records_graph(stream):
+            return None
+        return hub.announce(request, stream, caller), request.function.name
+
+    def _launch_graph(self, params: int, context: int, default: int, caller: FrameType | None) -> Started | None:
+        executable, stream = _TWO_WORDS.unpack_from(MEMORY, params)
+        return self._graphs.launched(executable, stream or default, caller), "a graph"
+
+    def _records_graph(self, stream: int) -> bool:
+        state = c_int()
+        self._is_capturing(c_void_p(stream), byref(state))
+        return bool(state.value)
+
+    # Calls that have succeeded
+
+    def _other_handlers(self) -> dict[int, Callable[[int, int], None]]:
+        functions, graphs = self._functions, self._graphs
+
+        def made(table: dict[int, object], convert: Callable[[int], object]) -> Callable[[int, int], None]:
+            """For a call whose first parameter receives a handle, and whose second is what that is made from."""
+
+            def remember(params: int, context: int) -> None:
+                handle, origin = _TWO_WORDS.unpack_from(MEMORY, params)
+                table[word(handle)] = convert(origin)
+
+            return remember
+
+        def instantiated(params: int, context: int) -> None:
+            executable, graph = _TWO_WORDS.unpack_from(MEMORY, params)
+            graphs.made(word(executable), self._contents(graph, context))
+
+        def enabled(params: int, context: int) -> None:
+            executable, node, flag = struct.unpack_from("<QQI", MEMORY, params)
+            graphs.enable(executable, node, bool(flag))
+
+        tables: dict[str, dict[int, object]] = vars(functions)
+        groups: dict[str, Callable[[int, int], None]] = {
+            "cuModuleLoadData cuModuleLoadDataEx cuModuleLoadFatBinary cuLibraryLoadData": made(
+                tables["code"], process.loaded_at
+            ),
+            "cuModuleLoad cuLibraryLoadFromFile": made(tables["code"], process.loaded_from),
+            "cuLibraryGetModule": made(tables["library_of"], int),
+            "cuKernelGetFunction": made(tables["kernel_of"], int),
+            "cuTexObjectCreate": made(tables["handles"], lambda _: "texture"),
+            "cuSurfObjectCreate": made(tables["handles"], lambda _: "surface"),
+            "cuModuleUnload cuLibraryUnload": lambda params, _: functions.unload(word(params)),
+            "cuCtxDestroy_v2 cuDevicePrimaryCtxReset_v2": lambda *_: functions.forget_contexts(),
+            "cuGraphInstantiate cuGraphInstantiate_v2 cuGraphInstantiateWithFlags": instantiated,
+            "cuGraphInstantiateWithParams cuGraphInstantiateWithParams_ptsz": instantiated,
+            "cuGraphExecDestroy": lambda params, _: graphs.destroyed(word(params)),
+            "cuGraphExecUpdate cuGraphExecUpdate_v2": lambda params, context: graphs.updated(
+                word(params), self._contents(word(params + 8), context)
+            ),
+            "cuGraphNodeSetEnabled": enabled,
+            "cuGraphExecKernelNodeSetParams cuGraphExecKernelNodeSetParams_v2": self._node_set(self._kernel_node),
+            "cuGraphExecChildGraphNodeSetParams": self._node_set(lambda *child: self._contents(*child).requests()),
+            "cuGraphExecNodeSetParams": self._node_set(self._any_node),
+        }
+        return {int(Call[name]): handler for names, handler in groups.items() for name in names.split()}
+
+    def _node_set(self, read: Callable[[int, int], list[Request]]) -> Callable[[int, int], None]:
+        def handler(params: int, context: int) -> None:
+            executable, node, description = _THREE_WORDS.unpack_from(MEMORY, params)
+            self._graphs.set_node(executable, node, read(description, context))
+
+        return handler
+
+    def _any_node(self, description: int, context: int) -> list[Request]:
+        (kind,), inner = _STATUS.unpack_from(MEMORY, description), description + cupti.NODE_PARAMS_UNION
+        if kind == NodeType.GRAPH:
+            return self._contents(word(inner), context).requests()
+        return self._kernel_node(inner, context) if kind == NodeType.KERNEL else []
+
+    def _kernel_node(self, description: int, context: int, extras: Extras = PLAIN) -> list[Request]:
+        function, *shape, table, extra, kernel = cupti.KERNEL_NODE.unpack_from(MEMORY, description)
+        known = self._functions.find(function or kernel, context)
+        if known is None:
+            hub.note("a graph has a kernel that the driver does not describe")
+            return []
+        hub.watchers_of(known[0])  # its code may be unloaded before the graph runs
+        return [_request(known, shape, table, extra, extras, from_caller=False)]
+
+    def _contents(self, graph: int, context: int) -> Contents:
+        driver, contents, count, kind = self._driver, Contents(), c_size_t(), c_int()
+        driver.call("cuGraphGetNodes", graph, None, byref(count))
+        nodes = (c_void_p * count.value)()
+        if count.value:
+            driver.call("cuGraphGetNodes", graph, nodes, byref(count))
+        for node in filter(None, nodes):
+            driver.call("cuGraphNodeGetType", node, byref(kind))
+            contents.nodes[node] = []
+            if kind.value == NodeType.KERNEL:
+                description = ctypes.create_string_buffer(2 * cupti.KERNEL_NODE.size)
+                driver.call("cuGraphKernelNodeGetParams_v2", node, description)
+                contents.nodes[node] = self._kernel_node(ctypes.addressof(description), context, self._options(node))
+            elif kind.value == NodeType.GRAPH:
+                child = c_void_p()
+                driver.call("cuGraphChildGraphNodeGetGraph", node, byref(child))
+                inner = self._contents(child.value or 0, context)
+                contents.nodes[node] = inner.requests()
+                contents.is_whole &= inner.is_whole
+            contents.owns_memory |= kind.value == NodeType.MEM_ALLOC
+            contents.is_whole &= kind.value != NodeType.CONDITIONAL
+        return contents
+
+    def _options(self, node: int) -> Extras:
+        found = {}
+        for identifier in (LaunchAttributeId.CLUSTER_DIMENSION, LaunchAttributeId.COOPERATIVE):
+            value = (c_uint * 16)()
+            if not self._driver.status("cuGraphKernelNodeGetAttribute", node, identifier, value):
+                found[int(identifier)] = value[:3]
+        return _extras(found)
+
+
+def _extras(attributes: dict[int, list[int]]) -> Extras:
+    x, y, z = attributes.get(LaunchAttributeId.CLUSTER_DIMENSION, (0, 0, 0))
+    cooperative = attributes.get(LaunchAttributeId.COOPERATIVE, (0,))[0]
+    overlap = attributes.get(LaunchAttributeId.PROGRAMMATIC_STREAM_SERIALIZATION, (0,))[0]
+    return Extras((x, y, z) if x * y * z > 1 else None, bool(cooperative), bool(overlap))
+
+
+def _request(
+    known: Known, shape: Sequence[int], table: int, extra: int, extras: Extras, from_caller: bool = True
+) -> Request:
+    function, reader = known
+    if table:
+        if hub.checking and from_caller:
+            extras = extras._replace(following=reader.following(table))
+        return Request(function, shape, reader.from_pointers(table), extras)
+    values, short = reader.from_buffer(extra, trusts_size=True)
+    return Request(function, shape, values, extras if short is None else extras._replace(buffer_size=short))
