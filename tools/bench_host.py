@@ -4,13 +4,15 @@ python tools/bench_host.py [--skip-first-call]
 """
 
 import argparse
+import copy
+import functools
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from torch.nn import functional
 import rawconv as rc
 
 ROUNDS, CALLS = 21, 200  # few enough calls that the driver's queue never fills
+CHAIN = 10  # layers in a row, which share the cost of starting a backward pass
 
 FIRST_CALL = """
 import time, torch
@@ -34,12 +37,12 @@ print(f"import {imported - start:.3f} s, call {time.perf_counter() - imported:.3
 """
 
 
-def microseconds(call: Callable[[], Any]) -> float:
+def microseconds(call: Callable[[], Any], calls: int) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
-    for _ in range(CALLS):
+    for _ in range(calls):
         call()
-    return (time.perf_counter() - start) / CALLS * 1e6
+    return (time.perf_counter() - start) / calls * 1e6
 
 
 def repeated(memory_format: Any, with_bias: bool) -> list[float]:
@@ -48,7 +51,28 @@ def repeated(memory_format: Any, with_bias: bool) -> list[float]:
     x, w = (torch.randn(shape, device="cuda", dtype=torch.half).to(memory_format=memory_format) for shape in shapes)
     bias = torch.randn(64, device="cuda", dtype=torch.half) if with_bias else None
     sides = (lambda: rc.conv(x, w, padding=1, bias=bias), lambda: functional.conv2d(x, w, bias, padding=1))
-    rounds = [[microseconds(side) for side in sides] for _ in range(ROUNDS)]
+    return medians(sides)
+
+
+def layers(memory_format: Any, with_bias: bool) -> list[float]:
+    """A switched layer and a plain one, with no gradient, then forward and backward."""
+    plain = torch.nn.Conv2d(64, 64, 3, padding=1, bias=with_bias).to("cuda", torch.half, memory_format=memory_format)
+    pair = rc.torch.switch(copy.deepcopy(plain)), plain
+    x = torch.randn(1, 64, 16, 16, device="cuda", dtype=torch.half).to(memory_format=memory_format).requires_grad_()
+    with torch.no_grad():
+        forward, gradient = medians([functools.partial(layer, x) for layer in pair]), plain(x)
+
+    def both_ways(layer: Any) -> None:
+        torch.autograd.grad(
+            functools.reduce(lambda y, _: layer(y), range(CHAIN), x), [x, *layer.parameters()], gradient
+        )
+
+    chained = medians([functools.partial(both_ways, layer) for layer in pair], CALLS // CHAIN // 4)
+    return [*forward, *(time / CHAIN for time in chained)]
+
+
+def medians(sides: Sequence[Callable[[], Any]], calls: int = CALLS) -> list[float]:
+    rounds = [[microseconds(side, calls) for side in sides] for _ in range(ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
@@ -71,6 +95,8 @@ def main() -> None:
             ours, theirs = repeated(memory_format, with_bias)
             case = f"{name}{' with a bias' * with_bias}"
             print(f"{case:18} rawconv.conv {ours:5.1f}   F.conv2d {theirs:5.1f}", flush=True)
+            times = layers(memory_format, with_bias)
+            print("{:18} switched {:9.1f}   plain {:8.1f}   with backward {:5.1f}, {:5.1f}".format("", *times))
     if not options.skip_first_call:
         cold, later = first_calls()
         print(f"first call with empty caches: {cold}\nfirst call in a later process: {later}")
