@@ -7,7 +7,7 @@ from rawconv.abi.mangled import demangled_name, demangled_text
 from rawconv.abi.types import Type
 
 Dim3 = tuple[int, int, int]
-TypeSource = Literal["prototype", "mangled name", "object", "size only"]
+TypeSource = Literal["prototype", "header", "debug information", "Triton", "mangled name", "object", "size only"]
 
 TRITON_SCRATCH = "triton_scratch"
 
@@ -26,6 +26,8 @@ class Param:
     kind: str | None = None  # HSACO's value kind ("global_buffer", "hidden_block_count_x"), or TRITON_SCRATCH
     declared: str | None = None  # the type as the source spelled it, where the object or the mangled name says
     parts: tuple["Param", ...] = ()  # the object's own parameters, if this is a struct that stands for a run of them
+    multiple_of: int = 1  # what the kernel was compiled to assume of this address or integer
+    largest_array: int | None = None  # in bytes, if it was compiled for offsets of 32 bits
 
     @property
     def is_pad(self) -> bool:
@@ -79,6 +81,7 @@ class Signature:
     cluster: Dim3 | None = None
     resources: Resources = Resources()
     triton: TritonLaunch | None = None
+    notes: tuple[str, ...] = ()  # why debug information or a .ttir that it has is not used
 
     @property
     def demangled(self) -> str:

@@ -51,6 +51,8 @@ class Pointer:
     pointee: Type | None = None
     const: bool = False
     size: int = 8
+    # Read from what a compiler left, not stated by the caller: an array need only be of a type that it can serve as.
+    inferred: bool = field(default=False, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What reading a file gives: images, each of one format and target."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from rawconv.abi.c.mangled_types import with_mangled_types
@@ -43,16 +43,29 @@ class Image:
 
 
 class Kernels(Mapping[str, Signature]):
-    """An image's signatures by symbol. Each gets the types in its mangled name when it is first asked for."""
+    """An image's signatures by symbol. Each gets its types when it is first asked for."""
 
-    def __init__(self, stated: Mapping[str, Signature]) -> None:
-        self.stated = stated
+    has_debug_information = False
+    describe: Callable[[Signature], Signature] | None = None  # adds what debug information or a header says
+
+    def __init__(self, stated: Mapping[str, Signature], *, has_debug_information: bool = False) -> None:
+        self.stated, self.has_debug_information = stated, has_debug_information
         self._typed: dict[str, Signature] = {}
 
     def __getitem__(self, symbol: str) -> Signature:
         if symbol not in self._typed:
-            self._typed[symbol] = with_mangled_types(self.stated[symbol])
+            typed = with_mangled_types(self.stated[symbol])
+            self._typed[symbol] = self.describe(typed) if self.describe else typed
         return self._typed[symbol]
+
+    def then(self, describe: Callable[[Signature], Signature]) -> "Kernels":
+        """The same kernels, each passed through `describe` too."""
+        kernels, earlier = Kernels(self.stated), self.describe
+        kernels.describe = describe if earlier is None else lambda signature: describe(earlier(signature))
+        return kernels
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kernels, (dict(self) if self.describe else self.stated,)
 
     def __contains__(self, symbol: object) -> bool:
         return symbol in self.stated
@@ -65,6 +78,12 @@ class Kernels(Mapping[str, Signature]):
 
     def __repr__(self) -> str:
         return f"Kernels({list(self)})"
+
+
+def described(image: Image, describe: Callable[[Signature], Signature]) -> Image:
+    """The image, with each signature passed through `describe` when it is asked for."""
+    kernels = image.kernels if isinstance(image.kernels, Kernels) else Kernels(image.kernels)
+    return replace(image, kernels=kernels.then(describe), data=vars(image)["data"])
 
 
 def stated_kernels(image: Image) -> Mapping[str, Signature]:

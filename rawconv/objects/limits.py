@@ -12,3 +12,7 @@ MAX_PARAMS = 1 << 15
 MAX_SEGMENT_BYTES = 1 << 20  # a kernel's arguments; CUDA allows 32,764 bytes
 MAX_METADATA_BYTES = 256 << 20  # an HSACO's MessagePack note
 MAX_YAML_BYTES = 16 << 20  # code object v2's note
+MAX_DEBUG_BYTES = 1 << 30  # one DWARF section
+MAX_TYPE_NESTING = 100  # of structs, arrays, typedefs and qualifiers in debug information
+MAX_FIELDS = 2048  # in one struct
+MAX_TYPE_MEMBERS = 1 << 17  # the fields and elements of one type, at every depth

@@ -18,7 +18,7 @@ from rawconv.objects.formats.containers.part import Part
 from rawconv.objects.formats.cubin import read_cubin
 from rawconv.objects.formats.ptx import clean_ptx, may_be_ptx, read_ptx
 from rawconv.objects.formats.triton import with_triton_metadata
-from rawconv.objects.image import CodeObject, Image
+from rawconv.objects.image import CodeObject, Image, Kernels, described
 from rawconv.text import printable
 
 Readable = str | os.PathLike[str] | bytes | bytearray | memoryview
@@ -206,7 +206,11 @@ class _Walk:
         data = image.data if fetch is None else lambda: finish(bytes(fetch()))
         suffix = context.suffix if image.format == "cubin" and image.target[-1].isdigit() else ""
         unit = next(self._units) if context.unit is None else context.unit
-        self.images.append(Image(image.format, image.target + suffix, image.kernels, data, image.version, unit))
+        self.images.append(
+            _with_debug_information(
+                Image(image.format, image.target + suffix, image.kernels, data, image.version, unit)
+            )
+        )
         if self._options.on_image:
             self._options.on_image(f"{image.format} {image.target}")
 
@@ -288,6 +292,14 @@ class _Walk:
         self.visit(memoryview(part.unpack()), context)
         if packed and (len(self.images) - 1, len(self.unreadable)) == before:
             self._repeatable[key] = packed, self.images[-1]
+
+
+def _with_debug_information(image: Image) -> Image:
+    if not (isinstance(image.kernels, Kernels) and image.kernels.has_debug_information):
+        return image
+    from rawconv.objects.formats.debug import DebugInformation
+
+    return described(image, DebugInformation(image.format, lambda: image.data).describe)
 
 
 def _refetch(fetch: _Fetch, position: int, container: _Container, index: int) -> bytes | memoryview:

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import get_args
 
-from rawconv.abi.signature import Signature
+from rawconv.abi.signature import Signature, TypeSource
 from rawconv.errors import ArgumentError, LoadError
 from rawconv.objects.image import CodeObject, Image
 from rawconv.objects.lookup import describe_missing, match_symbols
@@ -12,7 +13,7 @@ from rawconv.objects.selection import best_images
 from rawconv.text import shortened
 
 _TARGET = re.compile(r"sm_\d{2,3}[af]?|gfx\d[\w-]+(:(xnack|sramecc)[+-])*")
-_INFORMATION = {"size only": 0, "object": 1, "mangled name": 2, "prototype": 3}
+_INFORMATION = {source: rank for rank, source in enumerate(reversed(get_args(TypeSource)))}
 
 
 @dataclass(frozen=True)

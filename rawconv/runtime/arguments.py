@@ -11,7 +11,7 @@ from rawconv.abi.c import type_names
 from rawconv.abi.comparison import first_difference
 from rawconv.abi.packing.refusal import Refusal, with_article
 from rawconv.abi.spelling import spell
-from rawconv.abi.types import Array, Integer, Opaque, Pointer, Scalar, Type, Vector
+from rawconv.abi.types import Array, Integer, Opaque, Pointer, Scalar, Struct, Type, Vector
 from rawconv.errors import ArgumentError
 from rawconv.numerics import dtypes
 from rawconv.runtime.array import DeviceArray
@@ -58,7 +58,7 @@ class Arguments:
             if found.read_only and kind.pointee is not None and not kind.const:
                 advice = "Declare the parameter const, or pass rc.ptr({name}) if the kernel only reads it."
                 raise Refusal("a read-only array", "one that may be written to", advice)
-            _check_layout(found, kind.pointee)
+            _check_layout(found, None if kind.inferred and _serves_as(found.dtype, kind.pointee) else kind.pointee)
             _remember(found)
         return found.address
 
@@ -129,6 +129,16 @@ def _check_records(dtype: np.dtype[Any], pointee: Type) -> None:
 
 def _element(kind: Type) -> Type:
     return _element(kind.element) if isinstance(kind, Array | Vector) else kind
+
+
+def _serves_as(dtype: np.dtype[Any], pointee: Type | None) -> bool:
+    """What a kernel that declares another element type is passed all the time: storage, and the other sign."""
+    if pointee is None or dtype.names is not None:
+        return False
+    element = _element(pointee)
+    if isinstance(element, Integer) or (isinstance(element, Scalar) and not dtypes.is_float(element.dtype)):
+        return element.size == 1 or (dtype.kind in "iu" and dtype.itemsize == element.size)
+    return isinstance(element, Struct) or (dtype.kind == "u" and dtype.itemsize == element.size < 4)
 
 
 def _holds(dtype: np.dtype[Any], pointee: Type) -> bool:

@@ -7,7 +7,7 @@ from rawconv.abi.c.declared import Declared
 from rawconv.abi.comparison import first_difference, is_padding_name
 from rawconv.abi.signature import Param, Signature, TypeSource
 from rawconv.abi.spelling import spell
-from rawconv.abi.types import Array, Field, Integer, Pointer, Scalar, Struct, Type, Vector, members
+from rawconv.abi.types import Array, Field, Integer, Pointer, Scalar, Struct, Type, Vector, is_empty, members
 from rawconv.errors import ArgumentError
 
 _LARGEST_CERTAIN_ALIGNMENT = 16  # above it, ptxas aligns the place in the constant bank, not the offset
@@ -29,6 +29,24 @@ def fit(signature: Signature, declared: Sequence[Declared], source: TypeSource) 
             return _fit_runs(signature, declared, source)
         except _NoRun as reason:
             raise ArgumentError(f"{error}\n  {reason}." if str(reason) else str(error)) from None
+
+
+def fit_described(signature: Signature, declared: Sequence[Declared], source: TypeSource) -> Signature:
+    """As `fit`, for the parameters that a compiler describes. They are the kernel's own, one for one."""
+    called = [param for param in signature.explicit if not param.is_scratch]
+    names = [given.name for given in declared]
+    # The elements of a parameter pack share a name. One named `pad` was passed before its name was known.
+    declared = [
+        given._replace(name=None) if given.name == "pad" or names.count(given.name) > 1 else given for given in declared
+    ]
+    if len(declared) > len(called):  # on AMD an empty struct may take no slot
+        declared = [given for given in declared if not is_empty(given.type)]
+    if len(declared) == len(called):
+        declared = [
+            given._replace(type=param.type) if not param.size and is_empty(given.type) else given
+            for given, param in zip(declared, called, strict=True)
+        ]
+    return _fit_each(signature, declared, source)
 
 
 def _fit_each(signature: Signature, declared: Sequence[Declared], source: TypeSource) -> Signature:
@@ -62,8 +80,10 @@ def _disagreement(param: Param, declared: Declared) -> str | None:
     if isinstance(declared.type, Struct | Vector) and (param.offset or 0) % needed:
         return f"aligns it to {declared.align} bytes, and the object puts it at offset {param.offset}"
     ours, theirs = _classes(declared.type), _classes(param.type)
+    if isinstance(param.type, Pointer) and param.type.inferred:
+        theirs.add("an integer")
     if ours and theirs and not ours & theirs:
-        source = "the mangled name" if param.type_source == "mangled name" else "the object"
+        source = f"the {param.type_source}" if param.type_source in ("mangled name", "header") else "the object"
         return f"makes it {' or '.join(sorted(ours))}, and {source} {' or '.join(sorted(theirs))}"
     if isinstance(param.type, Struct) and (found := first_difference(declared.type, param.type, "its declaration")):
         return f"disagrees with the {param.type_source}: {found}"

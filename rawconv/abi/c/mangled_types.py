@@ -22,6 +22,8 @@ _FUNCTION_POINTER = re.compile(r"[^()<]+ \([*&]+\)\(.*\)")
 def with_mangled_types(signature: Signature) -> Signature:
     """The signature with the types that its name declares. A name that does not fit the slots says nothing."""
     declared = demangled_name(signature.name).parameters
+    if any(param.type_source not in ("size only", "object") for param in signature.params):
+        return signature
     return signature if declared is None else replace(signature, params=_typed_params(declared, signature.params))
 
 

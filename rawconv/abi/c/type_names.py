@@ -94,6 +94,24 @@ def find(name: str, dialect: Dialect) -> Known | None:
     return None
 
 
+def find_class(name: str, size: int) -> Type | None:
+    """The type that a class stands for. Debug information may give its name without the namespace."""
+    for dialect in (Dialect(long=8), Dialect(long=4)):
+        known = find(_qualified_names().get(name, name), dialect)
+        if known and known.type.size == size and not _is_integer(known.type):
+            return known.type
+    return None
+
+
+def _is_integer(kind: Type) -> bool:
+    return isinstance(kind, Integer) or (isinstance(kind, Scalar) and kind.dtype.startswith(("int", "uint", "bool")))
+
+
+@functools.cache
+def _qualified_names() -> dict[str, str]:
+    return {name.rpartition("::")[2]: name for name in _table(Dialect()) if "::" in name}
+
+
 def signed_if_unknown(kind: Scalar | Integer) -> Scalar:
     return integer(kind.size) if isinstance(kind, Integer) else kind
 

@@ -8,10 +8,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rawconv.abi import host_structs
+from rawconv.abi import host_structs, specialisation
 from rawconv.abi.comparison import first_difference
 from rawconv.abi.packing import scalars
 from rawconv.abi.packing.refusal import CTYPES_DATA, Refusal, mention
+from rawconv.abi.signature import Param
 from rawconv.abi.spelling import spell
 from rawconv.abi.types import (
     Array,
@@ -41,6 +42,46 @@ class Resolver(Protocol):
 
 
 Encoder = Callable[[Any, Resolver], bytes]
+
+
+def parameter_encoder(param: Param) -> Encoder:
+    encode = encoder(param.type)
+    if param.type_source in ("debug information", "Triton") and not isinstance(param.type, Array | Vector | Opaque):
+        encode = _or_as_bits(encode, param)
+    return _specialised(encode, param) if param.multiple_of > 1 or param.largest_array else encode
+
+
+def _or_as_bits(encode: Encoder, param: Param) -> Encoder:
+    """A caller who was told only the size passes bits, and that works the same on a build that tells more."""
+    kind = param.type
+    raw: tuple[type, ...] = (bytes, bytearray, memoryview)
+    if isinstance(kind, Pointer):
+        raw += (np.uint64, np.int64, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_int64)
+    elif isinstance(kind, Scalar) and "float" not in kind.dtype and not kind.dtype.startswith("complex"):
+        raw += (np.integer,)
+    elif isinstance(kind, Scalar) and kind.size < 4:
+        raw += (np.unsignedinteger,)
+
+    def encode_either(value: Any, resolver: Resolver) -> bytes:
+        data = own_bytes(value) if isinstance(value, raw) else None
+        return data if data is not None and len(data) == param.size else encode(value, resolver)
+
+    return encode_either
+
+
+def _specialised(encode: Encoder, param: Param) -> Encoder:
+    advice = "Compile it for this value too, or with do_not_specialize."
+
+    def encode_checked(value: Any, resolver: Resolver) -> bytes:
+        data = encode(value, resolver)
+        if got := specialisation.offence(param, data):
+            raise Refusal(got, specialisation.requirement(param), advice)
+        if param.largest_array and (size := getattr(value, "nbytes", 0)) > param.largest_array:
+            expected = f"at most {param.largest_array}, which Triton specialised the kernel for"
+            raise Refusal(f"an array of {size} bytes", expected, advice)
+        return data
+
+    return encode_checked
 
 
 def encoder(kind: Type) -> Encoder:
@@ -197,8 +238,11 @@ def _struct_encoder(kind: Struct) -> Encoder:
     encode_whole, encode_part = _whole_encoder(whole, expected), _whole_encoder(kind, expected)
     encode_opaque = _opaque_encoder(Opaque(kind.size))
     holds_pointer = any(isinstance(field.type, Pointer) for field in whole.fields)
+    only_field = next(iter(required)) if len(required) == 1 else None
 
     def encode(value: Any, resolver: Resolver) -> bytes:
+        if only_field and _is_for_the_field(value, kind, only_field):
+            value = {only_field: value}
         if not isinstance(value, Mapping):
             data = own_bytes(value)
             if data is None and whole.alternatives and holds_pointer:
@@ -217,6 +261,15 @@ def _struct_encoder(kind: Struct) -> Encoder:
         return bytes(packed[: kind.size])
 
     return encode
+
+
+def _is_for_the_field(value: Any, wrapper: Struct, name: str) -> bool:
+    """Libraries wrap a value in structs of one field, which need not be spelled out."""
+    if isinstance(value, Mapping):
+        inner = next(field.type for field in wrapper.fields if field.name == name)
+        return bool(value) and isinstance(inner, Struct) and not any(field.name in value for field in wrapper.fields)
+    data = own_bytes(value)
+    return data is None or (isinstance(value, np.number) and len(data) != wrapper.size)
 
 
 def _check_names(struct: Struct, required: set[str], value: Mapping[Any, Any]) -> None:

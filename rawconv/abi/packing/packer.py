@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rawconv.abi.packing.encoders import Resolver, encoder
+from rawconv.abi.packing.encoders import Resolver, parameter_encoder
 from rawconv.abi.packing.refusal import Refusal
 from rawconv.abi.signature import Signature
 from rawconv.abi.spelling import declare
@@ -20,7 +20,7 @@ class Packer:
         self.name = signature.short_name
         self.params = tuple(param for param in signature.explicit if not param.is_automatic)
         self.size = signature.size or 0
-        self.encoders = tuple(encoder(param.type) for param in self.params)
+        self.encoders = tuple(map(parameter_encoder, self.params))
         self._spans = tuple(slice(param.offset, (param.offset or 0) + param.size) for param in self.params)
         self._positions = {param.name: index for index, param in reversed(list(enumerate(self.params))) if param.name}
 

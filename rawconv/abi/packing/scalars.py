@@ -94,7 +94,7 @@ def _integer_encoder(size: int, lowest: int, highest: int) -> Callable[[Any], by
 
 
 def _enumeration_encoder(kind: Enumeration) -> Callable[[Any], bytes]:
-    encode_number, values = encoder(Scalar(kind.dtype, kind.size)), dict(kind.members)
+    encode_number, values = encoder(Integer(kind.size)), dict(kind.members)  # nvcc does not record an enum's sign
 
     def encode(value: Any) -> bytes:
         if isinstance(value, str) and value not in values:

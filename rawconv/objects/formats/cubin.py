@@ -72,7 +72,8 @@ def read_cubin(data: memoryview) -> Image:
             if unread < 0:
                 raise FormatError(f"cubin: section {shortened(info.name)} at offset {info.offset:#x} overlaps others")
             kernels[symbol.name] = _read_kernel(elf, symbol, info, sections, usage, sm)
-    return Image("cubin", f"sm_{sm}{_suffix(elf, sections, sm)}", Kernels(kernels), data.tobytes, str(elf.abi_version))
+    listed = Kernels(kernels, has_debug_information=".debug_info" in sections)
+    return Image("cubin", f"sm_{sm}{_suffix(elf, sections, sm)}", listed, data.tobytes, str(elf.abi_version))
 
 
 def _records(elf: Elf, section: Section, wanted: frozenset[int]) -> list[tuple[int, bytes]]:

@@ -54,9 +54,8 @@ def read_hsaco(data: bytes) -> Image:
             signature = _read_kernel(entry, f"HSACO: kernel {number} in the metadata")
             kernels[signature.name] = signature
     processor = _processor(elf, documents[0], isa_note)
-    return Image(
-        "hsaco", processor + feature_suffix(processor, elf.flags, version), Kernels(kernels), data, str(version)
-    )
+    listed = Kernels(kernels, has_debug_information=any(section.name == ".debug_info" for section in elf.sections))
+    return Image("hsaco", processor + feature_suffix(processor, elf.flags, version), listed, data, str(version))
 
 
 def _unpack_metadata(note: memoryview) -> Any:

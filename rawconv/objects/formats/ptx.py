@@ -37,6 +37,7 @@ _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|"[^"\n]*"?', re.DOTA
 _LEADING_COMMENTS = re.compile(r"(?:\s++|//[^\n]*+|/\*.*?(?:\*/|\Z)|#[^\n]*+)*+", re.DOTALL)
 _VERSION = re.compile(r"\.version\s+(\d{1,3}\.\d{1,3})\b", re.ASCII)
 _TARGET = re.compile(r"\.target\s(?:\s*+\w++\s*+,)*?\s*+(?:sm|compute)_(\d{2,3}[af]?)\b", re.ASCII)
+_DEBUG_TARGET = re.compile(r"\.target\s(?:\s*+\w++\s*+,)++\s*+debug\b", re.ASCII)
 _ENTRY = re.compile(r"\.entry\b")
 _HEADER = re.compile(
     rf"\s*+({_IDENTIFIER})\s*+(?:\(([^(){{}};]*+)\))?((?:\.pragma[^;{{}}]{{0,200}}+;|[^;(){{}}])*+)([{{;])", re.ASCII
@@ -128,7 +129,8 @@ def _read_text(text: str) -> Image:
             raise FormatError(f"PTX: line {_line(code, start)}: {error}") from None
         if signature:
             kernels[signature.name] = signature
-    return Image("ptx", f"sm_{target[1]}", Kernels(kernels), text.encode(), version[1])
+    listed = Kernels(kernels, has_debug_information=bool(_DEBUG_TARGET.match(code, target.start())))
+    return Image("ptx", f"sm_{target[1]}", listed, text.encode(), version[1])
 
 
 def _line(text: str, position: int) -> int:

@@ -1,6 +1,6 @@
-"""The JSON that Triton saves beside a compiled kernel: its block, shared memory and trailing scratch pointers."""
+"""The files that Triton saves beside a kernel. The JSON has its block, shared memory and trailing scratch pointers."""
 
-import json
+import functools
 import math
 import os
 from dataclasses import replace
@@ -9,33 +9,49 @@ from typing import Any
 from rawconv.abi.signature import TRITON_SCRATCH, Signature, TritonLaunch
 from rawconv.abi.types import Pointer
 from rawconv.errors import FormatError
-from rawconv.objects.image import CodeObject, Image, Kernels
+from rawconv.objects.formats.ttir import with_ttir
+from rawconv.objects.image import CodeObject, Image, Kernels, described
 from rawconv.text import decode, printable, shortened
 
-_MAX_JSON_BYTES = 1 << 20
+_MAX_BYTES = 4 << 20  # the parameters are near the start of a .ttir
 _SCRATCH_NAMES = ("global_scratch", "profile_scratch")
 _POINTER_SIZE = 8
 
 
 def with_triton_metadata(code_object: CodeObject, path: str) -> CodeObject:
-    """Apply `kernel.json` to `kernel.cubin`, `.hsaco` or `.ptx`. A JSON file that is not Triton's is left alone."""
-    json_path = os.path.splitext(path)[0] + ".json"
-    if len(code_object.images) != 1 or json_path == path or not os.path.isfile(json_path):
+    """Apply `kernel.json` and `kernel.ttir` to `kernel.cubin`, `.hsaco` or `.ptx`. Others' JSON is left alone."""
+    stem, suffix = os.path.splitext(path)
+    if len(code_object.images) != 1 or suffix in (".json", ".ttir"):
         return code_object
-    try:
-        with open(json_path, "rb") as file:
-            text = decode(file.read(_MAX_JSON_BYTES))
-    except OSError as error:
-        raise FormatError(f"cannot read {printable(json_path)}: {error.strerror}") from None
-    if '"num_warps"' not in text:
+    text, ttir = _beside(f"{stem}.json"), _beside(f"{stem}.ttir")
+    if b'"num_warps"' not in text and not ttir:
         return code_object
+    import json
+
     try:
-        metadata = json.loads(text)
-        if not isinstance(metadata, dict) or not {"num_warps", "shared"} <= metadata.keys():
-            return code_object
-        return replace(code_object, images=(_apply(metadata, code_object.images[0]),))
+        metadata = json.loads(text) if b'"num_warps"' in text else None
+        is_tritons = isinstance(metadata, dict) and {"num_warps", "shared"} <= metadata.keys()
+        image = describe(code_object.images[0], metadata if is_tritons else None, decode(ttir) if ttir else None)
     except (ValueError, RecursionError) as error:
-        raise FormatError(f"{printable(json_path)}: Triton metadata: {error}") from None
+        raise FormatError(f"{printable(stem)}.json: Triton metadata: {error}") from None
+    return replace(code_object, images=(image,))
+
+
+def describe(image: Image, metadata: dict[str, Any] | None, ttir: str | None) -> Image:
+    """The image with the contents of Triton's JSON and of its .ttir."""
+    if metadata is not None:
+        image = _apply(metadata, image)
+    return image if ttir is None else described(image, functools.partial(with_ttir, text=ttir))
+
+
+def _beside(path: str) -> bytes:
+    if not os.path.isfile(path):
+        return b""
+    try:
+        with open(path, "rb") as file:
+            return file.read(_MAX_BYTES)
+    except OSError as error:
+        raise FormatError(f"cannot read {printable(path)}: {error.strerror}") from None
 
 
 def _count(metadata: dict[str, Any], key: str, default: int = 0) -> int:
