@@ -80,6 +80,7 @@ __all__ = [
     "tune",
     "unpack_channels",
     "unpack_filter",
+    "with_header",
 ]
 
 
@@ -128,6 +129,7 @@ if TYPE_CHECKING:
     from rawconv.runtime.array import DeviceArray
     from rawconv.runtime.compiler import compile
     from rawconv.runtime.device import Device
+    from rawconv.runtime.headers import with_header
     from rawconv.runtime.kernel import Kernel
     from rawconv.runtime.launcher import Launcher
     from rawconv.runtime.linking import link
@@ -176,6 +178,7 @@ else:
         "runtime.compiler": "compile",
         "runtime.linking": "link",
         "runtime.textures": "Surface Texture surface texture",
+        "runtime.headers": "with_header",
         "runtime.tensor_maps": "tensor_map im2col_map TensorMap",
         "verify.compare": "compare assert_close",
         "verify.guard": "guard",

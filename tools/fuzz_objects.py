@@ -8,6 +8,7 @@ A fault is any exception but a rawconv error, or a case that takes too much time
 
 import argparse
 import ast
+import functools
 import importlib
 import json
 import random
@@ -24,6 +25,7 @@ from rawconv.cli import inspect_text
 from rawconv.cli.common import progress
 from rawconv.objects.emit.c_header import emit_c
 from rawconv.objects.emit.python_module import emit_python
+from rawconv.objects.formats import elf
 from rawconv.objects.records import json_listing
 from rawconv.objects.variants import all_symbols, variants
 
@@ -48,6 +50,19 @@ TOKENS = [
 HEADER_BYTES = 128
 
 
+@functools.cache
+def debug_spans(data: bytes) -> list[range]:
+    """Where the types are described, which is a small part of an object that has them."""
+    if not data.startswith(elf.MAGIC):
+        return [range(*found.span(1)) for found in re.finditer(rb"\.debug_(?:info|abbrev)\s*\{([^}]+)", data)]
+    wanted = (".debug_info", ".debug_abbrev", ".debug_str_offsets")
+    return [
+        range(s.offset, s.offset + s.size)
+        for s in elf.Elf(memoryview(data), "ELF").sections
+        if s.name in wanted and s.size
+    ]
+
+
 def mutate(data: bytes, rng: random.Random) -> bytes:
     """A few edits, aimed at headers and at bytes that are not zero, since most others are only filler."""
     mutant = bytearray(data)
@@ -55,6 +70,8 @@ def mutate(data: bytes, rng: random.Random) -> bytes:
         if not mutant:
             break
         position = rng.randrange(min(len(mutant), HEADER_BYTES) if rng.random() < 0.15 else len(mutant))
+        if debug_spans(data) and rng.random() < 0.8:
+            position = min(rng.choice(rng.choice(debug_spans(data))), len(mutant) - 1)
         if rng.random() < 0.6 and (found := re.compile(rb"[^\0]").search(mutant, position)):
             position = found.start()
         edit = rng.choices(
@@ -98,7 +115,11 @@ def exercise(data: bytes, original: rc.CodeObject, rng: random.Random) -> str:
 
     symbols = all_symbols(code)
     found = variants(code, symbols)
-    texts = [*inspect_text.in_full(code, found), *inspect_text.summary(code, symbols), str(rc.diff(original, code))]
+    texts = [
+        *inspect_text.in_full(code, found, True),
+        *inspect_text.summary(code, symbols, True),
+        str(rc.diff(original, code)),
+    ]
     for variant in found:
         texts.append(str(rc.explain(variant.signature, rng.randbytes(rng.randrange(64)))))
     texts.append(emit_c([variant for variant in found if variant.signature.size is not None], "fuzz"))

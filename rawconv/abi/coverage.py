@@ -7,7 +7,8 @@ from rawconv.abi.signature import Signature
 from rawconv.abi.types import Array, Opaque, Struct, Type, members
 from rawconv.text import counted, shortened
 
-ADVICE = "build with debug information (-G, or -g for AMD), or give header= (--header) or a prototype"
+ADVICE = "build with debug information (-G; for AMD, -g -fstandalone-debug), or give header= (--header) or a prototype"
+IN_A_UNION = " in a union"
 _MOST_NAMED = 6
 
 
@@ -40,7 +41,7 @@ def _unknown(kind: Type, name: str, start: int, unions: bool) -> Iterator[tuple[
                 yield from _unknown(field.type, f"{name}.{field.name}", start + field.offset, unions)
             elif (stop := field.offset + field.type.size) > end:
                 first = max(field.offset, end)
-                yield f"{name}.{field.name} (in a union)", start + first, stop - first
+                yield f"{name}.{field.name}{IN_A_UNION}", start + first, stop - first
                 end = stop
 
 

@@ -2,8 +2,10 @@
 
 import click
 
-from rawconv.cli import common
+from rawconv.cli import common, header_options
 from rawconv.objects.diff import diff
+from rawconv.objects.image import CodeObject
+from rawconv.objects.reader import read
 from rawconv.tracing import trace_file
 
 
@@ -13,9 +15,22 @@ from rawconv.tracing import trace_file
 @click.option("--kernel", metavar="NAME", help="Compare only the kernels that match this name or pattern.")
 @click.option("--old-target", metavar="TARGET", help="Use OLD's image for this target, such as sm_90 or gfx942.")
 @click.option("--new-target", metavar="TARGET", help="Use NEW's image for this target.")
+@header_options.options
+@click.option("--old-header", metavar="FILE", multiple=True, help="OLD's header, in place of --header.")
+@click.option("--new-header", metavar="FILE", multiple=True, help="NEW's header, in place of --header.")
 @common.json_option
 def command(
-    old: str, new: str, kernel: str | None, old_target: str | None, new_target: str | None, as_json: bool
+    old: str,
+    new: str,
+    kernel: str | None,
+    old_target: str | None,
+    new_target: str | None,
+    header: tuple[str, ...],
+    include_dirs: tuple[str, ...],
+    defines: dict[str, str | None],
+    old_header: tuple[str, ...],
+    new_header: tuple[str, ...],
+    as_json: bool,
 ) -> None:
     """Show what changed in the ABI between two files, of any format, target or vendor.
 
@@ -30,7 +45,19 @@ def command(
         else:
             common.echo(parting)
         raise click.exceptions.Exit(int(bool(parting)))
-    result = diff(old, new, kernel=kernel, old_target=old_target, new_target=new_target)
+    header_options.check_used(header or old_header or new_header, include_dirs, defines)
+
+    def side(file: str, headers: tuple[str, ...]) -> CodeObject:
+        if not headers:
+            return read(file)
+        from rawconv.runtime.headers import with_header
+
+        return with_header(file, headers, include_dirs=include_dirs, defines=defines)
+
+    before, after = side(old, old_header or header), side(new, new_header or header)
+    if header and not old_header and not new_header:
+        common.note("note: one header for both cannot show a field that moved: see --old-header and --new-header")
+    result = diff(before, after, kernel=kernel, old_target=old_target, new_target=new_target)
     if as_json:
         common.print_json(result.as_dict())
     else:

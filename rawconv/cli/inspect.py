@@ -1,6 +1,7 @@
 """`rawconv inspect`."""
 
 import contextlib
+import functools
 import gc
 import os
 from collections.abc import Iterator
@@ -9,9 +10,9 @@ from typing import Any
 
 import click
 
-from rawconv.cli import common, inspect_text
+from rawconv.cli import common, header_options, inspect_text
 from rawconv.errors import ArgumentError, LoadError
-from rawconv.objects.image import CodeObject
+from rawconv.objects.image import CodeObject, described
 from rawconv.objects.limits import MAX_SEGMENT_BYTES
 from rawconv.objects.lookup import find_kernel
 from rawconv.objects.reader import Options, read_file
@@ -34,6 +35,7 @@ _MAX_BUFFER_BYTES = 4 * MAX_SEGMENT_BYTES
 @click.option("--buffer", metavar="FILE", help="Explain the packed arguments in this file (- for standard input).")
 @click.option("--hex", "hex_text", metavar="BYTES", help="Explain these packed arguments, given as hex digits.")
 @click.option("--prototype", metavar="TEXT", help="Check a C prototype. With other options, it supplies the types.")
+@header_options.options
 @click.option("--struct", metavar="FILE.py:NAME", help="Run this Python file, and check its ctypes Structure or dtype.")
 @click.option("--emit", type=click.Choice(["c", "python"]), help="Write the caller's side: a header or a typed module.")
 @click.option("-o", "--output", metavar="FILE", help="Where --emit writes. The default is standard output.")
@@ -47,6 +49,9 @@ def command(
     buffer: str | None,
     hex_text: str | None,
     prototype: str | None,
+    header: tuple[str, ...],
+    include_dirs: tuple[str, ...],
+    defines: dict[str, str | None],
     struct: str | None,
     emit: str | None,
     output: str | None,
@@ -62,10 +67,11 @@ def command(
         raise click.UsageError("give only one of --buffer, --hex, --struct and --emit")
     if output is not None and emit is None:
         raise click.UsageError("--output needs --emit")
+    header_options.check_used(header, include_dirs, defines)
     # A library makes millions of objects and no cycles, so collecting would only cost time.
     gc.disable()
     click.get_current_context().call_on_close(gc.enable)
-    requests = (kernel, target, buffer, hex_text, prototype, struct, emit)
+    requests = (kernel, target, buffer, hex_text, prototype, struct, emit, header or None)
     is_overview = not full and not as_json and all(request is None for request in requests)
     if _is_capture(file):
         from rawconv.cli import inspect_capture
@@ -86,8 +92,13 @@ def command(
 
     # Finding them unpacks each image again, which would slow a library's listing.
     with_variables = full or not os.path.isfile(file) or os.path.getsize(file) <= _LIBRARY_BYTES
+    keywords: dict[str, Any] = {} if prototype is None else {"prototype": prototype}  # for module.kernel
+    if header:
+        code_object, keywords = _with_header(code_object, symbols, kernel, prototype, header, include_dirs, defines)
+        prototype = None
+
     if emit:
-        _emit(code_object, symbols, kernel, prototype, emit, output, as_json)
+        _emit(code_object, symbols, kernel, prototype, keywords, emit, output, as_json)
     elif buffer is not None or hex_text is not None:
         data = _read_buffer(buffer) if buffer is not None else _parse_hex(hex_text or "")
         _check(_one_kernel(code_object, symbols, kernel), data, prototype, as_json)
@@ -98,7 +109,10 @@ def command(
     elif as_json:
         from rawconv.objects.records import json_listing
 
-        for piece in json_listing(code_object, None if kernel is None else set(symbols), with_variables):
+        brief = not full and not header and len(symbols) > _MOST_KERNELS_IN_FULL and _has_debug_information(code_object)
+        if brief:
+            common.note("note: debug information is left unread: name a kernel, or pass --full")
+        for piece in json_listing(code_object, None if kernel is None else set(symbols), with_variables, brief=brief):
             click.echo(piece, nl=False)
     elif full or len(symbols) <= _MOST_KERNELS_IN_FULL:
         _print_paragraphs(inspect_text.in_full(code_object, variants(code_object, symbols), with_variables))
@@ -121,6 +135,33 @@ def _read(file: str, search_data: bool, is_overview: bool) -> CodeObject:
     if brief and any(image.format == "cubin" for image in code_object.images):
         common.note("note: PTX that has a cubin of the same target beside it is left out: see --full or --json")
     return code_object
+
+
+def _has_debug_information(code_object: CodeObject) -> bool:
+    return any(getattr(image.kernels, "describe", None) for image in code_object.images)
+
+
+def _with_header(
+    code_object: CodeObject,
+    symbols: list[str],
+    query: str | None,
+    prototype: str | None,
+    header: tuple[str, ...],
+    include_dirs: tuple[str, ...],
+    defines: dict[str, str | None],
+) -> tuple[CodeObject, dict[str, Any]]:
+    """Also what `module.kernel` needs to find the same types. Of several kernels, the header may describe only some."""
+    from rawconv.runtime import headers
+
+    found = headers.Headers.of(header, include_dirs, defines)
+    paths = {"header": list(map(str, found.paths)), "include_dirs": list(map(str, found.folders))}
+    keywords = {"prototype": prototype, **paths, "defines": defines}
+    if len(symbols) > 1 and prototype is None:
+        return headers.with_header(code_object, header, include_dirs=include_dirs, defines=defines), keywords
+    _one_kernel(code_object, symbols, query)
+    describe = functools.partial(headers.describe, headers=found, prototype=prototype)
+    images = [described(image, functools.partial(describe, target=image.target)) for image in code_object.images]
+    return replace(code_object, images=tuple(images)), keywords
 
 
 def _print_paragraphs(paragraphs: Iterator[str]) -> None:
@@ -159,6 +200,7 @@ def _emit(
     symbols: list[str],
     query: str | None,
     prototype: str | None,
+    keywords: dict[str, Any],
     language: str,
     output: str | None,
     as_json: bool,
@@ -175,7 +217,7 @@ def _emit(
 
         chosen = [replace(v, signature=apply(v.signature, prototype)) for v in _one_kernel(code_object, symbols, query)]
     origin = os.path.basename(code_object.origin)
-    text = emit_c(chosen, origin) if language == "c" else emit_python(chosen, origin, prototype)
+    text = emit_c(chosen, origin) if language == "c" else emit_python(chosen, origin, keywords)
     if output is not None:
         from rawconv.storage import write_atomically
 

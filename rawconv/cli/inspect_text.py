@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from rawconv.abi.mangled import demangled_text
-from rawconv.abi.signature import Dim3, Signature
+from rawconv.abi.signature import Dim3, Param, Signature
 from rawconv.abi.spelling import spell
+from rawconv.abi.types import BitField, Enumeration, Type
 from rawconv.cli import common
 from rawconv.objects import bytemap
 from rawconv.objects.formats.ptx import MAX_PORTABLE_ALIGN
@@ -16,6 +17,7 @@ from rawconv.objects.variants import Variant, image_label
 from rawconv.text import counted, printable, shortened
 
 _TYPE_WIDTH = 70
+_NAME_WIDTH = 100
 _VERSIONS = {"ptx": "ISA {}", "cubin": "ELF ABI {}", "hsaco": "code object v{}"}
 _NUMBERS = (
     "offset",
@@ -136,6 +138,7 @@ def _variant(variant: Variant) -> str:
         lines.append(f"  Triton: {triton.block[0]} threads, {triton.shared} bytes of dynamic shared memory{scratch}")
     if signature.params:
         lines += ["", _table(_argument_rows(signature)), "", textwrap.indent(bytemap.draw(signature), "  ")]
+    lines += [f"  note: {printable(note)}" for note in signature.notes]
     return "\n".join([*lines, f"  {_size_in_words(signature)}"])
 
 
@@ -145,17 +148,33 @@ def _argument_rows(signature: Signature) -> list[dict[str, object]]:
     for name, param in zip(bytemap.labels(signature), signature.params, strict=True):
         if param.offset is not None and (gap := gaps.pop(param.offset, None)):
             rows.append({"offset": gap.offset, "size": gap.size, "name": "(padding)", "type": "", "type from": ""})
-        type_, source = spell(param.type), str(param.type_source)
+        type_, source = _type_in_words(param.type), str(param.type_source)
         if param.hidden or param.is_automatic:
             type_, source = "(hidden: the runtime fills it)" if param.hidden else "(rawconv fills it)", ""
-        elif param.declared and param.type_source != "mangled name":
+        elif param.declared and param.type_source in ("object", "size only"):
             type_ += f" ({param.declared})"
+        if param.multiple_of > 1:
+            type_ += f", a multiple of {param.multiple_of}"
         if param.offset is None and (param.align or 0) > MAX_PORTABLE_ALIGN:
             type_ += f", aligned {param.align}"
         offset = "?" if param.offset is None else param.offset
         name, type_ = shortened(name, _TYPE_WIDTH), shortened(type_, _TYPE_WIDTH)
         rows.append({"offset": offset, "size": param.size, "name": name, "type": type_, "type from": source})
+        rows += _field_rows(param)
     return rows
+
+
+def _field_rows(param: Param) -> Iterator[dict[str, object]]:
+    for field in bytemap.leaves(param.type):
+        offset = f"+{field.offset}" if param.offset is None else param.offset + field.offset
+        name, type_ = shortened(f"  .{field.name}", _NAME_WIDTH), shortened(_type_in_words(field.type), _TYPE_WIDTH)
+        yield {"offset": offset, "size": field.type.size, "name": name, "type": type_, "type from": ""}
+
+
+def _type_in_words(kind: Type) -> str:
+    if isinstance(kind, BitField):
+        return f"{spell(kind)}, from bit {kind.shift}"
+    return f"{spell(kind)} (enum {kind.name})" if isinstance(kind, Enumeration) else spell(kind)
 
 
 def _size_in_words(signature: Signature) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from rawconv.cli import common, launch_options
+from rawconv.cli import common, header_options, launch_options
 from rawconv.runtime import compiler
 from rawconv.runtime.device import Device
 from rawconv.tuning.timing import bench
@@ -39,6 +39,7 @@ def _selector(name: str) -> str | int:
 @click.option("--cluster", metavar="X[,Y,Z]", callback=_dimensions, help="Blocks in a cluster.")
 @click.option("--cooperative", is_flag=True, help="Launch cooperatively.")
 @click.option("-p", "--prototype", metavar="C", help='The parameters, as in "float a, const float* x, int n".')
+@header_options.options
 @click.option("--out", "outputs", metavar="NAME", multiple=True, help="A buffer that must be written whole.")
 @click.option("--inout", metavar="NAME", multiple=True, help="A buffer that is read and written.")
 @click.option("--scratch", metavar="NAME", multiple=True, help="A buffer that may end as anything.")
@@ -79,10 +80,14 @@ def command(ctx: click.Context, /, file: Path, kernel: str, words: tuple[str, ..
         option = unknown.partition("=")[0]
         raise click.NoSuchOption(option, possibilities=difflib.get_close_matches(option, names), ctx=ctx)
     device = Device(options["device"])
-    code = compiler.compile(file, target=device) if file.suffix.lower() in SOURCE_SUFFIXES else file
+    is_source = file.suffix.lower() in SOURCE_SUFFIXES
+    flags = {"include_dirs": options["include_dirs"], "defines": options["defines"]}
+    header_options.check_used(is_source or options["header"], **flags)
+    code = compiler.compile(file, target=device, **flags) if is_source else file
+    types = {"header": options["header"], **flags} if options["header"] else {}
     launch = (
         device.load(code)
-        .kernel(kernel, options["prototype"])
+        .kernel(kernel, options["prototype"], **types)
         .launcher(
             options["grid"],
             options["block"],

@@ -1,13 +1,16 @@
 """The argument buffer as a sequence of spans, and drawn as a map of its bytes."""
 
 import string
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from rawconv.abi.signature import Param, Signature
+from rawconv.abi.types import Array, Field, Struct, Type, is_empty, members
 
 _ROW_BYTES = 16
 _CELL = 4  # characters for each byte
 _GUTTER = 7
+_MOST_ELEMENTS = 8
 _LABEL_CHARACTERS = frozenset(string.ascii_letters + string.digits + "_$#")
 
 
@@ -45,6 +48,37 @@ def spans(signature: Signature) -> list[Span]:
     return found
 
 
+def leaves(kind: Type, start: int = 0, path: str = "") -> list[Field]:
+    """A struct's fields at every depth, each by its path. An array is one field, unless it holds a few structs."""
+    if isinstance(kind, Struct) or (isinstance(kind, Array) and kind.count <= _MOST_ELEMENTS and leaves(kind.element)):
+        return [
+            leaf
+            for step, offset, member in members(kind)
+            if not is_empty(member)
+            for leaf in leaves(member, start + offset, path + step)
+            or [Field((path + step).removeprefix("."), start + offset, member)]
+        ]
+    return []
+
+
+def _fine_spans(signature: Signature) -> Iterator[tuple[Span, str]]:
+    """The spans and their labels, with structs taken apart. Of fields that share bytes, the first is drawn."""
+    names = {param.offset: name for param, name in zip(signature.params, labels(signature), strict=True) if param.size}
+    for span in spans(signature):
+        fields = leaves(span.param.type, span.offset) if span.param and span.role == "argument" else []
+        end = span.offset
+        for field in sorted(fields, key=lambda field: (field.offset, -field.type.size)):
+            first, stop = max(field.offset, end), field.offset + field.type.size
+            if stop > first:
+                yield Span(end, first - end, "padding"), ""
+                yield span._replace(offset=first, size=stop - first), field.name.rpartition(".")[2]
+                end = stop
+        if fields:
+            yield Span(end, span.offset + span.size - end, "padding"), ""
+        else:
+            yield span, names.get(span.offset, "")
+
+
 def padding(signature: Signature) -> list[Span]:
     """The gaps inside the part of the buffer that the caller packs."""
     size = signature.size
@@ -53,10 +87,9 @@ def padding(signature: Signature) -> list[Span]:
 
 def draw(signature: Signature) -> str:
     """Sixteen bytes a row: `[name]` is an argument, `.` padding, and `~` what the runtime fills."""
-    names = {param.offset: name for param, name in zip(signature.params, labels(signature), strict=True) if param.size}
     size = signature.size
     pieces = []
-    for span in spans(signature):
+    for span, label in _fine_spans(signature):
         if not span.size:
             continue
         if span.role == "hidden" or (size is not None and span.offset >= size):
@@ -65,9 +98,7 @@ def draw(signature: Signature) -> str:
             pieces.append("  . " * span.size)
         else:
             width = span.size * _CELL - 2
-            name = "".join(
-                char if char in _LABEL_CHARACTERS else "?" for char in names[span.offset][: _ROW_BYTES * _CELL]
-            )
+            name = "".join(char if char in _LABEL_CHARACTERS else "?" for char in label[: _ROW_BYTES * _CELL])
             name = name if len(name) <= width else name.removeprefix("#")[:width]
             pieces.append(f"[{name.ljust(width, '-')}]")
     strip = "".join(pieces)

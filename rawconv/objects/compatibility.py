@@ -1,6 +1,7 @@
 """Whether two accounts of an argument's type can both be true. One that knows less contradicts nothing."""
 
-from rawconv.abi.types import Array, Integer, Opaque, Pointer, Scalar, Struct, TensorMapType, Type, Vector
+from rawconv.abi.comparison import differences
+from rawconv.abi.types import Array, Enumeration, Integer, Opaque, Pointer, Scalar, Struct, TensorMapType, Type, Vector
 
 
 def types_conflict(first: Type, second: Type) -> bool:
@@ -15,6 +16,8 @@ def _is_integer(type_: Type) -> bool:
 def _conflict(first: Type, second: Type) -> bool:
     """Each pair of kinds is decided in one order."""
     match first, second:
+        case Scalar(), Scalar() if isinstance(first, Enumeration) or isinstance(second, Enumeration):
+            return not (_is_integer(first) and _is_integer(second))  # compilers differ on an enum's sign
         case Scalar(), Scalar():
             return first.dtype != second.dtype
         case Integer(), Scalar():
@@ -38,6 +41,8 @@ def _conflict(first: Type, second: Type) -> bool:
             return old != new
         case Vector() | TensorMapType(), Scalar() | Pointer():
             return True
+        case Struct() | Array(), Scalar() | Integer() | Pointer() | Vector() | Array():
+            return any(differences(first, second, ""))
     return False
 
 

@@ -4,29 +4,37 @@ import json
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from rawconv.abi.c.mangled_types import with_mangled_types
 from rawconv.abi.signature import Param, Signature
 from rawconv.abi.spelling import spell
+from rawconv.abi.types import BitField, Field
 from rawconv.objects import bytemap
 from rawconv.objects.image import CodeObject, Image, stated_kernels
 from rawconv.objects.symbols import symbols_of
 
 
 def json_listing(
-    code_object: CodeObject, symbols: Collection[str] | None = None, with_variables: bool = True
+    code_object: CodeObject, symbols: Collection[str] | None = None, with_variables: bool = True, *, brief: bool = False
 ) -> Iterator[str]:
-    """One JSON document in pieces, a kernel a line: a library's listing is never whole in memory."""
+    """One JSON document in pieces, a kernel a line: a library's listing is never whole in memory.
+
+    If `brief`, debug information is left unread.
+    """
     # The readers share equal parameter lists and resources, so the JSON of each is made once, under its id.
     kernels: dict[tuple[str, int], str] = {}
     layouts: dict[int, str] = {}
     usages: dict[object, str] = {}
+    kept: list[Signature] = []  # so that no id is used again
 
     def kernel_json(image: Image, stated: Signature) -> str:
-        key = stated.name, id(stated.params)
+        is_described = getattr(image.kernels, "describe", None) is not None
+        key = stated.name, id(image.kernels if is_described and not brief else stated.params)
         if key not in kernels:
-            typed = image.kernels[stated.name]
+            typed = with_mangled_types(stated) if is_described and brief else image.kernels[stated.name]
+            kept.append(typed)
             if id(typed.params) not in layouts:
                 layouts[id(typed.params)] = _members(_layout_record(typed))
-            names = _members({"name": typed.name, "demangled": typed.demangled})
+            names = _members({"name": typed.name, "demangled": typed.demangled, "notes": typed.notes})
             kernels[key] = f"{names}, {layouts[id(typed.params)]}"
         bounds = stated.segment_size, stated.max_threads, stated.required_block, stated.cluster
         usage = id(stated.resources), id(stated.triton), bounds
@@ -87,4 +95,12 @@ def _param_record(param: Param) -> dict[str, Any]:
         "declared": param.declared,
         "align": param.align,
         "kind": param.kind,
+        "multiple_of": param.multiple_of,
+        "fields": [_field_record(field) for field in bytemap.leaves(param.type)],
     }
+
+
+def _field_record(field: Field) -> dict[str, Any]:
+    kind = field.type
+    bits = {"shift": kind.shift, "width": kind.width} if isinstance(kind, BitField) else None
+    return {"name": field.name, "offset": field.offset, "size": kind.size, "type": spell(kind), "bits": bits}

@@ -53,7 +53,7 @@ def compile(
     output = _check_output(architecture, output)
     if output != "hsaco":
         architecture = nvrtc.nearest_target(architecture, output)
-    folders = [Path(folder).absolute() for folder in _several(include_dirs)]
+    folders = [Path(folder).absolute() for folder in several(include_dirs)]
     if isinstance(source, os.PathLike):
         folders.insert(0, Path(source).absolute().parent)
         filename, source = filename or Path(source).name, _read_source(Path(source))
@@ -62,8 +62,8 @@ def compile(
     if re.fullmatch(r"[^\n;{#]+\.(cu|hip|cpp)", source, re.IGNORECASE):
         raise ArgumentError(f"a string is taken as source text; to compile a file, pass pathlib.Path({source!r})")
     filename = filename or ("kernel.hip" if output == "hsaco" else "kernel.cu")
-    flags = [*_define_flags(defines or {}), *(f"-I{folder}" for folder in folders), *map(str, _several(options))]
-    instances = [str(name) for name in _several(names)]
+    flags = [*define_flags(defines or {}), *(f"-I{folder}" for folder in folders), *map(str, several(options))]
+    instances = [str(name) for name in several(names)]
     data, aliases, log = _cached(source, filename, architecture, output, flags, instances)
     if log and warn:
         warnings.warn(f"compiling {filename} for {architecture}:\n{log}", stacklevel=2)
@@ -89,7 +89,7 @@ def _check_output(target: str, output: str | None) -> Any:
     return output or allowed[0]
 
 
-def _several(values: Any) -> list[Any]:
+def several(values: Any) -> list[Any]:
     return [values] if isinstance(values, str | os.PathLike) else list(values or ())
 
 
@@ -100,7 +100,7 @@ def _read_source(path: Path) -> str:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _define_flags(defines: Mapping[str, Any]) -> list[str]:
+def define_flags(defines: Mapping[str, Any]) -> list[str]:
     if not isinstance(defines, Mapping):
         raise ArgumentError(f'got {type(defines).__name__} as defines, expected a dict such as {{"TILE": 64}}')
     flags = []

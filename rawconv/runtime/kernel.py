@@ -197,7 +197,7 @@ class Kernel(BaseKernel):
         if vague:
             raise ArgumentError(
                 f"{self.packer.name}: strict=True, and the full type is not known for argument {', '.join(vague)}.\n"
-                "  Give module.kernel a prototype."
+                "  Give module.kernel a prototype or a header."
             )
 
     def __repr__(self) -> str:
@@ -221,6 +221,6 @@ def _is_plain(extent: Any) -> bool:
 def _is_vague(param: Param) -> bool:
     if param.type_source == "prototype":
         return False
-    if param.type_source == "mangled name":
+    if param.type_source not in ("object", "size only"):
         return isinstance(param.type, Opaque)
     return isinstance(param.type, Opaque | Integer | Pointer)

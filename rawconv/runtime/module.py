@@ -1,12 +1,11 @@
 """A code object loaded on a device."""
 
-import collections
 import math
 import os
 import re
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rawconv.abi.mangled import demangled_text
@@ -28,6 +27,25 @@ from rawconv.runtime.launching.loaded import BaseModule
 from rawconv.text import shortened
 
 _MOST_LISTED = 12
+
+
+class _FirstOf(Mapping[str, Signature]):
+    """The kernels of several images. None has its types worked out until it is asked for."""
+
+    def __init__(self, each: list[Mapping[str, Signature]]) -> None:
+        self._homes = {symbol: kernels for kernels in reversed(each) for symbol in kernels}
+
+    def __getitem__(self, symbol: str) -> Signature:
+        return self._homes[symbol][symbol]
+
+    def __contains__(self, symbol: object) -> bool:
+        return symbol in self._homes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._homes)
+
+    def __len__(self) -> int:
+        return len(self._homes)
 
 
 class Module(BaseModule):
@@ -62,17 +80,30 @@ class Module(BaseModule):
     @property
     def kernels(self) -> Mapping[str, Signature]:
         images = [self._image(unit) for unit in range(len(self._units))]
-        return images[0].kernels if len(images) == 1 else dict(collections.ChainMap(*(dict(i.kernels) for i in images)))
+        return images[0].kernels if len(images) == 1 else _FirstOf([image.kernels for image in images])
 
     @property
     def resources(self) -> list[Resource]:
         return [resource for _, resource in self._loaded.values()]
 
-    def kernel(self, name: str | None = None, prototype: str | None = None, *, strict: bool = False) -> Kernel:
+    def kernel(
+        self,
+        name: str | None = None,
+        prototype: str | None = None,
+        *,
+        strict: bool = False,
+        header: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+        include_dirs: Iterable[str | os.PathLike[str]] = (),
+        defines: Mapping[str, Any] | None = None,
+    ) -> Kernel:
         """The kernel with this symbol, demangled name or pattern; with none, the only one.
 
-        `prototype` is its C parameter list. With `strict`, every parameter's full type must be known.
+        `prototype` is its C parameter list. With `header`, a compiler works out the types that the prototype or the
+        mangled name mention, using `include_dirs` and `defines`. With `strict`, every parameter's full type must be
+        known.
         """
+        if header is None and (include_dirs or defines):
+            raise ArgumentError("include_dirs and defines are for a header: give header= too")
         if name is not None and not isinstance(name, str):
             raise ArgumentError(f"got {type(name).__name__} as a kernel's name, expected a string")
         symbol = find_kernel(self.kernels, name, aliases=self.code.aliases, origin=self.code.origin).name
@@ -87,6 +118,11 @@ class Module(BaseModule):
             signature = place(signature, info.layout)
         if signature.size is None:
             raise LoadError(f"{signature.short_name}: its offsets depend on the target, and {self.device} gives none")
+        if header is not None:
+            from rawconv.runtime import headers
+
+            found = headers.Headers.of(header, include_dirs, defines)
+            signature, prototype = headers.describe(signature, image.target, found, prototype), None
         return Kernel(self, handle, info, signature, prototype, strict)
 
     def variable(self, name: str, dtype: Any = "uint8", shape: shapes.Shape | None = None) -> DeviceArray:

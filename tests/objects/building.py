@@ -93,10 +93,11 @@ def fatbin(source=SAMPLE, targets=("sm_80", "sm_90a"), compression=None, with_pt
 
 
 @functools.cache
-def hsaco(source=SAMPLE, target="gfx942", *, version=5, linked=True):
+def hsaco(source=SAMPLE, target="gfx942", *, version=5, linked=True, debug=()):
     clang = "clang" if version >= 4 else "clang-15"
     abi = f"-mcode-object-version={version}"
     hip = ["-x", "hip", f"--offload-arch={target}", "--cuda-device-only", "--no-gpu-bundle-output"]
+    hip += debug
     assembly = make(clang, *hip, "-nogpuinc", "-nogpulib", abi, "-O1", "-S", "in", "-o", "out", inputs={"in": source})
     return assemble(assembly, target, version=version, linked=linked)
 
@@ -131,6 +132,15 @@ def host(sections, kind="-c", align=8):
             lines.append(f'.balign {align}\n.incbin "{name}"')
     inputs["in.s"] = "\n".join(lines) + "\n"
     return make("gcc", kind, "in.s", *(["main.c"] if kind == "-pie" else []), "-o", "out", inputs=inputs)
+
+
+def run_on_host(source):
+    """What a C++ program prints."""
+    with tempfile.TemporaryDirectory() as folder:
+        program = Path(folder, "program")
+        program.write_bytes(make("clang", "-w", "in.cpp", "-o", "out", inputs={"in.cpp": source}))
+        program.chmod(0o700)
+        return subprocess.run([program], capture_output=True, text=True, check=True).stdout
 
 
 def archive(members):

@@ -43,7 +43,9 @@ def fit_described(signature: Signature, declared: Sequence[Declared], source: Ty
         declared = [given for given in declared if not is_empty(given.type)]
     if len(declared) == len(called):
         declared = [
-            given._replace(type=param.type) if not param.size and is_empty(given.type) else given
+            given._replace(type=param.type)
+            if not given.type.size or (is_empty(given.type) and not param.size)
+            else given
             for given, param in zip(declared, called, strict=True)
         ]
     return _fit_each(signature, declared, source)

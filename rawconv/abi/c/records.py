@@ -134,6 +134,8 @@ class _Layout:
 
     def _add_member(self, member: Member) -> None:
         kind = member.type.type
+        if self._record.packed and not member.type.plain:
+            raise NeedsCompiler(f"{self._record.name}, which packs a class that is not plain data,")
         natural = 1 if member.packed or self._record.packed else member.type.align
         offset = self._place(member.type, self._capped(max(natural, member.forced_align)))
         if member.name is not None:

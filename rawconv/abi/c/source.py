@@ -32,8 +32,7 @@ _MOST_TOKENS = 1 << 20
 
 def standard_cpp(text: str) -> str:
     """The last declaration is that of a function, unless there are no parameters at all."""
-    text = _COMMENT.sub(lambda found: found[1] or " ", re.sub(r"\\\r?\n", " ", text.removeprefix("\ufeff")))
-    tokens = _rewritten(_preprocessed(text))
+    tokens = _rewritten(_preprocessed(without_comments(text)))
     start = _last_declaration(tokens)
     definitions, last = tokens[:start], tokens[start:]
     while last[-1:] == [";"]:
@@ -44,6 +43,11 @@ def standard_cpp(text: str) -> str:
         hoisted, last = _hoisted(last[:-1] if last[-1:] == [","] else last)
         last = [*hoisted, "void", PARAMETERS, "(", *last, ")"]
     return " ".join([*definitions, *last, ";"]).replace("$", DOLLAR)
+
+
+def without_comments(text: str) -> str:
+    """And with continued lines joined."""
+    return _COMMENT.sub(lambda found: found[1] or " ", re.sub(r"\\\r?\n", " ", text.removeprefix("\ufeff")))
 
 
 def _preprocessed(text: str) -> list[str]:

@@ -311,7 +311,7 @@ def _opaque_encoder(kind: Opaque) -> Encoder:
     }
     advice = (
         f"The object gives only its size. Pass {examples.get(size, 'a ctypes or NumPy struct')}, "
-        "or give module.kernel a prototype."
+        "or give module.kernel a prototype or a header."
     )
 
     def encode(value: Any, resolver: Resolver) -> bytes:

@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from rawconv.abi import coverage
 from rawconv.abi.mangled import demangled_name
 from rawconv.abi.signature import Signature
 from rawconv.errors import LoadError
-from rawconv.objects.diff.kernel import Finding, compare_kernels
+from rawconv.objects.diff.finding import Finding
+from rawconv.objects.diff.kernel import compare_kernels
 from rawconv.objects.image import CodeObject, Image
 from rawconv.objects.lookup import describe_missing, match_symbols
 from rawconv.objects.reader import Readable, read
@@ -17,6 +19,11 @@ from rawconv.objects.variants import all_symbols, for_target, image_label
 from rawconv.text import counted, printable, shortened
 
 _NAME_WIDTH = 200
+_MOST_UNJUDGED = 10
+_ADVICE = (
+    "build both with debug information (-G; for AMD, -g -fstandalone-debug), "
+    "or give their headers (--old-header and --new-header, or rc.with_header)"
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,8 @@ class Diff:
 
     changes: tuple[Change, ...]
     compared: tuple[str, ...]
+    # By the old symbol: the bytes whose type one side does not give, where a change would not be seen.
+    unjudged: Mapping[str, tuple[coverage.Unjudged, ...]] = field(default_factory=dict, hash=False)
 
     @property
     def breaking(self) -> bool:
@@ -44,7 +53,8 @@ class Diff:
 
     def as_dict(self) -> dict[str, Any]:
         changes = [dict(vars(change)) for change in self.changes]
-        return {"breaking": self.breaking, "compared": self.compared, "changes": changes}
+        unjudged = [{"kernel": kernel, **span._asdict()} for kernel, spans in self.unjudged.items() for span in spans]
+        return {"breaking": self.breaking, "compared": self.compared, "changes": changes, "unjudged": unjudged}
 
     def __str__(self) -> str:
         by_kernel: dict[str | None, list[Change]] = {}
@@ -59,7 +69,19 @@ class Diff:
                 lines.append(f"  {'BREAKS' if change.breaking else 'safe  '}  {printable(change.message + where)}")
         breaking = sum(change.breaking for change in self.changes)
         verdict = f"{counted(len(self.changes), 'change')}, {breaking} breaking" if self.changes else "No ABI changes"
+        if self.unjudged:
+            total = counted(sum(span.size for spans in self.unjudged.values() for span in spans), "byte")
+            verdict = f"{verdict if self.changes else 'No change was seen'}, but {total} could not be judged"
+            lines += self._unjudged_lines()
         return "\n".join([*lines, f"{verdict} (compared: {printable(', '.join(self.compared))})."])
+
+    def _unjudged_lines(self) -> list[str]:
+        lines = ["Not judged, since only the size is known"]
+        for kernel, spans in list(self.unjudged.items())[:_MOST_UNJUDGED]:
+            lines.append(f"  {shortened(demangled_name(kernel).qualified)}, {coverage.in_words(spans)}")
+        if len(self.unjudged) > _MOST_UNJUDGED:
+            lines.append(f"  and {counted(len(self.unjudged) - _MOST_UNJUDGED, 'more kernel')}, which --json lists")
+        return [*lines, f"  To compare their fields, {_ADVICE}."]
 
 
 def diff(
@@ -86,6 +108,7 @@ def diff(
 
     found: dict[tuple[str, Finding], list[str]] = {}
     compared = []
+    unjudged: dict[str, tuple[coverage.Unjudged, ...]] = {}
     for old_image, new_image in pairs:
         names = dict.fromkeys([image_label(old_image), image_label(new_image)])
         compared.append(" -> ".join(names))
@@ -93,9 +116,33 @@ def diff(
         old_kernels, new_kernels = _kernels(before, old_image, wanted), _kernels(after, new_image, wanted)
         for key in _compare_sets(old_kernels, new_kernels, same_vendor):
             found.setdefault(key, []).append(compared[-1])
+        unknown = dict(_unjudged(old_kernels, new_kernels))
+        if unknown and not _are_identical(_builds(before, old_image), _builds(after, new_image)):
+            unjudged = unknown | unjudged
     for (symbol, finding), targets in found.items():
         changes.append(Change(finding.kind, symbol, finding.message, finding.breaking, tuple(targets)))
-    return Diff(tuple(changes), tuple(compared))
+    return Diff(tuple(changes), tuple(compared), unjudged)
+
+
+def _unjudged(
+    old: Mapping[str, Signature], new: Mapping[str, Signature]
+) -> Iterator[tuple[str, tuple[coverage.Unjudged, ...]]]:
+    successors = _renamed([symbol for symbol in old if symbol not in new], [s for s in new if s not in old])
+    for symbol, signature in old.items():
+        if successor := new.get(successors.get(symbol, symbol)):
+            spans = coverage.unjudged(signature)
+            places = {span[1:] for span in spans}
+            if spans := spans + [span for span in coverage.unjudged(successor) if span[1:] not in places]:
+                yield symbol, tuple(spans)
+
+
+def _builds(code_object: CodeObject, like: Image) -> list[Image]:
+    """The image of every translation unit that was built for one target."""
+    return [image for image in code_object.images if image_label(image) == image_label(like)]
+
+
+def _are_identical(old: list[Image], new: list[Image]) -> bool:
+    return len(old) == len(new) and all(first.data == second.data for first, second in zip(old, new, strict=True))
 
 
 def _wanted_symbols(before: CodeObject, after: CodeObject, query: str | None) -> set[str]:
@@ -114,13 +161,11 @@ def _wanted_symbols(before: CodeObject, after: CodeObject, query: str | None) ->
 
 
 def _kernels(code_object: CodeObject, like: Image, wanted: set[str]) -> dict[str, Signature]:
-    """The kernels of every translation unit built for one target."""
     kernels: dict[str, Signature] = {}
-    for image in code_object.images:
-        if image_label(image) == image_label(like):
-            for symbol in image.kernels:
-                if symbol in wanted:
-                    kernels.setdefault(symbol, image.kernels[symbol])
+    for image in _builds(code_object, like):
+        for symbol in image.kernels:
+            if symbol in wanted:
+                kernels.setdefault(symbol, image.kernels[symbol])
     return kernels
 
 

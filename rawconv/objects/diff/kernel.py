@@ -4,24 +4,21 @@ import difflib
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from rawconv.abi.signature import Dim3, Param, Signature
 from rawconv.abi.spelling import spell
-from rawconv.abi.types import Opaque, Pointer
+from rawconv.abi.types import Enumeration, Opaque, Pointer, Struct
 from rawconv.objects.compatibility import types_conflict
+from rawconv.objects.diff.fields import compare_parts, have_parts
+from rawconv.objects.diff.finding import Finding
 from rawconv.text import shortened
 
 _MAX_THREADS_OF_ANY_GPU = 1024
 _MAX_ALIGNED_PARAMS = 500  # matching by similarity takes quadratic time; longer lists are compared by position
 
+_BARE = ("object", "size only")  # sources of a type that say less than its declared name
+
 _Pair = tuple[int | None, int | None]
-
-
-class Finding(NamedTuple):
-    kind: str
-    message: str
-    breaking: bool
 
 
 def compare_kernels(old: Signature, new: Signature, same_vendor: bool) -> Iterator[Finding]:
@@ -106,16 +103,26 @@ def _compare_argument(subject: str, old: Param, new: Param) -> Iterator[Finding]
         is_typed = not isinstance(new.type, Opaque) and spell(old.type) != spell(new.type)
         now = f", and is now {shortened(spell(new.type))}" if is_typed else ""
         yield Finding("resized", f"{subject} was resized from {old.size} to {new.size} bytes{now}", True)
-    elif types_conflict(old.type, new.type) or _declarations_conflict(old, new):
+    elif not have_parts(old.type, new.type) and (
+        types_conflict(old.type, new.type) or _declarations_conflict(old, new)
+    ):
         yield Finding("retyped", f"{subject} was retyped to {shortened(_spelling(new))}", True)
-    elif isinstance(old.type, Pointer) and old.type != new.type and old.type_source == new.type_source != "object":
+    elif (
+        isinstance(old.type, Pointer)
+        and spell(old.type) != spell(new.type)
+        and old.type_source == new.type_source != "object"
+    ):
         yield Finding("retyped", f"{subject} was retyped to {shortened(spell(new.type))}", False)  # const, or void*
+    yield from compare_parts(subject, old.type, new.type)
+    if old.multiple_of != new.multiple_of and old.type_source == new.type_source:
+        message = f"{subject} must now be a multiple of {new.multiple_of}, and was of {old.multiple_of}"
+        yield Finding("specialisation changed", message, old.multiple_of % new.multiple_of != 0)
     if old.name and new.name and old.name != new.name:
         yield Finding("renamed", f"{subject} was renamed to {shortened(new.name)}", False)
 
 
 def _spelling(param: Param) -> str:
-    return param.declared if param.declared and param.type_source != "mangled name" else spell(param.type)
+    return param.declared if param.declared and param.type_source in _BARE else spell(param.type)
 
 
 def _declarations_conflict(old: Param, new: Param) -> bool:
@@ -123,8 +130,9 @@ def _declarations_conflict(old: Param, new: Param) -> bool:
     if old.declared is None or new.declared is None:
         return False
     targets = [param.type.pointee if isinstance(param.type, Pointer) else param.type for param in (old, new)]
-    if old.type_source == new.type_source == "mangled name":
-        return None not in targets and isinstance(targets[0], Opaque) != isinstance(targets[1], Opaque)
+    if old.type_source not in _BARE and new.type_source not in _BARE:
+        are_classes = [isinstance(target, Opaque | Struct | Enumeration) for target in targets]
+        return None not in targets and are_classes[0] != are_classes[1] and old.declared != new.declared
     return old.declared != new.declared
 
 

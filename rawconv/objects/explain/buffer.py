@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from rawconv.abi import coverage, specialisation
 from rawconv.abi.signature import Param, Signature
 from rawconv.abi.spelling import spell
-from rawconv.abi.types import Pointer, TensorMapType
+from rawconv.abi.types import Field, Pointer, TensorMapType
 from rawconv.objects import bytemap
 from rawconv.objects.explain import values
 from rawconv.objects.explain.explanation import Argument, Explanation
@@ -17,12 +18,13 @@ _SHOWN_PADDING = 16
 
 
 def explain_buffer(signature: Signature, data: bytes) -> Explanation:
-    arguments, problems, notes = [], list(_length_problems(signature, len(data))), []
+    arguments, problems, notes = [], list(_length_problems(signature, len(data))), list(signature.notes)
     for name, param in zip(bytemap.labels(signature), signature.params, strict=True):
         if param.hidden or param.is_pad:
             continue
         subject = f"argument {name}"
         value = None
+        fields: tuple[Argument, ...] = ()
         if param.offset is None:
             shown = "unknown: its offset depends on the target"
         elif param.offset + param.size > len(data):
@@ -32,10 +34,12 @@ def explain_buffer(signature: Signature, data: bytes) -> Explanation:
             piece = data[param.offset : param.offset + param.size]
             value, shown = values.decode(param.type, piece), values.show(param.type, piece)
             problems += values.suspicions(subject, param.type, piece)
+            fields = tuple(_field(leaf, param.offset, data) for leaf in bytemap.leaves(param.type))
             if isinstance(param.type, Pointer) and value == 0 and not param.is_scratch:
                 notes.append(f"{subject} is a null pointer")
-        arguments.append(Argument(name, param.offset, param.size, spell(param.type), shown, value))
+        arguments.append(Argument(name, param.offset, param.size, spell(param.type), shown, value, fields))
     problems += _padding_problems(signature, data)
+    problems += specialisation.broken(signature, data)
 
     size = signature.size
     if size is None:
@@ -46,7 +50,14 @@ def explain_buffer(signature: Signature, data: bytes) -> Explanation:
         notes.append(f"the bytes from offset {size} on are not zero, but the runtime fills or ignores them")
     if any(param.type_source == "size only" for param in signature.explicit if not param.is_pad):
         notes.append("the object gives only a size for some arguments; with a prototype their values can be checked")
-    return Explanation(signature.demangled, "buffer", tuple(arguments), tuple(problems), tuple(notes))
+    unjudged = tuple(coverage.unjudged(signature, unions=True))
+    return Explanation(signature.demangled, "buffer", tuple(arguments), tuple(problems), tuple(notes), unjudged)
+
+
+def _field(leaf: Field, start: int, data: bytes) -> Argument:
+    offset, kind = start + leaf.offset, leaf.type
+    piece = data[offset : offset + kind.size]
+    return Argument(leaf.name, offset, kind.size, spell(kind), values.show(kind, piece), values.decode(kind, piece))
 
 
 def _length_problems(signature: Signature, length: int) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from rawconv.abi import coverage
 from rawconv.abi.comparison import differences, is_padding_name
 from rawconv.abi.signature import Param, Signature
 from rawconv.abi.spelling import spell
@@ -195,4 +196,11 @@ def _explanation(
             shown = spell(field.type) + ("" if field.name.startswith("#") else f" {field.name}")
             shown += "" if subject == "prototype" else f" at {field.offset}"
         arguments.append(Argument(name, param.offset, param.size, spell(param.type), shown))
-    return Explanation(signature.demangled, subject, tuple(arguments), tuple(problems), tuple(notes))
+    return Explanation(
+        signature.demangled,
+        subject,
+        tuple(arguments),
+        tuple(problems),
+        (*signature.notes, *notes),
+        tuple(coverage.unjudged(signature)),
+    )

@@ -8,6 +8,7 @@ from typing import Any
 from rawconv.abi.types import (
     Array,
     BitField,
+    Enumeration,
     Integer,
     Opaque,
     Pointer,
@@ -72,6 +73,9 @@ def show(type_: Type, data: bytes) -> str:
         case Integer():
             value = decode(type_, data)
             return str(value) if value >= 0 else f"{value} (unsigned: {bits})"
+        case Enumeration(members=named):
+            value = decode(type_, data)
+            return next((f"{name} ({value})" for name, number in named if number == value), str(value))
         case BitField():
             return str(decode(type_, data))
         case Scalar():

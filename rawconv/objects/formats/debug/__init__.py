@@ -12,7 +12,7 @@ from rawconv.errors import ArgumentError, FormatError
 from rawconv.objects.formats.debug import sections
 from rawconv.text import shortened
 
-# An abbreviation for DW_TAG_formal_parameter. Line tables alone have none, and are spared the slow import of the reader.
+# An abbreviation for DW_TAG_formal_parameter. Line tables have none, and are spared the reader's slow import.
 _PARAMETER_ENTRY = re.compile(rb"\x05[\0\x01][^\0]")
 
 

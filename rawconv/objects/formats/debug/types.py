@@ -1,5 +1,6 @@
 """DWARF's types as ours, as nvcc (version 2) and clang (4 and 5) write them."""
 
+import bisect
 import re
 from dataclasses import replace
 from typing import NamedTuple
@@ -41,7 +42,7 @@ _GENERATED_MEMBER = re.compile(r"__nv_no_debug_dummy\w*|__dummy\w*")
 
 class _Read(NamedTuple):
     type: Type
-    count: int = 1  # of the members in it, at every depth: a few entries can describe billions
+    members: int = 1  # at every depth: a few entries can describe billions
     align: int = 0  # 0 for the type's natural one
 
 
@@ -55,7 +56,7 @@ class Types:
     def of(self, entry: DIE) -> Type:
         self._depth = 0
         read = self._type(entries.target(entry), behind_pointer=False)
-        if read.count > MAX_TYPE_MEMBERS:
+        if read.members > MAX_TYPE_MEMBERS:
             raise FormatError(f"a type has over {MAX_TYPE_MEMBERS} members, the limit")
         return read.type
 
@@ -104,13 +105,14 @@ class Types:
         for _ in range(MAX_TYPE_NESTING):
             if bare is None or entries.tag(bare) not in (*_QUALIFIERS, "typedef"):
                 break
-            bare, const = entries.target(bare), const or entries.tag(bare) == "const_type"
+            const |= entries.tag(bare) == "const_type"
+            bare = entries.target(bare)
         if bare is not None and behind_pointer and entries.tag(bare) in (*_RECORDS, "array_type"):
             name = _type_name(bare) or "struct"
             read = _Read(type_names.find_class(name, entries.number(bare, "byte_size") or 0) or Opaque(0, name))
         else:
             read = self._type(entries.target(entry), behind_pointer=True)
-        pointee = read.type if read.count <= MAX_TYPE_MEMBERS else Opaque(0, getattr(read.type, "name", "array"))
+        pointee = read.type if read.members <= MAX_TYPE_MEMBERS else Opaque(0, getattr(read.type, "name", "array"))
         while isinstance(pointee, Array) and not pointee.count:  # of unknown length
             pointee = pointee.element
         return _Read(Pointer(None if pointee == Opaque(0, "void") else pointee, const, size, inferred=True))
@@ -130,7 +132,9 @@ class Types:
 
     def _array(self, entry: DIE, behind_pointer: bool) -> _Read:
         read = self._type(entries.target(entry), behind_pointer=behind_pointer)
-        kind, total = read.type, read.count
+        kind, total = read.type, read.members
+        if isinstance(kind, Opaque) and not kind.size:
+            return _Read(Opaque(0, f"{kind.name}[]"))
         ranges = [each for each in entries.children(entry) if entries.tag(each) == "subrange_type"]
         if len(ranges) > MAX_TYPE_NESTING - self._depth:
             raise FormatError(f"its types nest deeper than the limit of {MAX_TYPE_NESTING}")
@@ -157,7 +161,7 @@ class Types:
             if offset is None:
                 return _Read(Opaque(size, name))  # a virtual base, which only the running program can find
             read = self._type(entries.target(member), behind_pointer=behind_pointer)
-            kind, count = read.type, count + read.count
+            kind, count = read.type, count + read.members
             natural = read.align or type_names.alignment(kind) or 1
             align = max(align, natural if offset % natural == 0 == size % natural else 1)
             is_base = tag == "inheritance" or bool(_NVCC_BASE.match(member_name or ""))
@@ -167,12 +171,12 @@ class Types:
                 inherited += [(kind.name, replace(each, offset=offset + each.offset)) for each in kind.fields]
             elif isinstance(kind, Struct) and not member_name:
                 own += [replace(each, offset=offset + each.offset) for each in kind.fields]
-            elif kind.size:
+            elif kind.size or isinstance(kind, Opaque):
                 label = "base" if is_base else member_name or f"unnamed{offset}"
                 own.append(Field(label, offset, _renamed(kind, label) if member_name else kind))
             if len(inherited) + len(own) > MAX_FIELDS:
                 raise FormatError(f"a struct has over {MAX_FIELDS} fields, the limit")
-        fields = _distinct(records.with_inherited(inherited, own))
+        fields = _with_undescribed(_distinct(records.with_inherited(inherited, own)), size)
         if any(each.offset < 0 or each.offset + each.type.size > size for each in fields if not is_empty(each.type)):
             raise FormatError(f"the struct at offset {entry.offset:#x} has a field outside it")
         return _Read(Struct(name, fields, size, align), count, align)
@@ -226,6 +230,18 @@ def _bit_field(member: DIE, name: str, kind: Type, offset: int, width: int) -> F
         from_top -= (from_top >> 63 << 64) if from_top > 0 else 0  # negative in a packed struct
         first = 8 * (offset + (entries.number(member, "byte_size") or kind.size)) - from_top - width
     return records.bit_field(name, kind, first, width)
+
+
+def _with_undescribed(fields: tuple[Field, ...], size: int) -> tuple[Field, ...]:
+    """clang may only name a class that another file defines. Such a member reaches as far as the next one."""
+    starts = sorted({size, *(each.offset for each in fields if not is_empty(each.type))})
+
+    def sized(field: Field) -> Field:
+        if not isinstance(field.type, Opaque) or field.type.size or field.offset >= size:
+            return field
+        return replace(field, type=replace(field.type, size=starts[bisect.bisect(starts, field.offset)] - field.offset))
+
+    return tuple(map(sized, fields))
 
 
 def _distinct(fields: tuple[Field, ...]) -> tuple[Field, ...]:
