@@ -11,7 +11,7 @@ _ROW_BYTES = 16
 _CELL = 4  # characters for each byte
 _GUTTER = 7
 _MOST_ELEMENTS = 8
-_LABEL_CHARACTERS = frozenset(string.ascii_letters + string.digits + "_$#")
+_LABEL_CHARACTERS = frozenset(string.ascii_letters + string.digits + "_$#.[]")
 
 
 class Span(NamedTuple):
@@ -71,12 +71,19 @@ def _fine_spans(signature: Signature) -> Iterator[tuple[Span, str]]:
             first, stop = max(field.offset, end), field.offset + field.type.size
             if stop > first:
                 yield Span(end, first - end, "padding"), ""
-                yield span._replace(offset=first, size=stop - first), field.name.rpartition(".")[2]
+                yield span._replace(offset=first, size=stop - first), _shortened(field.name, stop - first)
                 end = stop
         if fields:
             yield Span(end, span.offset + span.size - end, "padding"), ""
         else:
             yield span, names.get(span.offset, "")
+
+
+def _shortened(path: str, size: int) -> str:
+    """As much of the path's end as fits in so many bytes of the map."""
+    while len(path) > size * _CELL - 2 and "." in path:
+        path = path.partition(".")[2]
+    return path
 
 
 def padding(signature: Signature) -> list[Span]:

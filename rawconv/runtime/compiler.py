@@ -18,6 +18,7 @@ from rawconv.errors import ArgumentError, CompileError, FormatError
 from rawconv.objects.image import CodeObject
 from rawconv.objects.reader import read
 from rawconv.runtime.core import base
+from rawconv.runtime.core.flags import define_flags, several
 from rawconv.runtime.device import Device
 from rawconv.text import decode
 
@@ -89,24 +90,11 @@ def _check_output(target: str, output: str | None) -> Any:
     return output or allowed[0]
 
 
-def several(values: Any) -> list[Any]:
-    return [values] if isinstance(values, str | os.PathLike) else list(values or ())
-
-
 def _read_source(path: Path) -> str:
     try:
         return decode(path.read_bytes()).replace("\r\n", "\n")
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
-
-
-def define_flags(defines: Mapping[str, Any]) -> list[str]:
-    if not isinstance(defines, Mapping):
-        raise ArgumentError(f'got {type(defines).__name__} as defines, expected a dict such as {{"TILE": 64}}')
-    flags = []
-    for name, value in defines.items():
-        flags.append(f"-D{name}" if value is None else f"-D{name}={int(value) if isinstance(value, bool) else value}")
-    return flags
 
 
 def _cached(

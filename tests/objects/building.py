@@ -35,6 +35,15 @@ template <class T, int N> __global__ void fill(T* out, char tag, T value) { out[
 template __global__ void fill<double, 4>(double*, char, double);
 }
 """
+GLOBAL = "#define __global__ __attribute__((global))\n"
+DESCRIBED = """
+enum class Mode : short { PLAIN, NEGATED = -4 };
+struct Base { int n; };
+template <class T> struct Job : Base { T* out; T scale[2]; Mode mode; unsigned on : 1; union { int i; float f; }; };
+extern "C" __global__ void run(Job<float> job, const Base* more) {
+  *job.out = (job.mode == Mode::NEGATED ? -1 : 1) * job.scale[1] * (job.n + job.on + job.i + more->n);
+}
+"""
 SAXPY_LAYOUT = [(0, 4), (8, 8), (16, 8), (24, 4)]
 FILL = "_ZN4demo4fillIdLi4EEEvPT_cS1_"
 
@@ -134,6 +143,14 @@ def host(sections, kind="-c", align=8):
     return make("gcc", kind, "in.s", *(["main.c"] if kind == "-pie" else []), "-o", "out", inputs=inputs)
 
 
+@functools.cache
+def described(kind, source=DESCRIBED):
+    """An object with debug information."""
+    if kind.startswith("hsaco"):
+        return hsaco(GLOBAL + source, linked=kind == "hsaco", debug=("-g", "-fstandalone-debug"))
+    return rc.compile(source, target="sm_80", output=kind, options=["-G", "-w"]).images[0].data
+
+
 def run_on_host(source):
     """What a C++ program prints."""
     with tempfile.TemporaryDirectory() as folder:
@@ -214,6 +231,9 @@ def corpus():
         .encode("utf-16"),
         "cubin-7": cubin(abi=7),
         "cubin-8": cubin(),
+        "cubin-debug": described("cubin"),
+        "ptx-debug": described("ptx"),
+        "hsaco-debug": described("hsaco"),
         "fatbin": fatbin(),
         "fatbin-lz4": fatbin(compression="lz4"),
         "fatbin-zstd": fatbin(compression="zstd"),

@@ -17,10 +17,10 @@ OFFSET = {"sm_90": "__INTADDR__(&(({0}*)0)->{1})", "gfx942": "__builtin_offsetof
 
 
 @functools.cache
-def program(templates=True):
+def program(templates=True, star=""):
     definitions, made = cpp_types.generate(COUNT, templates=templates)
     groups = [made[start : start + PER_KERNEL] for start in range(0, COUNT, PER_KERNEL)]
-    listed = [", ".join(f"{each.name} p{index}" for index, each in enumerate(group)) for group in groups]
+    listed = [", ".join(f"{each.name}{star} p{index}" for index, each in enumerate(group)) for group in groups]
     kernels = "".join(f"__global__ void k{number}({each}) {{}}\n" for number, each in enumerate(listed))
     return ATTRIBUTES + definitions, kernels, made
 
@@ -34,7 +34,7 @@ def build(source, target, *, debug=False, output="cubin"):
 def types_in(code):
     kernels = sorted(code.images[0].kernels.values(), key=lambda kernel: int(kernel.short_name[1:]))
     assert not [note for kernel in kernels for note in kernel.notes]
-    return [param.type for kernel in kernels for param in kernel.explicit]
+    return [getattr(param.type, "pointee", param.type) for kernel in kernels for param in kernel.explicit]
 
 
 def locate(kind, path):
@@ -86,7 +86,7 @@ def bits_in(made, types):
 
 @pytest.mark.parametrize(("target", "output"), [("sm_90", "cubin"), ("sm_90", "ptx"), ("gfx942", "hsaco")])
 def test_debug_information(target, output):
-    definitions, kernels, made = program()
+    definitions, kernels, made = program(star="*" * (output == "cubin"))  # ptxas -G is slow to copy large parameters
     types = types_in(build(definitions + kernels, target, debug=True, output=output))
     assert_the_compiler_agrees(definitions, made, types, target)
     assert bits_in(made, types) == bits_on_the_host()

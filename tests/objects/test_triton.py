@@ -1,5 +1,6 @@
 import json
 import shutil
+import struct
 
 import numpy as np
 import pytest
@@ -97,3 +98,41 @@ def test_what_triton_saves_launches(device, tmp_path, monkeypatch, by_descriptor
     out = device.zeros(x.shape, "float32")
     kernel.launcher(5)(device.array(x), out, 5 * 128)
     np.testing.assert_array_equal(out.numpy(), x.astype("float32") @ x.astype("float32"))
+
+
+TTIR = """#loc = loc("kernel.py":5:0)
+module {
+  tt.func public @fill(%out: !tt.ptr<i32> {tt.divisibility = 16 : i32, tt.pointer_range = 8 : i32} loc("out"(#loc)), \
+%n: i32 {tt.divisibility = 16 : i32} loc("n, )"(#loc)), %arg2: f32 loc(#loc)) attributes {noinline = false} {
+"""
+FILL = 'extern "C" __global__ void fill(int* out, int n, float value) { *out = n + value; }'
+
+
+def test_the_ttir_gives_types_and_refuses_what_it_was_not_specialised_for(device, tmp_path):
+    (tmp_path / "kernel.ttir").write_text(TTIR)
+    (tmp_path / "kernel.bin").write_bytes(rc.compile(FILL, target=device).images[0].data)
+    kernel, out = device.load(tmp_path / "kernel.bin").kernel(strict=True), device.zeros(8, "int32")
+    assert [param.name for param in kernel.params][:2] == ["out", "n"]
+    launch = kernel[1, 1]
+    for n in (32, np.int32(32), np.int64(32)):
+        launch(out, n, 1)
+    assert out.numpy()[0] == 33
+    for args, words in [
+        ((out, 33, 1.0), "got 33, expected a multiple of 16, which Triton specialised"),
+        ((out, np.int32(33), 1.0), "got 33"),
+        ((out[1:], 32, 1.0), "got the address .*4, expected a multiple of 16"),
+        ((device.zeros(32, "int32"), 32, 1.0), "an array of 128 bytes, expected at most 127"),
+        ((device.zeros(8), 32, 1.0), "a float32 array"),
+    ]:
+        with pytest.raises(rc.ArgumentError, match=words):
+            launch(*args)
+    (problem,) = rc.explain(kernel, struct.pack("Qif", 0x7F0000000000, 33, 1)).problems
+    assert problem.startswith("argument n is 33, expected a multiple of 16")
+
+
+@pytest.mark.parametrize("ttir", [TTIR.replace("%n: i32", "%n: i64"), TTIR.replace("@fill", "@other"), "\0"])
+def test_another_kernels_ttir_is_a_note(tmp_path, ttir):
+    (tmp_path / "kernel.ttir").write_text(ttir)
+    (tmp_path / "kernel.cubin").write_bytes(building.cubin(FILL))
+    kernel = rc.read(tmp_path / "kernel.cubin").images[0].kernels["fill"]
+    assert kernel.params[0].name is None and ".ttir beside it is not used" in kernel.notes[0]

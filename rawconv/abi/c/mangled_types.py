@@ -69,7 +69,7 @@ def _contradicts(found: Type, param: Param) -> bool:
 
 @functools.lru_cache(maxsize=1 << 12)
 def _parameter_type(spelling: str, size: int, dialect: Dialect) -> Type:
-    found = _type_of(spelling, dialect)
+    found = type_of(spelling, dialect)
     if isinstance(found, Pointer) and size in (4, 8):
         return replace(found, size=size)
     # A class may share its name with one that we know, and a vector of three may be padded to four.
@@ -78,7 +78,7 @@ def _parameter_type(spelling: str, size: int, dialect: Dialect) -> Type:
     return found
 
 
-def _type_of(spelling: str, dialect: Dialect, depth: int = 0) -> Type:
+def type_of(spelling: str, dialect: Dialect, depth: int = 0) -> Type:
     name, _ = _unqualified(spelling)
     if name.endswith(("*", "&")) and not name.endswith("::*"):
         return _pointer_to(name.removesuffix("&&") if name.endswith("&&") else name[:-1], dialect, depth)
@@ -94,7 +94,7 @@ def _type_of(spelling: str, dialect: Dialect, depth: int = 0) -> Type:
 def _pointer_to(spelling: str, dialect: Dialect, depth: int) -> Pointer:
     name, const = _unqualified(spelling)
     # No check looks past a pointer to a pointer.
-    return Pointer(None if name == "void" or depth > 1 else _type_of(name, dialect, depth + 1), const=const)
+    return Pointer(None if name == "void" or depth > 1 else type_of(name, dialect, depth + 1), const=const)
 
 
 def _unqualified(spelling: str) -> tuple[str, bool]:

@@ -8,8 +8,10 @@ from rawconv.abi.packing.refusal import Refusal
 from rawconv.abi.signature import Signature
 from rawconv.abi.spelling import declare
 from rawconv.errors import ArgumentError
+from rawconv.text import shortened
 
 _LONGEST_LISTING = 24
+_LONGEST_NAME = 200  # a CUTLASS kernel's has thousands of characters
 
 
 class Packer:
@@ -17,7 +19,7 @@ class Packer:
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
-        self.name = signature.short_name
+        self.name = shortened(signature.short_name, _LONGEST_NAME)
         self.params = tuple(param for param in signature.explicit if not param.is_automatic)
         self.size = signature.size or 0
         self.encoders = tuple(map(parameter_encoder, self.params))

@@ -113,7 +113,8 @@ def _compare_argument(subject: str, old: Param, new: Param) -> Iterator[Finding]
         and old.type_source == new.type_source != "object"
     ):
         yield Finding("retyped", f"{subject} was retyped to {shortened(spell(new.type))}", False)  # const, or void*
-    yield from compare_parts(subject, old.type, new.type)
+    if have_parts(old.type, new.type):
+        yield from compare_parts(subject, old.type, new.type)
     if old.multiple_of != new.multiple_of and old.type_source == new.type_source:
         message = f"{subject} must now be a multiple of {new.multiple_of}, and was of {old.multiple_of}"
         yield Finding("specialisation changed", message, old.multiple_of % new.multiple_of != 0)

@@ -1,6 +1,7 @@
 """`header=`: a real compiler works out the types of a kernel's parameters, from the headers that it was built with."""
 
 import functools
+import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -9,9 +10,10 @@ from typing import Any
 from rawconv.abi.c import declarations
 from rawconv.abi.c.declared import Declared
 from rawconv.abi.c.fitting import fit, fit_described
+from rawconv.abi.c.mangled_types import dialect_of, type_of
 from rawconv.abi.mangled import demangled_name, split_outside_brackets, without_template_arguments
-from rawconv.abi.signature import Signature
-from rawconv.abi.types import Opaque, Pointer, Type
+from rawconv.abi.signature import Param, Signature
+from rawconv.abi.types import Opaque, Pointer
 from rawconv.errors import ArgumentError, CompileError
 from rawconv.objects.image import CodeObject, Image, described
 from rawconv.objects.reader import Readable, read
@@ -44,7 +46,7 @@ def _if_defined(headers: Headers, target: str, signature: Signature) -> Signatur
     try:
         return describe(signature, target, headers)
     except CompileError:
-        probe(headers, target, f'extern "C" __global__ void {PROBE}() {{}}')  # raises if the header itself is at fault
+        _check_compiles(headers, target)
         return replace(signature, notes=(*signature.notes, f"{headers} does not define the types of its parameters"))
 
 
@@ -77,41 +79,51 @@ def describe(signature: Signature, target: str, headers: Headers, prototype: str
 
 
 def _of_mangled_name(signature: Signature, target: str, headers: Headers, spellings: Sequence[str]) -> Probed:
-    """The header need not define what the pointers point to."""
-    known = [param.type for param in signature.explicit if not param.is_scratch]
-    if len(known) != len(spellings):
+    """Only classes are compiled, since the demangler's spelling of another type may not be C++."""
+    params = [param for param in signature.explicit if not param.is_scratch]
+    if len(params) != len(spellings):
         return _probed(signature, target, headers, "", "", ", ".join(spellings))
-    if all(param.type_source != "object" and not _lacks_fields(param.type) for param in signature.explicit):
-        return Probed([Declared(None, kind, 1) for kind in known], ())
-    is_vague = [isinstance(kind, Pointer) and _lacks_fields(kind) for kind in known]
-    # The demangler's spelling of a type that we know may not be C++, as `float vector[4]` is not.
-    is_class = [
-        not isinstance(kind, Pointer) and "[" not in spelling.rpartition(">")[2]
-        for kind, spelling in zip(known, spellings, strict=True)
-    ]
+    named = [type_of(spelling, dialect_of(signature)) for spelling in spellings]
+    by_value = [isinstance(kind, Opaque) for kind in named]
+    behind = [isinstance(kind, Pointer) and isinstance(kind.pointee, Opaque) for kind in named]
+
+    ends = [0, *((param.offset or 0) + param.size for param in params)]
 
     def attempt(wanted: Sequence[bool]) -> Probed:
+        known = [Declared(None, param.type, 1) for param in params]
+        if not any(wanted):
+            return Probed(known, ())
         listed = [
-            spelling if is_wanted else "void*" if isinstance(kind, Pointer) else f"rawconv_bytes<{kind.size}>"
-            for spelling, kind, is_wanted in zip(spellings, known, wanted, strict=True)
+            spelling if is_wanted else _stand_in(param, end)
+            for spelling, param, end, is_wanted in zip(spellings, params, ends, wanted, strict=False)
         ]
-        stand_in = "template <int N> struct alignas(N & -N) rawconv_bytes { char bytes[N]; };"
+        stand_in = "template <int N> struct rawconv_bytes { char bytes[N]; };"
         found = _probed(signature, target, headers, "", stand_in, ", ".join(listed))
-        kinds = zip(found.params, known, wanted, strict=True)
-        return found._replace(
-            params=[given if is_wanted else Declared(None, kind, 1) for given, kind, is_wanted in kinds]
-        )
+        pairs = zip(found.params, known, wanted, strict=True)
+        offsets = [offset if is_wanted else None for offset, is_wanted in zip(found.offsets, wanted, strict=False)]
+        return Probed([given if is_wanted else other for given, other, is_wanted in pairs], offsets)
 
     try:
-        return attempt([by_value or behind for by_value, behind in zip(is_class, is_vague, strict=True)])
+        return attempt(list(map(operator.or_, by_value, behind)))
     except CompileError:
-        if not any(is_vague):
+        if not any(behind):
             raise
-        return attempt(is_class)
+    found = attempt(by_value)  # the header need not define what a pointer points to
+    if not any(by_value):
+        _check_compiles(headers, target)
+    return found
 
 
-def _lacks_fields(kind: Type) -> bool:
-    return isinstance(kind.pointee if isinstance(kind, Pointer) else kind, Opaque) or hasattr(kind, "fields")
+def _stand_in(param: Param, start: int) -> str:
+    """Bytes that end where the parameter does, so that the next one is placed as it is in the kernel."""
+    return f"rawconv_bytes<{param.size if param.offset is None else max(param.offset + param.size - start, 1)}>"
+
+
+def _check_compiles(headers: Headers, target: str) -> None:
+    try:
+        probe(headers, target, f'extern "C" __global__ void {PROBE}() {{}}')
+    except CompileError as error:
+        raise CompileError(f"{headers} did not compile.\n{error}") from None
 
 
 def _probed(signature: Signature, target: str, headers: Headers, scope: str, before: str, parameters: str) -> Probed:

@@ -45,11 +45,10 @@ class _Compiler(NamedTuple):
 
 def probe(headers: Headers, target: str, source: str) -> Probed:
     """`source` defines the kernel PROBE. The first compiler that takes the headers is believed."""
-    includes = "".join(f'#include "{path.as_posix()}"\n' for path in headers.paths)
-    key = storage.cache_key(headers.fingerprint, target, os.fsencode(includes), source, _identity(target))
+    key = storage.cache_key(headers.fingerprint, target, source, _identity(target))
     data = storage.cache_read(_CACHE_SECTION, key)
     if data is None:
-        data = _compile(includes + source, target, headers.flags)
+        data = _compile(headers, target, source)
         storage.cache_write(_CACHE_SECTION, key, data)
     return _read(data)
 
@@ -71,14 +70,15 @@ def _read(data: bytes) -> Probed:
     return Probed(params or [], [param.offset for param in stated_kernels(image)[PROBE].explicit])
 
 
-def _compile(source: str, target: str, flags: list[str]) -> bytes:
+def _compile(headers: Headers, target: str, source: str) -> bytes:
     failures = []
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "probe.cu")
-        file.write_bytes(os.fsencode(source))
+        includes = "".join(f'#include "{path.as_posix()}"\n' for path in headers.as_utf8(Path(folder)))
+        file.write_bytes(os.fsencode(includes + source))
         for compiler in _for_amd(target) if target.startswith("gfx") else _for_nvidia(target):
             try:
-                return compiler.build(file, flags)
+                return compiler.build(file, headers.flags)
             except CompileError as error:
                 failures.append(f"  {compiler.name}:{_first_errors(str(error).replace(folder + os.sep, ''))}")
     if target.startswith("gfx"):
