@@ -123,7 +123,7 @@ class Module(BaseModule):
 
             found = headers.Headers.of(header, include_dirs, defines)
             signature, prototype = headers.describe(signature, image.target, found, prototype), None
-        return Kernel(self, handle, info, signature, prototype, strict)
+        return Kernel(self, handle, info, signature, prototype, strict, image)
 
     def variable(self, name: str, dtype: Any = "uint8", shape: shapes.Shape | None = None) -> DeviceArray:
         """An array over a `__device__` or `__constant__` variable, by its symbol or its name in C++.

@@ -123,7 +123,7 @@ def test_the_listing_and_the_c_header_have_the_fields():
     ],
 )
 def test_diff_compares_fields(old, new, expected):
-    source = 'struct P {{ {} }}; extern "C" __global__ void k(P p) {{}}'
+    source = 'struct P {{ {} }}; extern "C" __global__ void k(P p) {{ ' + "p.q->a = 1;" * ("* q" in old) + " }}"
     result = rc.diff(*(building.described("ptx", source.format(fields)) for fields in (old, new)))
     assert " ".join(change.kind + "!" * change.breaking for change in result.changes) == expected
     assert not result.unjudged

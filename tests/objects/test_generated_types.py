@@ -21,7 +21,8 @@ def program(templates=True, star=""):
     definitions, made = cpp_types.generate(COUNT, templates=templates)
     groups = [made[start : start + PER_KERNEL] for start in range(0, COUNT, PER_KERNEL)]
     listed = [", ".join(f"{each.name}{star} p{index}" for index, each in enumerate(group)) for group in groups]
-    kernels = "".join(f"__global__ void k{number}({each}) {{}}\n" for number, each in enumerate(listed))
+    uses = "".join(f"++p{index};" for index in range(PER_KERNEL) if star)  # or nvcc leaves their targets out
+    kernels = "".join(f"__global__ void k{number}({each}) {{ {uses} }}\n" for number, each in enumerate(listed))
     return ATTRIBUTES + definitions, kernels, made
 
 

@@ -108,8 +108,9 @@ module {
 FILL = 'extern "C" __global__ void fill(int* out, int n, float value) { *out = n + value; }'
 
 
-def test_the_ttir_gives_types_and_refuses_what_it_was_not_specialised_for(device, tmp_path):
-    (tmp_path / "kernel.ttir").write_text(TTIR)
+@pytest.mark.parametrize("ranged", [False, True])
+def test_the_ttir_gives_types_and_refuses_what_it_was_not_specialised_for(device, tmp_path, ranged):
+    (tmp_path / "kernel.ttir").write_text(TTIR if ranged else TTIR.replace(", tt.pointer_range = 8 : i32", ""))
     (tmp_path / "kernel.bin").write_bytes(rc.compile(FILL, target=device).images[0].data)
     kernel, out = device.load(tmp_path / "kernel.bin").kernel(strict=True), device.zeros(8, "int32")
     assert [param.name for param in kernel.params][:2] == ["out", "n"]
@@ -121,7 +122,7 @@ def test_the_ttir_gives_types_and_refuses_what_it_was_not_specialised_for(device
         ((out, 33, 1.0), "got 33, expected a multiple of 16, which Triton specialised"),
         ((out, np.int32(33), 1.0), "got 33"),
         ((out[1:], 32, 1.0), "got the address .*4, expected a multiple of 16"),
-        ((device.zeros(32, "int32"), 32, 1.0), "an array of 128 bytes, expected at most 127"),
+        *[((device.zeros(32, "int32"), 32, 1.0), "an array of 128 bytes, expected at most 127")] * ranged,
         ((device.zeros(8), 32, 1.0), "a float32 array"),
     ]:
         with pytest.raises(rc.ArgumentError, match=words):

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 import rawconv as rc
 from rawconv.cli.main import main
-from rawconv.runtime.headers import probe
+from rawconv.runtime.headers import probing
 from tests.objects import building
 
 HEADER = """#pragma once
@@ -22,7 +22,9 @@ extern "C" __global__ void plain(app::Job<float> job, int /* unused */);
 """
 SOURCE = """#include "job.h"
 struct Private;
-template <class T> __global__ void app::scale(Job<T> j, const Item* i, int n) { *j.out = j.scale[1] * j.shape.rows + n; }
+template <class T> __global__ void app::scale(Job<T> j, const Item* i, int n) {
+  *j.out = j.scale[1] * j.shape.rows + n;
+}
 template __global__ void app::scale<float>(Job<float>, const Item*, int);
 extern "C" __global__ void plain(app::Job<float> job, int) { *job.out = job.shape.columns; }
 extern "C" __global__ void undeclared(app::Job<float> job) { *job.out = job.shape.rows; }
@@ -71,6 +73,7 @@ def test_a_launch_by_fields(device, code, project, name, prototype, others, expe
 def test_an_unmangled_kernel_is_found_in_the_header(device, code, project):
     module = device.load(code)
     assert [param.name for param in module.kernel("plain", **project).params] == ["job", None]
+    assert module.kernel("scale<float>", **project).params[1].type.pointee.fields[1].name == "weight"
     with pytest.raises(rc.CompileError, match=r"job\.h does not declare it.\s+Give a prototype"):
         module.kernel("undeclared", **project)
 
@@ -121,8 +124,8 @@ def field_names(code, header, **options):
 def test_the_result_is_cached_until_a_file_changes(tmp_path, monkeypatch, include):
     code = building.cubin("struct P { int a, b; }; __global__ void k(P p) {}")
     (tmp_path / "outer.h").write_text(include)
-    compiled, compile_probe = [], probe._compile
-    monkeypatch.setattr(probe, "_compile", lambda *args: compiled.append(args) or compile_probe(*args))
+    compiled, compile_probe = [], probing._compile
+    monkeypatch.setattr(probing, "_compile", lambda *args: compiled.append(args) or compile_probe(*args))
     for names in (["a", "b"], ["first", "second"]):
         (tmp_path / "inner.h").write_text(f"struct P {{ int {', '.join(names)}; }};")
         assert [field_names(code, tmp_path / "outer.h") for _ in range(2)] == [names, names]

@@ -17,6 +17,11 @@ def matmul(a, b, c, scale, N: tl.constexpr):
     tl.store(c + at, scale * tl.dot(tl.load(a + at), tl.load(b + at)))
 
 @triton.jit
+def scaled(x, y, by, n, N: tl.constexpr):
+    at = tl.arange(0, N)
+    tl.store(y + at, by * tl.load(x + at, at < n), at < n)
+
+@triton.jit
 def copy(x, y, rows):
     source = tl.make_tensor_descriptor(x, [rows, 32], [32, 1], [16, 32])
     row = tl.program_id(0) * 16
@@ -24,13 +29,18 @@ def copy(x, y, rows):
 """
 
 
+def imported(folder):
+    (folder / "kernels.py").write_text(KERNELS)
+    spec = importlib.util.spec_from_file_location("triton_kernels", folder / "kernels.py")
+    kernels = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(kernels)
+    return kernels
+
+
 @pytest.fixture
 def save(tmp_path, nvidia):
     triton = pytest.importorskip("triton")
-    (tmp_path / "kernels.py").write_text(KERNELS)
-    spec = importlib.util.spec_from_file_location("triton_kernels", tmp_path / "kernels.py")
-    kernels = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(kernels)
+    kernels = imported(tmp_path)
 
     def compile_and_save(name, signature, constants, **options):
         compiled = triton.compile(
@@ -93,3 +103,22 @@ def test_the_trailing_arguments_are_handled_on_any_device(device, build, tmp_pat
         kernel[3, 32]
     with pytest.raises(rc.ArgumentError, match="expected the 1024"):
         kernel[3, 2 * warp, 512]
+
+
+@pytest.mark.gpu
+def test_a_kernel_from_tritons_cache_needs_no_prototype(device, nvidia, tmp_path, monkeypatch):
+    torch, _ = pytest.importorskip("torch"), pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    x, y = torch.arange(64.0, device="cuda"), torch.zeros(64, device="cuda")
+    imported(tmp_path).scaled[(1,)](x, y, 1.0, 64, N=64)
+    (path,) = (tmp_path / "cache").glob("*/scaled.cubin")
+    launch = device.load(path).kernel().launcher(1)
+    launch(x=x, y=y, by=2.5, n=32)
+    assert y[31].item() == 77.5 and y[32].item() == 32
+    for wrong, words in [
+        ((x, y, 2.5, 33), "a multiple of 16"),
+        ((x[1:], y, 2.5, 32), "a multiple of 16"),
+        ((x.half(), y, 2.5, 32), "float32"),
+    ]:
+        with pytest.raises(rc.ArgumentError, match=words):
+            launch(*wrong)

@@ -7,6 +7,7 @@ from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint,
 from enum import IntEnum
 from typing import Any, NoReturn
 
+from rawconv.drivers import suspects
 from rawconv.drivers.cuda import library as libraries
 from rawconv.errors import DeviceError, KernelError, NoDeviceError, OutOfMemoryError
 from rawconv.text import from_c
@@ -351,6 +352,7 @@ KERNEL_FAULTS = frozenset(  # all that end the context
         Status.LAUNCH_FAILED,
     }
 )
+_TRAPPED = 719  # CUDA_ERROR_LAUNCH_FAILED
 _FAULT_ADVICE = (
     "A kernel faulted, perhaps one launched earlier, and this process cannot use the GPU again. "
     "rc.guard(..., isolate=True) runs a launch in a worker that may fault."
@@ -412,7 +414,8 @@ class Driver:
         if status in _ADVICE:
             message += f".\n  {_ADVICE[status]}"
         if status in KERNEL_FAULTS:
-            fault = KernelError(message)
+            hints = suspects.hints(trapped=status == _TRAPPED)
+            fault = KernelError(message + "".join(f"\n  {hint}." for hint in hints))
             fault.add_note(_FAULT_ADVICE)  # apart from the message, since it is untrue outside a worker that faults
             raise fault
         raise (OutOfMemoryError if status == Status.OUT_OF_MEMORY else DeviceError)(message)

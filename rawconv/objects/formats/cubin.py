@@ -17,6 +17,7 @@ _MAX_THREADS = 0x05
 _REQUIRED_BLOCK = 0x10
 _PARAM = 0x17
 _PARAM_BYTES = 0x19
+_COOPERATIVE_GROUPS = 0x28
 _CLUSTER = 0x3D
 _LARGE_PARAM = 0x45
 _ANNOTATIONS = 0x55
@@ -74,6 +75,13 @@ def read_cubin(data: memoryview) -> Image:
             kernels[symbol.name] = _read_kernel(elf, symbol, info, sections, usage, sm)
     listed = Kernels(kernels, has_debug_information=".debug_info" in sections)
     return Image("cubin", f"sm_{sm}{_suffix(elf, sections, sm)}", listed, data.tobytes, str(elf.abi_version))
+
+
+def may_synchronize_grid(data: bytes, name: str) -> bool:
+    """Whether the kernel has the marks that cooperative groups' barriers leave. Those of a block leave them too."""
+    elf = Elf(memoryview(data), "cubin")
+    infos = [section for section in elf.sections if section.name == f".nv.info.{name}"]
+    return any(_COOPERATIVE_GROUPS in dict(_records(elf, info, frozenset({_COOPERATIVE_GROUPS}))) for info in infos)
 
 
 def _records(elf: Elf, section: Section, wanted: frozenset[int]) -> list[tuple[int, bytes]]:

@@ -9,6 +9,7 @@ Only numbers that we computed go into the source, never a name from an object or
 """
 
 import functools
+import math
 import textwrap
 from collections.abc import Callable
 from types import CodeType
@@ -111,10 +112,12 @@ def launcher_class(packer: Packer, device: BaseDevice) -> type[Launcher]:
     spans = [(offset, param.size) for offset, param in zip(offsets, params, strict=True)]
     if not 0 < len(params) <= MOST_VALUES or not in_order(spans):
         return Launcher
+    if any(param.largest_array for param in params):
+        return Launcher  # only the full checks look at an array's size
     maker, recipes = Recipes(device, len(params)), []
     for number, (param, encode) in enumerate(zip(params, packer.encoders, strict=True)):
         recipe = maker.of(number, param.type, encode)
-        recipes.append(recipe)
+        recipes.append(recipe._replace(multiple_of=math.lcm(recipe.multiple_of, param.multiple_of)))
     namespace: dict[str, Any] = {
         **maker.names,
         **{f"name{number}": param.name for number, param in enumerate(params)},

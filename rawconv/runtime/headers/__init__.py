@@ -18,12 +18,17 @@ from rawconv.errors import ArgumentError, CompileError
 from rawconv.objects.image import CodeObject, Image, described
 from rawconv.objects.reader import Readable, read
 from rawconv.runtime.headers.files import Headers, Paths
-from rawconv.runtime.headers.probe import PROBE, Probed, probe
+from rawconv.runtime.headers.probing import PROBE, Probed, probe
 from rawconv.text import shortened
 
 __all__ = ["Headers", "describe", "with_header"]
 
 _ANONYMOUS = "(anonymous namespace)::"
+_STAND_INS = "template <int N> struct rawconv_bytes { char bytes[N]; }; template <class T> using rawconv_same = T;"
+# nvcc describes what a pointer points to only if the code needs its size.
+_USE = """template <class T, int = sizeof(T)> __device__ void rawconv_use(T* pointer, int) { ++pointer; }
+template <class T> __device__ void rawconv_use(const T&, long) {}
+"""
 
 
 def with_header(
@@ -94,11 +99,10 @@ def _of_mangled_name(signature: Signature, target: str, headers: Headers, spelli
         if not any(wanted):
             return Probed(known, ())
         listed = [
-            spelling if is_wanted else _stand_in(param, end)
-            for spelling, param, end, is_wanted in zip(spellings, params, ends, wanted, strict=False)
+            f"rawconv_same<{spelling}> rawconv_{number}" if wanted[number] else _stand_in(params[number], ends[number])
+            for number, spelling in enumerate(spellings)
         ]
-        stand_in = "template <int N> struct rawconv_bytes { char bytes[N]; };"
-        found = _probed(signature, target, headers, "", stand_in, ", ".join(listed))
+        found = _probed(signature, target, headers, "", _STAND_INS, ", ".join(listed))
         pairs = zip(found.params, known, wanted, strict=True)
         offsets = [offset if is_wanted else None for offset, is_wanted in zip(found.offsets, wanted, strict=False)]
         return Probed([given if is_wanted else other for given, other, is_wanted in pairs], offsets)
@@ -127,7 +131,8 @@ def _check_compiles(headers: Headers, target: str) -> None:
 
 
 def _probed(signature: Signature, target: str, headers: Headers, scope: str, before: str, parameters: str) -> Probed:
-    source = f'{before}\nextern "C" __global__ void {PROBE}({parameters}) {{}}'
+    uses = "".join(f"rawconv_use({name}, 0);" for name in declarations.Declaration(parameters).names() if name)
+    source = f'{before}\n{_USE}extern "C" __global__ void {PROBE}({parameters}) {{ {uses} }}'
     for namespace in reversed(split_outside_brackets(scope.replace("::", " "), " ") if scope else []):
         source = f"namespace {namespace} {{\n{source}\n}}"
     try:
