@@ -41,7 +41,7 @@ class Kernel(BaseKernel):
         signature: Signature,
         prototype: str | None,
         strict: bool,
-        image: Image,
+        image: Image | None = None,
     ) -> None:
         self.module, self.device, self.handle, self.info = module, module.device, handle, info
         self.name, self.prototype = signature.name, prototype
@@ -49,7 +49,7 @@ class Kernel(BaseKernel):
         self.packer = Packer(self.signature)
         self.params, self.size = self.packer.params, self.packer.size
         self._has_warned = False
-        self._omissions = Omissions(image, signature, self.packer.name)
+        self._omissions = None if image is None else Omissions(image, signature, self.packer.name)
         if spare := _spare_fields(self.params):
             self.warn_of_spare_bytes(spare)
         if strict:
@@ -103,7 +103,8 @@ class Kernel(BaseKernel):
             cooperative, overlap = cooperative or triton.cooperative, overlap or triton.overlap
             if triton.num_ctas > 1:
                 blocks, clustered = (blocks[0] * triton.num_ctas, *blocks[1:]), clustered or (triton.num_ctas, 1, 1)
-        self._omissions.check(has_shared=shared is not None or triton is not None, is_cooperative=bool(cooperative))
+        if self._omissions:
+            self._omissions.check(has_shared=shared is not None or bool(triton), is_cooperative=bool(cooperative))
         return self._launcher(self._site(threads, dynamic, clustered, bool(cooperative), bool(overlap)), blocks, stream)
 
     def configured(self, config: LaunchConfig, stream: StreamLike = None) -> Launcher:

@@ -66,7 +66,7 @@ class Headers:
         parts = [part for path, text in self._reached.items() for part in (os.fsencode(path), text)]
         if any(macro for text in self.texts for _, macro in _INCLUDE.findall(text)):
             parts += self._listing()  # a macro may name any file
-        return storage.cache_key(*map(os.fsencode, [*self.flags, *self.paths]), *parts)
+        return storage.cache_key(*map(os.fsencode, [*self.flags, *map(str, self.paths)]), *parts)
 
     @functools.cached_property
     def _reached(self) -> dict[str, str]:
