@@ -21,6 +21,10 @@ def describe(index: int) -> DeviceInfo:
 
 
 def open_target(target: str) -> Backend:
+    if target.startswith("gfx"):
+        from rawconv.cpu.amdgpu.backend import AmdgpuBackend
+
+        return AmdgpuBackend(target)
     if chip := CHIPS.get(target.removesuffix("a")):
         return PtxBackend(chip)
     raise NoDeviceError(f"the CPU device does not emulate {target}")

@@ -78,7 +78,7 @@ def compiling_needs(info: DeviceInfo) -> str:
     """What the user lacks when `can_compile` is false."""
     if not _may_compile():
         return "a compiler, which RAWCONV_NO_COMPILE forbids"
-    return "hiprtc, from ROCm" if info.kind == "hip" else f"NVRTC (run {nvrtc.INSTALL})"
+    return "hiprtc, from ROCm" if info.is_amd else f"NVRTC (run {nvrtc.INSTALL})"
 
 
 def _may_compile() -> bool:

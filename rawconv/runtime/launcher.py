@@ -117,7 +117,7 @@ class Launcher:
             given = memoryview(data).tobytes()
         except (TypeError, ValueError):
             raise ArgumentError(f"{name}: got {mention(data)} as a raw buffer, expected bytes.") from None
-        is_hip, spare = kernel.device.info.kind == "hip", given[kernel.size :]
+        is_hip, spare = kernel.device.info.is_amd, given[kernel.size :]
         if len(given) < kernel.size or (spare and not is_hip):
             expected = f"{'at least' if is_hip else 'exactly'} {kernel.size}"
             padded = 0 < len(spare) < max((param.size for param in kernel.params), default=0)

@@ -10,8 +10,7 @@ from rawconv.kernels import sources
 from rawconv.kernels.family import Buffers
 from rawconv.storage import write_atomically
 from tests.amd import shipped
-from tests.amd.rig.backend import CARDS, emulated_device
-from tests.amd.rig.toolchain import TARGETS
+from tests.amd.rig.toolchain import TARGETS, emulated_device
 from tests.kernels.checking import family_named, prebuilt_candidates
 
 PAGE = Path(__file__).parents[2] / "docs/amd.md"
@@ -32,10 +31,10 @@ class Chip(NamedTuple):
 
 
 CHIPS = {
-    "gfx908": Chip(256, 4, 10, CARDS["gfx908"][1]),
-    "gfx90a": Chip(512, 8, 8, CARDS["gfx90a"][1]),
-    "gfx942": Chip(512, 8, 8, CARDS["gfx942"][1]),
-    "gfx950": Chip(512, 8, 8, CARDS["gfx950"][1]),
+    "gfx908": Chip(256, 4, 10, 64 << 10),
+    "gfx90a": Chip(512, 8, 8, 64 << 10),
+    "gfx942": Chip(512, 8, 8, 64 << 10),
+    "gfx950": Chip(512, 8, 8, 160 << 10),
     "gfx1100": Chip(1536, 24, 16, 128 << 10),
 }
 
@@ -65,14 +64,12 @@ def _aligned_problem(kernel, dtype, layout, channels):
 def _profile(device, family, problem):
     """The object that runs the problem, and how often each instruction is executed by all its waves."""
     _, candidate = prebuilt_candidates(problem, device.info, [family])[0]
-    program, machine = family.build(problem, device, candidate.config), device.backend.machine
-    memory = device.zeros(1 << 20, "uint8")
-    machine.profile = profile = collections.Counter()
-    try:
-        for step in program.bind(Buffers(memory.address, memory.address, memory.address)):
-            step.launcher(*step.args)
-    finally:
-        machine.profile = None
+    program, memory = family.build(problem, device, candidate.config), device.zeros(1 << 20, "uint8")
+    before, profile = shipped.executed(device), collections.Counter()
+    for step in program.bind(Buffers(memory.address, memory.address, memory.address + (1 << 19))):
+        step.launcher(*step.args)
+    for (kernel, address), waves in shipped.instructions_since(device, before).items():
+        profile[kernel.reached.instructions[address].name] += waves
     return sources.object_path(candidate.sources[0]), profile
 
 

@@ -1,5 +1,6 @@
 """The code objects that ship, and ragged problems that take each of their ways of loading."""
 
+import collections
 import functools
 
 import numpy as np
@@ -15,6 +16,21 @@ TYPES = ("fp16", "bf16", "fp32", "int8")
 
 def label(path):
     return f"{path.parent.name}/{path.stem}"
+
+
+def executed(device):
+    """For each program that the device has loaded, how often a wave has run each of its blocks."""
+    programs = (program for loaded in device.backend.objects.values() for program in loaded.programs.values())
+    return {program: program.executed.copy() for program in programs}
+
+
+def instructions_since(device, before):
+    """How many waves ran each instruction, by its program and its address."""
+    counts = collections.Counter()
+    for program, blocks in executed(device).items():
+        for block, waves in (blocks - before.get(program, collections.Counter())).items():
+            counts.update({(program, address): waves for address in block.instructions})
+    return counts
 
 
 def _convolutions(dtype):

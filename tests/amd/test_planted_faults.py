@@ -7,11 +7,10 @@ import re
 import pytest
 
 import rawconv as rc
+from rawconv.cpu.amdgpu.backend import AmdgpuBackend
 from rawconv.kernels import sources
 from rawconv.runtime.device import Device
 from tests.amd import shipped
-from tests.amd.isa.errors import UnknownInstruction
-from tests.amd.rig.backend import InterpreterBackend
 from tests.kernels.checking import family_named, prebuilt_candidates
 from tools import build_objects
 
@@ -20,7 +19,7 @@ S_NOP = bytes.fromhex("000080bf")
 S_SETKILL_OF_GFX9 = bytes.fromhex("00008bbf")
 
 
-class Substituting(InterpreterBackend):
+class Substituting(AmdgpuBackend):
     """Loads `image` in the place of whatever it is asked to load."""
 
     image = None
@@ -60,7 +59,7 @@ def test_each_barrier_when_removed_leaves_a_race(target):
     barriers = list(re.finditer(re.escape(S_BARRIER[target]), kernel.image))
     assert barriers
     for barrier in barriers:
-        with pytest.raises(rc.KernelError, match="LDS race"):
+        with pytest.raises(rc.KernelError, match="race in shared memory"):
             kernel.check(kernel.image[: barrier.start()] + S_NOP + kernel.image[barrier.end() :])
 
 
@@ -76,11 +75,11 @@ def test_an_output_one_element_too_far_is_out_of_bounds(tmp_path):
     image = kernel.rebuilt(
         tmp_path, "portable/indexing.h", "output.outer_pitch + inner", "output.outer_pitch + inner + 1"
     )
-    with pytest.raises(rc.KernelError, match="out of bounds: writes"):
+    with pytest.raises(rc.KernelError, match="out-of-bounds write"):
         kernel.check(image)
 
 
 def test_an_unknown_instruction_is_not_taken_for_the_kernels_fault():
     kernel = Igemm("gfx942")
-    with pytest.raises(UnknownInstruction, match="s_setkill"):
+    with pytest.raises(rc.LoadError, match="s_setkill"):
         kernel.check(kernel.image.replace(S_BARRIER["gfx942"], S_SETKILL_OF_GFX9))

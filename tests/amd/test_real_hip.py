@@ -53,4 +53,4 @@ def test_hip_5(tmp_path):
 def test_a_fault_in_the_interpreter_fails_a_test_that_checks_nothing(tmp_path):
     output, passed, failed = on_the_rig(tmp_path, "tests/amd/on_stand_in/faulty.py")
     assert (passed, failed) == (1, 2), output
-    assert "overrun: out of bounds: writes 4 bytes" in output and "unknown instruction `v_cubeid_f32" in output
+    assert "overrun: out-of-bounds write of 4 bytes" in output and "`v_cubeid_f32" in output

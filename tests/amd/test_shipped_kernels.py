@@ -3,19 +3,20 @@
 import collections
 import functools
 import itertools
+import unittest.mock
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import rawconv as rc
+from rawconv.cpu.amdgpu.decoding.code_object import CodeObject
 from rawconv.kernels import sources
 from rawconv.kernels.family import Buffers
 from rawconv.kernels.portable import copy, split_sum, targets
 from tests.amd import shipped
-from tests.amd.isa.loader import program_of
 from tests.amd.rig import toolchain
-from tests.amd.rig.backend import emulated_device
+from tests.amd.rig.toolchain import emulated_device
 from tests.kernels.checking import family_named, prebuilt_candidates
 
 
@@ -57,6 +58,14 @@ def check_many_parts(device):
         shipped.check_exactly(case, device, family_named("portable_igemm"), {"tile": "128x64", "splits": 19})
 
 
+def check_wide_sums(device):
+    """A sum that is deep enough to need them would take minutes."""
+    case = shipped.case(rc.ConvProblem(2, 5, 7, (9,), (3,), dtype="int8", out_dtype="fp32"))
+    with unittest.mock.patch.object(rc.ConvProblem, "may_leave_int32", True):
+        family, candidate = prebuilt_candidates(case.problem, device.info, [family_named("portable_direct")])[0]
+        shipped.check_exactly(case, device, family, candidate.config)
+
+
 def test_objects_ship_for_the_five_targets():
     assert {path.parent.name for path in shipped.OBJECTS} == set(toolchain.TARGETS) == set(targets.AMD)
 
@@ -64,18 +73,20 @@ def test_objects_ship_for_the_five_targets():
 @pytest.mark.parametrize("path", shipped.OBJECTS, ids=shipped.label)
 def test_bit_exact_on_ragged_shapes(path):
     device, image = emulated_device(path.parent.name), path.read_bytes()
-    device.backend.machine.executed[image].clear()
-    assert program_of(image).unknown_instructions() == []
+    before = shipped.executed(device)
     if path == sources.object_path(copy.source_for(path.parent.name)):
         check_copy_kernel(device)
     if path == sources.object_path(split_sum.source_for(path.parent.name)):
         check_many_parts(device)
+    if path.stem.endswith("_wide"):
+        check_wide_sums(device)
     for problem, family, config in ways_to_run(device)[path]:
         shipped.check_exactly(shipped.case(problem), device, family, config)
-    executed = device.backend.machine.executed[image]
-    assert executed, "no problem in shipped.py runs this object"
+    executed, contents = shipped.instructions_since(device, before), CodeObject(image).contents
+    programs = {program for program, _ in executed if program.code.contents == contents}
+    assert programs, "no problem in shipped.py runs this object"
     # A kernel may have a copy of its main loop for each way of loading.
-    missed = {line.name for address, line in program_of(image).lines.items() if address not in executed}
+    missed = {each.name for it in programs for at, each in it.reached.instructions.items() if (it, at) not in executed}
     assert not [name for name in missed if name.startswith(("v_mfma", "v_wmma", "s_barrier"))], "a loop never ran"
 
 

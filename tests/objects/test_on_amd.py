@@ -13,7 +13,7 @@ OTHER_HIP = 'extern "C" __attribute__((global)) void other(int* p) { *p = 7; }'
 @pytest.fixture
 def device():
     building.tool("clang")
-    from tests.amd.rig.backend import emulated_device
+    from tests.amd.rig.toolchain import emulated_device
 
     return emulated_device("gfx942")
 

@@ -27,7 +27,7 @@ def target_of(info: DeviceInfo) -> str:
 
 
 def most_blocks(info: DeviceInfo) -> int:
-    return min(info.max_grid[0], _MOST_HIP_THREADS // THREADS) if info.kind == "hip" else info.max_grid[0]
+    return min(info.max_grid[0], _MOST_HIP_THREADS // THREADS) if info.is_amd else info.max_grid[0]
 
 
 def device_refusal(info: DeviceInfo, *, needs_matrix_units: bool) -> str | None:

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+import rawconv as rc
+
 KERNELS = Path(__file__).parent.parent / "kernels"
 TARGETS = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100")
 _FIRST_LLVM_WITH_GFX950 = 20
@@ -22,6 +24,10 @@ def unavailable(reason):
     if os.environ.get("CI") == "true":
         pytest.fail(reason, pytrace=False)
     pytest.skip(reason)
+
+
+def emulated_device(target):
+    return rc.Device(f"cpu:{target}")
 
 
 def run(*command, **options):

@@ -1,0 +1,1 @@
+"""From machine code to instructions. Nothing here needs NumPy or a device."""

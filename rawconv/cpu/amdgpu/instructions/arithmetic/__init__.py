@@ -1,0 +1,1 @@
+"""What the arithmetic instructions compute, as tables of functions of NumPy arrays."""

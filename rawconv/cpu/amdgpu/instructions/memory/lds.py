@@ -1,0 +1,69 @@
+"""Loads and stores of the local data share."""
+
+import re
+
+import numpy as np
+
+from rawconv.cpu.amdgpu.decoding.instruction import M0
+from rawconv.cpu.amdgpu.instructions.arithmetic import bits
+from rawconv.cpu.amdgpu.instructions.context import Context
+from rawconv.cpu.amdgpu.instructions.memory import access, formats
+from rawconv.cpu.amdgpu.instructions.memory.access import Place
+from rawconv.cpu.amdgpu.instructions.operands import reader
+from rawconv.cpu.amdgpu.waves import Reader, Step, Waves
+from rawconv.cpu.machine.values import Value
+
+_NAME = re.compile(
+    r"ds_(?P<verb>read|load|write|store)(?P<two>2|_2addr)?(?P<far>st64|_stride64)?(?P<by_lane>_addtid)?"
+    r"_(?P<format>\w+?)(?:_tr_b(?P<transposed>\d+))?"
+)
+_TRANSPOSING_LANES = 16
+
+
+def load(waves: Waves, place: Place) -> Value:
+    return access.load(waves, place)
+
+
+def store(waves: Waves, place: Place, data: Value) -> None:
+    access.store(waves, place, data)
+
+
+def _lane_address(waves: Waves) -> Value:
+    return (waves.scalar[M0] & 0xFFFF) + 4 * waves.lane_numbers
+
+
+def _transposed(data: Value, width: int) -> Value:
+    """What 16 lanes have read is a row-major matrix of 16 columns, and each lane gets one column."""
+    items = bits.items(data, width)
+    rows = items.reshape(-1, items.shape[2], _TRANSPOSING_LANES)
+    return bits.packed(rows.swapaxes(1, 2).reshape(items.shape), width)
+
+
+def load_or_store(context: Context) -> Step | None:
+    if not (name := _NAME.fullmatch(context.name)) or (form := formats.parse(name["format"])) is None:
+        return None
+    offset, pitch = context.take("offset"), form.size * (64 if name["far"] else 1)
+    offsets = [(offset & 0xFF) * pitch, (offset >> 8) * pitch] if name["two"] else [offset]
+    address: Reader = _lane_address if name["by_lane"] else reader(context["vaddr"], "u32")
+
+    def places(waves: Waves) -> list[Place]:
+        return [Place("shared", address(waves) + each, waves.lanes, 0, form.size) for each in offsets]
+
+    def read(waves: Waves) -> None:
+        parts = [load(waves, place) for place in places(waves)]
+        data = np.concatenate(parts, axis=2) if name["two"] else parts[0]
+        if name["transposed"]:
+            if (disabled := waves.active & ~waves.lanes).any():
+                raise waves.fault("a transposing read needs every lane of the wave enabled", disabled)
+            data = _transposed(data, int(name["transposed"]))
+        form.to_registers(waves, context.operands[0], data)
+
+    def write(waves: Waves) -> None:
+        for place, field in zip(places(waves), ("data0", "data1"), strict=False):
+            store(waves, place, form.from_registers(waves, context[field]))
+
+    step = read if name["verb"] in ("read", "load") else write
+    return lambda waves: step(waves) if waves.any_lane else None
+
+
+BUILDERS = (load_or_store,)
