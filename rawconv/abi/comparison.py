@@ -10,6 +10,7 @@ from rawconv.abi.types import Array, BitField, Field, Integer, Opaque, Pointer, 
 from rawconv.text import counted
 
 _PADDING_NAME = re.compile(r"_*(pad|padding|reserved|unused)_?\d*_*|_+p?\d*", re.IGNORECASE)
+_ALSO_A_QUANTITY = re.compile(r"(?<![^.])pad(ding)?_?\d*$", re.IGNORECASE)
 _MOST_LEAVES = 1 << 16  # more than a parameter can hold; only a struct behind a pointer can have more
 
 
@@ -18,27 +19,34 @@ def is_padding_name(path: str) -> bool:
     return any(map(_PADDING_NAME.fullmatch, re.findall(r"\w+", path)))
 
 
+def is_filler(field: Field) -> bool:
+    """Whether it is surely padding. One number called `pad` or `padding` may be a convolution's."""
+    return is_padding_name(field.name) and not (
+        _ALSO_A_QUANTITY.search(field.name) and field.type.size >= 2 and isinstance(field.type, Scalar)
+    )
+
+
 def first_difference(given: Type, expected: Type, subject: str) -> str | None:
     return next(differences(given, expected, subject), None)
 
 
-def differences(given: Type, expected: Type, subject: str, path: str = "") -> Iterator[str]:
+def differences(given: Type, expected: Type, subject: str) -> Iterator[str]:
     """Sentences about each place where the kernel would read other bits than were meant. Names may differ."""
     if isinstance(given, Struct) and isinstance(expected, Struct):
-        moved = list(_moved(given, expected, subject, path))
+        moved = list(_moved(given, expected, subject, ""))
         if moved:
             yield from moved
             return
-    ours = sorted(itertools.islice(_leaves(given, 0, path), _MOST_LEAVES), key=lambda leaf: leaf.offset)
+    ours = sorted(itertools.islice(_leaves(given, 0, ""), _MOST_LEAVES), key=lambda leaf: leaf.offset)
     starts = [leaf.offset for leaf in ours]
     reach = list(itertools.accumulate((leaf.offset + leaf.type.size for leaf in ours), max))
     end = reach[-1] if len(ours) == _MOST_LEAVES else expected.size
-    for wanted in itertools.islice(_leaves(expected, 0, path), _MOST_LEAVES):
-        if isinstance(wanted.type, Opaque) or wanted.offset >= end or is_padding_name(wanted.name[len(path) :]):
+    for wanted in itertools.islice(_leaves(expected, 0, ""), _MOST_LEAVES):
+        if isinstance(wanted.type, Opaque) or wanted.offset >= end or is_filler(wanted):
             continue
         first, last = bisect.bisect(reach, wanted.offset), bisect.bisect_left(starts, wanted.offset + wanted.type.size)
         there = ours[first:last]
-        if not any(_serves(leaf, wanted) for leaf in there):
+        if not any(_serves(leaf, wanted) for leaf in there) and (there or not is_padding_name(wanted.name)):
             reads = f"the kernel reads {_described(wanted)}"
             yield f"{reads}, where {subject} has {_described(there[0]) if there else 'only padding'}"
 
@@ -49,7 +57,7 @@ def _described(leaf: Field) -> str:
 
 def _moved(given: Struct, expected: Struct, subject: str, path: str, at: int = 0) -> Iterator[str]:
     """The fields that both sides name, and place differently."""
-    theirs = {field.name: field for field in expected.fields if not is_padding_name(field.name)}
+    theirs = {field.name: field for field in expected.fields if not is_filler(field)}
     for field in given.fields:
         if (other := theirs.get(field.name)) is None:
             continue

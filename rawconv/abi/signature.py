@@ -31,7 +31,8 @@ class Param:
 
     @property
     def is_pad(self) -> bool:
-        return self.name == "pad"
+        """In source code, a parameter of that name is as likely a convolution's padding."""
+        return self.name == "pad" and self.type_source not in ("header", "debug information", "Triton")
 
     @property
     def is_scratch(self) -> bool:

@@ -65,6 +65,8 @@ def _variables(code_object: CodeObject) -> Iterator[str]:
     ]
     if rows:
         yield _table(rows)
+    for damage in dict.fromkeys(each.damage for each in found if each.damage):
+        yield f"variables could not be listed: {printable(damage)}"
     if undefined := dict.fromkeys(name for each in found for name in each.undefined):
         yield "undefined, until it is linked: " + ", ".join(printable(demangled_text(name)) for name in undefined)
 

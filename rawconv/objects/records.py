@@ -62,6 +62,8 @@ def _members(record: dict[str, Any]) -> str:
 
 def _symbols_record(image: Image) -> dict[str, Any]:
     found = symbols_of(image)
+    if found.damage:
+        return {"variables": None, "undefined": None}
     return {"variables": [variable._asdict() for variable in found.variables], "undefined": found.undefined}
 
 

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from rawconv.abi.mangled import demangled_text
+from rawconv.errors import FormatError
 from rawconv.objects.formats import elf
 from rawconv.objects.formats.ptx_declarations import declarations
 from rawconv.objects.image import Image
@@ -27,10 +28,14 @@ class Variable(NamedTuple):
 class Symbols(NamedTuple):
     variables: tuple[Variable, ...]
     undefined: tuple[str, ...]
+    damage: str | None = None  # why they could not be read
 
 
 def symbols_of(image: Image) -> Symbols:
-    variables, undefined = _of_ptx(image) if image.format == "ptx" else _of_elf(image)
+    try:
+        variables, undefined = _of_ptx(image) if image.format == "ptx" else _of_elf(image)
+    except FormatError as error:  # the kernels of an HSACO are read without its symbol table
+        return Symbols((), (), str(error))
     return Symbols(
         tuple(variable for variable in dict.fromkeys(variables) if not _COMPILERS_OWN.match(variable.name)),
         tuple(

@@ -59,6 +59,11 @@ def test_a_class_that_clang_only_names_is_not_judged():
     assert result.unjudged == (("p.inner", 0, 8), ("i", 16, 8))
 
 
+def test_a_parameter_named_pad_is_still_passed():
+    kernel = only_kernel(building.described("ptx", "__global__ void k(int pad) {}"))
+    assert kernel.params[0].name == "pad" and not kernel.params[0].is_automatic
+
+
 def test_a_listing_does_not_read_it():
     program = (
         "import sys, rawconv as rc; kernels = rc.read(sys.stdin.buffer.read()).images[0].kernels; list(kernels); "
@@ -114,6 +119,8 @@ def test_the_listing_and_the_c_header_have_the_fields():
         ("int n; long w;", "int n; int extra; long w;", "inserted!"),
         ("int n; int m; long w;", "int n; long w;", "removed!"),
         ("int n; int m;", "int n; int rows;", "renamed"),
+        ("int pad, padding;", "int padding, pad;", "moved! moved!"),
+        ("char c; int n;", "char c, pad[3]; int n;", ""),
         ("struct { int a, b; } in[2];", "struct { int b, a; } in[2];", "moved! moved!"),
         ("struct Q { int a, b; }* q;", "struct Q { int b, a; }* q;", "moved! moved!"),
         ("unsigned a : 3, b : 4;", "unsigned a : 4, b : 4;", "retyped! moved!"),

@@ -35,10 +35,8 @@ def fit_described(signature: Signature, declared: Sequence[Declared], source: Ty
     """As `fit`, for the parameters that a compiler describes. They are the kernel's own, one for one."""
     called = [param for param in signature.explicit if not param.is_scratch]
     names = [given.name for given in declared]
-    # The elements of a parameter pack share a name. One named `pad` was passed before its name was known.
-    declared = [
-        given._replace(name=None) if given.name == "pad" or names.count(given.name) > 1 else given for given in declared
-    ]
+    # The elements of a parameter pack share a name.
+    declared = [given._replace(name=None) if names.count(given.name) > 1 else given for given in declared]
     if len(declared) > len(called):  # on AMD an empty struct may take no slot
         declared = [given for given in declared if not is_empty(given.type)]
     if len(declared) == len(called):
@@ -72,6 +70,8 @@ def _fit_each(signature: Signature, declared: Sequence[Declared], source: TypeSo
 
 
 def _typed(param: Param, given: Declared, source: TypeSource) -> Param:
+    if param.is_pad and source != "prototype" and given.name in (None, "pad"):
+        return param
     return replace(param, type=given.type, type_source=source, name=given.name or param.name)
 
 

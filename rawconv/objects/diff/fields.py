@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rawconv.abi.comparison import is_padding_name
+from rawconv.abi.comparison import is_filler
 from rawconv.abi.spelling import spell
 from rawconv.abi.types import Array, BitField, Enumeration, Field, Pointer, Scalar, Struct, Type, is_empty
 from rawconv.objects.compatibility import types_conflict
@@ -55,7 +55,7 @@ def _place(field: Field, start: int) -> str:
 
 def _compare_structs(subject: str, old: Struct, new: Struct, path: str, starts: tuple[int, int]) -> Iterator[Finding]:
     before, after = (
-        {each.name: each for each in side.fields if not is_empty(each.type) and not is_padding_name(each.name)}
+        {each.name: each for each in side.fields if not is_empty(each.type) and not is_filler(each)}
         for side in (old, new)
     )
     added = {name: each for name, each in after.items() if name not in before}
