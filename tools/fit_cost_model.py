@@ -1,14 +1,15 @@
-"""Fit the rates of rawconv/kernels/hopper/cost.py to the trials that tools/benchmark.py recorded, and print them.
+"""Fit the rates of a Hopper cost model to the trials that tools/benchmark.py recorded, and print them.
 
-    python -m tools.fit_cost_model [RESULTS.jsonl]
+    python -m tools.fit_cost_model [--weights] [RESULTS.jsonl ...]
 
-It needs SciPy, and no GPU.
+The model is rawconv/kernels/hopper/cost.py, or with --weights that of the weight gradient. It needs SciPy, and no GPU.
 """
 
+import argparse
 import dataclasses
-import sys
 from pathlib import Path
 from statistics import geometric_mean
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,55 +17,70 @@ from scipy.optimize import least_squares
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels.hopper import cost
+from rawconv.kernels.hopper.weight_gradient import cost as weights_cost
 from rawconv.ops import choices
 from tools.benchmark import RESULTS, read_rows
 from tools.benchmarking.cases import GROUPS, cases
 
-Trials = list[tuple[cost.Estimated, float]]  # one problem's, with their measured times
+Trials = list[tuple[tuple[Any, ...], float]]  # one problem's: what each estimate comes from, and the measured time
 
 _SHARED_ERROR_FORGIVEN = 0.7  # an error that all of a problem's candidates share does not change the choice
 _SLOW_TRIALS_FADE = 2.5
 _PULL_TO_OLD_RATES = 0.03
 
 
-def trials_of(rows: list[dict[str, Any]]) -> list[Trials]:
+def trials_of(rows: list[dict[str, Any]], model: ModuleType) -> list[Trials]:
     problems = {(case.group, case.name): case.problem for group in GROUPS for case in cases(group)}
     found = []
     for row in (row for row in rows if "trials" in row):
         info = DeviceInfo(**row["device"] | {name: tuple(row["device"][name]) for name in ("max_block", "max_grid")})
-        offered = choices.offered(problems[row["group"], row["name"]], info)
-        timed = [(each.candidate, us) for config, us in row["trials"] for each in offered if each.config == config]
-        found.append([(candidate, us) for candidate, us in timed if isinstance(candidate, cost.Estimated)])
+        problem = problems[row["group"], row["name"]]
+        timed = [(choices.configured(problem, info, None, config), us) for config, us in row["trials"]]
+        found.append(
+            [(each.candidate.basis, us) for each, us in timed if each and isinstance(each.candidate, model.Estimated)]
+        )
     return [trials for trials in found if trials]
 
 
-def residuals(trials: Trials, rates: cost.Rates) -> np.ndarray:
+def residuals(trials: Trials, model: ModuleType, rates: Any) -> np.ndarray:
     measured = np.log([us for _, us in trials])
-    errors = np.log([cost.estimate_us(*candidate.basis, rates) for candidate, _ in trials]) - measured
+    errors = np.log([model.estimate_us(*basis, rates) for basis, _ in trials]) - measured
     weights = np.exp(_SLOW_TRIALS_FADE * (measured.min() - measured))
     return np.sqrt(weights) * (errors - _SHARED_ERROR_FORGIVEN * np.average(errors, weights=weights))
 
 
-def regret(problems: list[Trials], rates: cost.Rates) -> float:
+def regret(problems: list[Trials], model: ModuleType, rates: Any) -> float:
     """The time of the model's choice over that of the best trial."""
-    chosen = [min(trials, key=lambda trial: cost.estimate_us(*trial[0].basis, rates))[1] for trials in problems]
+    chosen = [min(trials, key=lambda trial: model.estimate_us(*trial[0], rates))[1] for trials in problems]
     return geometric_mean(us / min(us for _, us in trials) for us, trials in zip(chosen, problems, strict=True))
 
 
-def main() -> None:
-    problems = trials_of(read_rows(Path(sys.argv[1]) if sys.argv[1:] else RESULTS))
-    old = np.log(dataclasses.astuple(cost.RATES))
+def fit(problems: list[Trials], model: ModuleType) -> Any:
+    old = np.log(dataclasses.astuple(model.RATES))
 
     def all_residuals(logs: np.ndarray) -> np.ndarray:
-        rates = cost.Rates(*np.exp(logs).tolist())
-        return np.concatenate([*(residuals(trials, rates) for trials in problems), _PULL_TO_OLD_RATES * (logs - old)])
+        rates = model.Rates(*np.exp(logs).tolist())
+        return np.concatenate(
+            [*(residuals(each, model, rates) for each in problems), _PULL_TO_OLD_RATES * (logs - old)]
+        )
 
-    fitted = cost.Rates(
-        *np.exp(least_squares(all_residuals, old, loss="soft_l1", f_scale=0.05, max_nfev=12, verbose=2).x).tolist()
-    )
+    return model.Rates(*np.exp(least_squares(all_residuals, old, loss="soft_l1", f_scale=0.05, max_nfev=12).x).tolist())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("results", nargs="*", type=Path, default=[RESULTS])
+    parser.add_argument("--weights", action="store_true", help="fit the model of the weight gradient")
+    options = parser.parse_args()
+    model = weights_cost if options.weights else cost
+    problems = trials_of([row for path in options.results for row in read_rows(path)], model)
+    if not problems:
+        parser.error("the results hold no trials of this model's kernels")
+    fitted = fit(problems, model)
     for name, value in dataclasses.asdict(fitted).items():
         print(f"    {name}: float = {value:.3g}")
-    print(f"chosen over best: {regret(problems, cost.RATES):.3f} now, {regret(problems, fitted):.3f} with these")
+    before, after = (regret(problems, model, rates) for rates in (model.RATES, fitted))
+    print(f"chosen over best: {before:.3f} now, {after:.3f} with these")
 
 
 if __name__ == "__main__":

@@ -17,12 +17,18 @@ GROUPS = (
     "networks24/fp16/nhwc",
     "networks24/fp16/nchw",
     "core42/int8/nhwc",
+    *(
+        f"{suite}/bf16/{layout}/{direction}"
+        for direction in ("data", "weights")
+        for suite in ("core42", "networks24")
+        for layout in ("nhwc", "nchw")
+    ),
 )
 
 
 @dataclass(frozen=True)
 class Case:
-    group: str  # suite/type/layout
+    group: str  # suite/type/layout, and the direction of a gradient
     name: str
     problem: ConvProblem
 
@@ -38,8 +44,10 @@ class Case:
 
 
 def cases(group: str) -> list[Case]:
-    suite, math, layout = group.split("/")
+    suite, math, layout, *direction = group.split("/")
     problems = suites.load(suite, dtype=math, layout=layout)
+    if direction:
+        problems = {name: dataclasses.replace(p, direction=direction[0]) for name, p in problems.items()}
     if math == "int8":
         problems = {name: dataclasses.replace(p, out_dtype="int8", scaled=True) for name, p in problems.items()}
     return [Case(group, name, problem) for name, problem in problems.items()]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ _MOST_SETS = 48
 ROUNDS = 7
 _TUNING_ROUNDS = 2
 _INT8_SPREAD = 8
+_ROW = {"size": 1, "filter": 1, "stride": 1, "dilation": 1, "pad_left": 0, "pad_right": 0}  # an axis of one pixel
 # Of the error's norm over the result's. These only catch a wrong kernel: tools/check_suites.py
 # holds each output to its bound.
 _TOLERANCE = {"fp16": 5e-4, "bf16": 4e-3, "tf32": 1e-3, "fp32": 2e-6, "int8": 2e-2}
@@ -32,18 +34,14 @@ class Tensors:
     def __init__(self, problem: ConvProblem) -> None:
         self.problem = problem
         count = max(2, min(_MOST_SETS, math.ceil(_ROTATED_BYTES / problem.min_bytes)))
-        output = getattr(torch, TYPES[str(problem.out_dtype)].numpy)
-        self.sets = [
-            (
-                self._random(problem.x_shape),
-                self._random(problem.w_shape),
-                torch.empty(problem.y_shape, dtype=output, device="cuda"),
-            )
-            for _ in range(count)
-        ]
+        shapes = {"x": problem.x_shape, "w": problem.w_shape, "y": problem.y_shape}
+        self.written = list(shapes).index(problem.written)
+        self.sets = [tuple(self._tensor(name, shape) for name, shape in shapes.items()) for _ in range(count)]
         self.scale = torch.full((problem.k,), problem.depth**-0.5, device="cuda") if problem.scaled else None
 
-    def _random(self, shape: tuple[int, ...]) -> Any:
+    def _tensor(self, name: str, shape: tuple[int, ...]) -> Any:
+        if name == self.problem.written:
+            return torch.empty(shape, dtype=getattr(torch, TYPES[str(self.problem.out_dtype)].numpy), device="cuda")
         if self.problem.dtype == "int8":
             return torch.randint(-_INT8_SPREAD, _INT8_SPREAD + 1, shape, dtype=torch.int8, device="cuda")
         return torch.randn(shape, dtype=getattr(torch, TYPES[self.problem.dtype].numpy), device="cuda")
@@ -52,32 +50,59 @@ class Tensors:
         """The same memory with its axes as PyTorch orders them."""
         return tensor.movedim(-1, 1) if self.problem.layout == "nhwc" else tensor
 
-    def convolve(self, x: Any, w: Any) -> Any:
-        problem, x, w = self.problem, self.logical(x), self.logical(w)
-        padding = problem.pad_left
+    def by_pytorch(self, *tensors: Any) -> Any:
+        """The written tensor, with its axes as PyTorch orders them."""
+        problem = self.problem
+        if problem.dims == 1:  # PyTorch would first copy a channels-last tensor to channels-first
+            problem = dataclasses.replace(
+                problem, **{name: (one, *getattr(problem, name)) for name, one in _ROW.items()}
+            )
+            tensors = tuple(tensor.unsqueeze(1 if problem.layout == "nhwc" else 2) for tensor in tensors)
+        x, w, y = map(self.logical, tensors)
+        padding, zeros = problem.pad_left, (0,) * problem.dims
         if problem.pad_left != problem.pad_right:
             sides = zip(problem.pad_left[::-1], problem.pad_right[::-1], strict=True)
-            x, padding = functional.pad(x, [side for pair in sides for side in pair]), (0,) * problem.dims
-        if problem.dims == 1:  # conv1d would first copy a channels-last tensor to channels-first
-            options = [(1, *problem.stride), (0, *padding), (1, *problem.dilation), problem.groups]
-            x, w = (
-                part.movedim(1, -1).unsqueeze(1).movedim(-1, 1) if problem.layout == "nhwc" else part.unsqueeze(2)
-                for part in (x, w)
-            )
-            return functional.conv2d(x, w, None, *options).squeeze(2)
-        convolve = functional.conv2d if problem.dims == 2 else functional.conv3d
-        return convolve(x, w, None, problem.stride, padding, problem.dilation, problem.groups)
+            x, padding = functional.pad(x, [side for pair in sides for side in pair]), zeros
+        options = (problem.stride, padding, problem.dilation, False, zeros, problem.groups)
+        if problem.direction == "forward":
+            result = torch.ops.aten.convolution(x, w, None, *options)
+        else:
+            wanted = [self.written == index for index in range(3)]
+            result = torch.ops.aten.convolution_backward(y, x, w, None, *options, wanted)[self.written]
+        if problem.direction == "data" and problem.pad_left != problem.pad_right:
+            result = result[
+                ..., *(slice(left, left + size) for left, size in zip(problem.pad_left, problem.size, strict=True))
+            ]
+        return result.squeeze(2) if self.problem.dims == 1 else result
 
     @functools.cached_property
     def _exact(self) -> Any:
-        """The last image of the last set, in float64."""
-        x, w, _ = self.sets[-1]
+        """From the last set, in float64: the last image, or the last group's last filter."""
+        x, w, y = self.sets[-1]
+        if self.problem.direction == "weights":
+            return self._last_filter(x, w, y)
         with torch.backends.cudnn.flags(enabled=False):
-            exact = self.convolve(x[-1:].double(), w.double())
+            exact = self.by_pytorch(x[-1:].double(), w.double(), y[-1:].double())
         return exact if self.scale is None else (exact * float(self.scale[0])).clamp(-128, 127)
 
-    def error(self, y: Any) -> float:
-        return float((y[-1:].double() - self._exact).norm() / self._exact.norm())
+    def _last_filter(self, x: Any, w: Any, y: Any) -> Any:
+        problem = self.problem
+        sides = zip(problem.pad_left[::-1], problem.pad_right[::-1], strict=True)
+        x = functional.pad(
+            self.logical(x)[:, -(problem.c // problem.groups) :], [side for pair in sides for side in pair]
+        )
+        y, exact = self.logical(y)[:, -1:].double(), self.logical(w)[-1:].double()
+        for tap in itertools.product(*map(range, problem.filter)):
+            axes = zip(tap, problem.dilation, problem.stride, problem.out_size, strict=True)
+            read = [
+                slice(t * dilation, t * dilation + (outputs - 1) * stride + 1, stride)
+                for t, dilation, stride, outputs in axes
+            ]
+            exact[0, :, *tap] = (x[..., *read] * y).transpose(0, 1).flatten(1).sum(1)
+        return exact
+
+    def error(self, written: Any) -> float:
+        return float((written[-1:].double() - self._exact).norm() / self._exact.norm())
 
 
 class Replay:
@@ -108,7 +133,7 @@ class Contender:
     def __init__(self, tensors: Tensors, choice: choices.Choice) -> None:
         self.plan = rc.plan(tensors.problem, "cuda", config=choice.config)
         self.replay = Replay(tensors.sets, functools.partial(self.plan, scale=tensors.scale))
-        y = tensors.sets[-1][2]
+        y = tensors.sets[-1][tensors.written]
         y.view(torch.uint8).fill_(0x7F)
         self.replay.graph.replay()
         self.error = tensors.error(tensors.logical(y))
@@ -138,7 +163,7 @@ def measure(case: Case) -> dict[str, Any]:
         "tuned": built[min(trials, key=trials.__getitem__)]
     }
     replays = list(dict.fromkeys(each.replay for each in ours.values()))
-    peer = Replay(tensors.sets, lambda x, w, _: tensors.convolve(x, w)) if case.has_peer else None
+    peer = Replay(tensors.sets, tensors.by_pytorch) if case.has_peer else None
     replays += [peer] if peer else []
     rounds = [[replay.microseconds() for replay in replays] for _ in range(ROUNDS)]
     medians = dict(zip(replays, map(statistics.median, zip(*rounds, strict=True)), strict=True))
