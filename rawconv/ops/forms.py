@@ -66,24 +66,8 @@ class Flipped(Form):
 
     @classmethod
     def of(cls, gradient: ConvProblem) -> "Flipped | None":
-        """None with a stride, or with so much padding that the forward convolution would have to crop y."""
-        axes = list(zip(gradient.filter, gradient.dilation, gradient.pad_left, strict=True))
-        left = tuple((taps - 1) * dilation - pad for taps, dilation, pad in axes)
-        sides = zip(gradient.size, gradient.out_size, gradient.pad_left, strict=True)
-        right = tuple(size - outputs + pad for size, outputs, pad in sides)
-        if max(gradient.stride) > 1 or min(left + right) < 0:
-            return None
-        forward = dataclasses.replace(
-            gradient,
-            direction="forward",
-            c=gradient.k,
-            k=gradient.c,
-            size=gradient.out_size,
-            pad_left=left,
-            pad_right=right,
-            filter_layout=None,
-        )
-        return cls(forward, gradient)
+        forward = gradient.as_forward()
+        return cls(forward, gradient) if forward else None
 
     @property
     def keys(self) -> Config:

@@ -237,6 +237,28 @@ class ConvProblem(Problem):
             return [Operand("bias", "output", (self.k,), self.bias_dtype)]
         return super()._further_operands(output)
 
+    def as_forward(self) -> "ConvProblem | None":
+        """The convolution of y that gives its data gradient, once the filters are transposed and reversed.
+
+        None with a stride, or with so much padding that it would have to crop y.
+        """
+        axes = list(zip(self.filter, self.dilation, self.pad_left, strict=True))
+        left = tuple((taps - 1) * dilation - pad for taps, dilation, pad in axes)
+        sides = zip(self.size, self.out_size, self.pad_left, strict=True)
+        right = tuple(size - outputs + pad for size, outputs, pad in sides)
+        if max(self.stride) > 1 or min(left + right) < 0:
+            return None
+        return dataclasses.replace(
+            self,
+            direction="forward",
+            c=self.k,
+            k=self.c,
+            size=self.out_size,
+            pad_left=left,
+            pad_right=right,
+            filter_layout=None,
+        )
+
     def phases(self, axis: int) -> list[Phase]:
         """How its data gradient falls apart along an axis."""
         fields_of_axis = (self.size, self.filter, self.stride, self.dilation, self.pad_left)

@@ -40,6 +40,34 @@ struct Im2colShape {
   unsigned* arrivals;
 };
 
+// How the outputs along one axis fall into phases. Taps are flat indices into the reversed filter.
+struct PhaseAxis {
+  Divisor phases;
+  int size;
+  int stride;
+  int tap_step;
+  int offset_step;
+  int taps[16];
+  int first_tap[16];
+  int first_offset[16];  // of the input, from the window's corner
+};
+
+struct PhasesShape {
+  Axis axis[3];  // of the windows, of which there is one for each stride of outputs
+  PhaseAxis phase_axis[3];
+  int rank;
+  int items;
+  int pixels;  // of one phase
+  Divisor phases;
+  Divisor clusters;
+  int rotation;
+  Divisor channel_tiles;
+  Divisor tiles_per_group;
+  int channel_blocks;
+  int taps;
+  int group_channels;
+};
+
 // A channels-first input that a kernel transposes itself, in aligned words of one or two pixels.
 struct PlanarInput {
   const void* values;

@@ -4,12 +4,12 @@
 // wgmma, so the inner loop has no other work. Each of the GROUPS warpgroups has its own tiles, ring and loaders.
 // The host defines MOST_STAGES, and FIXED_BYTES: the shared memory that it leaves before the patches.
 #include "hopper/epilogue/store.cuh"
-#include "hopper/instructions/tma.cuh"
-#include "hopper/window.cuh"
-#include "hopper/word_column.cuh"
+#include "hopper/rectangle.cuh"
+#include "hopper/roles.cuh"
+#include "hopper/weights.cuh"
 
 using namespace rc;
-using Team = Roles<GROUPS>;
+using Team = ForwardRoles<GROUPS>;
 
 constexpr int kMostStages = MOST_STAGES, kHeaderBytes = 1024;
 
@@ -73,71 +73,36 @@ RC_DEVICE void load_weights(const Shared& shared, const TensorMap& w, const Halo
   __syncwarp();
   RC_ROLLED for (int step = lane_index(); step < steps; step += kWarp) {
     const int stage = step / layer_taps, layer = stage / shape.channel_blocks, block = stage % shape.channel_blocks;
-    tma_load(shared.weights + step * kWeightBytes, w, shared.weights_full, block * kStepChannels,
-             layer * layer_taps + step % layer_taps, own_filter(shape));
+    const WeightPlace place{block * kStepChannels, layer * layer_taps + step % layer_taps,
+                            layer_taps * int(shape.axis[2].taps.value), own_filter(shape)};
+    load_step_weights(shared.weights + step * kWeightBytes, w, shared.weights_full, place);
   }
   __syncwarp();
 }
 
-struct HaloStage {
-  const HaloShape& shape;
-  const Window& window;
-  int channel;
-  u32 address;
-};
-
-struct HaloColumn {
-  static constexpr bool kFeedsTensorCores = true;
-  WordColumn words;
-  int position, run;
-  bool real_row;
-
-  RC_DEVICE void load(u32 index, const HaloStage& stage) {
-    const Axis* axis = stage.shape.axis;
-    const PlanarInput& x = stage.shape.planar;
-    const int* corner = stage.window.corner;
-    const int word = peel(index, x.run_words);
-    run = index;
-    const int row = corner[1] + run, start = (corner[2] * axis[1].inputs + row) * axis[0].inputs + corner[0];
-    const int pixel = (start & -kWordPixels) + word * kWordPixels;
-    position = pixel - start;
-    real_row = u32(row) < u32(axis[1].inputs) && u32(corner[2]) < u32(axis[2].inputs);
-    if (real_row && run < stage.shape.runs && u32(pixel) < x.plane.value) {
-      words.load(static_cast<const Input*>(x.values) +
-                     (i64(stage.window.image) * x.channels + stage.channel) * x.plane.value + pixel,
-                 x.plane.value);
-    }
-  }
-
-  RC_DEVICE void store(const HaloStage& stage) const {
-    const HaloShape& shape = stage.shape;
-    words.store<true>(shape.planar.plane.value, lane_index() & 4, [&](int offset) {
-      const int column = position + offset;
-      return Destination{swizzled<ROW>(stage.address + (run * shape.pitch.value + column) * ROW),
-                         run < shape.runs && u32(column) < u32(shape.run_length),
-                         !real_row || u32(stage.window.corner[0] + column) >= u32(shape.axis[0].inputs)};
-    });
-  }
-};
-
 // By one thread from a channels-last input, else by a warpgroup.
 RC_DEVICE void load_patches(const TensorMap& x, const HaloShape& shape, int group, int warp) {
   const Shared shared(shape, group);
-  BatchLoader loader(warp, kGroupWarps, shape.planar.batches);
+  BatchLoader loader(warp, kGroupWarps);
   Cursor cursor;
   for_each_tile(shape, group, [&](const Tile& tile) {
     Window window = tile.window;
     RC_ROLLED for (int layer = 0; layer < shape.axis[2].taps.value;
                    ++layer, window.corner[2] += shape.axis[2].dilation.value) {
       RC_ROLLED for (int block = 0; block < shape.channel_blocks; ++block, cursor.advance(shape.stages)) {
-        const HaloStage stage{shape, window, block * kStepChannels, shared.patches + cursor.slot * shape.stage_bytes};
+        const u32 stage = shared.patches + cursor.slot * shape.stage_bytes, channel = block * kStepChannels;
         const Mbarrier full = shared.full[cursor.slot], empty = shared.empty[cursor.slot];
         if constexpr (kTransposes) {
-          loader.fill<HaloColumn>(stage, empty, cursor.parity, full);
+          const Axis* axis = shape.axis;
+          const Rectangle patch{shape.planar,     {axis[0].inputs, axis[1].inputs, axis[2].inputs},
+                                window,           shape.runs,
+                                shape.run_length, int(shape.pitch.value),
+                                int(channel),     stage};
+          loader.fill<RectangleColumn<ROW>>(patch, shape.planar.batches, empty, cursor.parity, full);
         } else {
           empty.wait(cursor.parity ^ 1);
           full.arrive_expect_tx(shape.runs * shape.pitch.value * ROW);
-          tma_load(stage.address, x, full, stage.channel, window.corner, window.image);
+          tma_load(stage, x, full, channel, window.corner, window.image);
         }
       }
     }
@@ -157,7 +122,7 @@ RC_DEVICE void sum_stage(Sums (&sums)[BLOCKS], u32 patch, u64& weights, bool add
     wgmma_fence();
     RC_UNROLL for (int slice = 0; slice < kSlices; ++slice) {
       RC_UNROLL for (int block = 0; block < BLOCKS; ++block) {
-        wgmma(sums[block], pixels + (block * block_chunks + slice * kSliceChunks), weights + slice * kSliceChunks,
+        wgmma(sums[block], pixels + (block * block_chunks + slice * kSliceChunks), weights + slice * kWeightSliceChunks,
               add || slice);
       }
     }
@@ -179,7 +144,7 @@ RC_DEVICE void consume(const HaloShape& shape, const Output& output, int group) 
   for_each_tile(shape, group, [&](const Tile& tile) {
     const auto place_of = [&](int pixel) { return tile.locate(pixel, shape); };
     writer.prefetch_residual(own_filter(shape), place_of);
-    u64 weights = matrix_descriptor<ROW>(shared.weights);
+    u64 weights = weights_descriptor(shared.weights);
     RC_ROLLED for (int stage = 0; stage < stages_a_tile; ++stage, cursor.advance(shape.stages)) {
       shared.full[cursor.slot].wait(cursor.parity);
       sum_stage(sums, shared.patches + cursor.slot * shape.stage_bytes, weights, stage, shape);

@@ -3,10 +3,11 @@
 // A tile's patch is every input pixel under its windows. For each tap, each lane points `ldmatrix` at the pixel that it
 // needs, or at zeros if that is padding, so any stride, dilation or edge costs the same.
 #include "hopper/patch_loaders.cuh"
+#include "hopper/roles.cuh"
 
 using namespace rc;
 
-using Team = Roles<GROUPS>;
+using Team = ForwardRoles<GROUPS>;
 
 // What a lane needs in order to find one output pixel's inputs.
 struct Reader {
@@ -46,7 +47,7 @@ RC_DEVICE void multiply_half(Sums (&sums)[BLOCKS], u32 (&fragments)[BLOCKS * kSl
   RC_UNROLL for (int i = kBegin; i < kEnd; ++i) ldmatrix(fragments[i], rows[i % BLOCKS] ^ i / BLOCKS * kSliceBytes);
   wgmma_fence();
   RC_UNROLL for (int i = kBegin; i < kEnd; ++i)
-      wgmma(sums[i % BLOCKS], fragments[i], weights + i / BLOCKS * kSliceChunks, add | i / BLOCKS);
+      wgmma(sums[i % BLOCKS], fragments[i], weights + i / BLOCKS * kWeightSliceChunks, add | i / BLOCKS);
   wgmma_commit_group();
   wgmma_wait_group<1>();
 }
@@ -99,9 +100,9 @@ class Multiplier {
       previous_weights_ = weights_.slot;
       release_weights();
     } else {
-      multiply_half<0>(sums, fragments_, rows, matrix_descriptor<ROW>(weights), started_);
+      multiply_half<0>(sums, fragments_, rows, weights_descriptor(weights), started_);
       if (started_) release_weights();
-      multiply_half<1>(sums, fragments_, rows, matrix_descriptor<ROW>(weights), started_);
+      multiply_half<1>(sums, fragments_, rows, weights_descriptor(weights), started_);
       previous_weights_ = weights_.slot;
     }
     started_ = true;
@@ -169,8 +170,7 @@ hopper_patch(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
     if (loader < 0) {
       if (lane_index() == 0) load_weights(shared, w, shape, output);
     } else if constexpr (kTransposes) {
-      transpose_patches(shared, shape, output,
-                        BatchLoader(loader, Team::kLoadingGroups * kGroupWarps - 1, shape.planar.batches));
+      transpose_patches(shared, shape, output, BatchLoader(loader, Team::kLoadingGroups * kGroupWarps - 1));
     } else if (loader == 0 && lane_index() == 0) {
       copy_patches(shared, x, shape, output);
     }

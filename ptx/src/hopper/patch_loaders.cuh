@@ -2,7 +2,7 @@
 // swizzled.
 #pragma once
 #include "hopper/patch_tile.cuh"
-#include "hopper/instructions/tma.cuh"
+#include "hopper/weights.cuh"
 #include "hopper/word_column.cuh"
 
 namespace rc {
@@ -22,9 +22,7 @@ RC_DEVICE void load_weights(const Shared& shared, const TensorMap& w, const Patc
           const Mbarrier full = shared.weights_full[cursor.slot];
           shared.weights_empty[cursor.slot].wait(cursor.parity ^ 1);
           full.arrive_expect_tx(kWeightStepBytes);
-          tma_load(to, w, full, block * kStepChannels, tap, filter);
-          if constexpr (kSplit)
-            tma_load(to + kWeightBytes, w, full, block * kStepChannels, tap, output.channels + filter);
+          load_step_weights(to, w, full, {block * kStepChannels, tap, taps, filter, output.channels});
         }
       }
     }
@@ -64,7 +62,7 @@ struct PatchStage {
 // Words are counted along each run, and from one image's plane straight on to the next one's.
 struct PatchColumn {
   static constexpr bool kFeedsTensorCores = false;
-  WordColumn words;
+  WordColumn<ROW> words;
   int pixel, position, run_place;
   bool wanted;
 
@@ -110,7 +108,8 @@ RC_DEVICE void transpose_patches(const Shared& shared, const PatchShape& shape, 
       RC_ROLLED for (int block = 0; block < shape.channel_blocks; ++block, cursor.advance(shape.stages)) {
         const PatchStage stage{shape, origin, run_length, block * kStepChannels,
                                shared.patches + cursor.slot * shape.stage_bytes};
-        loader.fill<PatchColumn>(stage, shared.patch_empty[cursor.slot], cursor.parity, shared.patch_full[cursor.slot]);
+        loader.fill<PatchColumn>(stage, shape.planar.batches, shared.patch_empty[cursor.slot], cursor.parity,
+                                 shared.patch_full[cursor.slot]);
       }
     }
   }

@@ -48,9 +48,9 @@ struct Pipeline {
     else if (lane_index() < CLUSTER) empty[slot].arrive_in_block(lane_index());
   }
 
-  // The main loop, over one step or more. `issue(slot, step)` fences and starts a stage's wgmmas, which run on while
+  // The main loop. `issue(slot, step)` fences and starts a stage's wgmmas, which run on while
   // the next stage is awaited. `issued()` runs once the last are under way.
-  template <class Issue, class Issued>
+  template <bool MayBeEmpty = false, class Issue, class Issued>
   RC_DEVICE void multiply(Cursor& cursor, int steps, Issue issue, Issued issued) const {
     u32 previous = 0;
     RC_ROLLED for (int step = 0; step < steps; ++step, cursor.advance(STAGES)) {
@@ -63,7 +63,7 @@ struct Pipeline {
     }
     issued();
     wgmma_wait_group<0>();
-    release(previous);
+    if (!MayBeEmpty || steps) release(previous);
   }
 };
 

@@ -7,7 +7,6 @@
 
 namespace rc {
 
-constexpr bool kSplit = Math::MATH == Math::fp32;  // three tf32 products stand for each fp32 one
 constexpr int kSlices = ROW / kSliceBytes, kStepChannels = ROW / sizeof(Input);
 constexpr int kWeightBytes = TILE_K * ROW, kWeightStepBytes = kWeightBytes * (kSplit ? 2 : 1);
 

@@ -2,34 +2,15 @@
 // The host defines LOADS, the words that a thread has in flight, or 0 if the input is channels-last.
 #pragma once
 #include "hopper/instructions/mbarrier.cuh"
-#include "hopper/step.cuh"
+#include "hopper/instructions/tf32.cuh"
+#include "hopper/instructions/wgmma.cuh"
 
 namespace rc {
 
 constexpr bool kTransposes = LOADS > 0;
-constexpr int kWordPixels = 4 / sizeof(Input), kChunkChannels = kChunk / sizeof(Input), kChunks = ROW / kChunk;
-constexpr int kBatchColumns = greater(LOADS / kStepChannels, 1);
+constexpr int kWordPixels = 4 / sizeof(Input), kChunkChannels = kChunk / sizeof(Input);
 
 static_assert(!kTransposes || sizeof(Input) > 1, "a word holds one or two pixels");
-
-// A kernel that transposes has two warpgroups for it, which need more registers than a thread that starts copies.
-template <int Groups> struct Roles {
-  static constexpr int kLoadingGroups = kTransposes ? 2 : 1, kThreads = (Groups + kLoadingGroups) * kWarpgroup;
-  static constexpr int kAtLaunch = 65536 / kThreads / 8 * 8;
-  static constexpr int kLoading = !kTransposes ? 40 : LOADS > 32 ? kAtLaunch : 72;
-  static constexpr int kMultiplying =
-      (kAtLaunch * (Groups + kLoadingGroups) - kLoading * kLoadingGroups) / Groups / 8 * 8;
-
-  static_assert(kMultiplying <= 256 && kLoading % 8 == 0, "the counts that setmaxnreg takes");
-
-  RC_DEVICE static void become_producer() {
-    if constexpr (kLoading < kAtLaunch) setmaxnreg_dec<kLoading>();
-  }
-
-  RC_DEVICE static void become_consumer() {
-    if constexpr (kLoading < kAtLaunch) setmaxnreg_inc<kMultiplying>();
-  }
-};
 
 RC_DEVICE int is_odd(u32 plane) { return plane % kWordPixels; }
 
@@ -39,12 +20,16 @@ struct Destination {
   bool wanted, padding;
 };
 
-// One aligned word from each of a step's channels: one or two pixels deep.
+// One aligned word from each of `Row` bytes of channels: one or two pixels deep.
 //
 // Where planes hold an odd number of 16-bit values, the words of odd channels start one pixel earlier than those of
 // even channels. A chunk then holds eight channels of one parity, and the weights are repacked to match.
-class WordColumn {
+template <int Row> class WordColumn {
+  static constexpr int kChunks = Row / kChunk;
+
  public:
+  static constexpr int kAtOnce = greater<int>(LOADS * sizeof(Input) / Row, 1);
+
   RC_DEVICE void load(const Input* first, u32 plane) {
     const u32 step = plane * sizeof(Input) << is_odd(plane);
     RC_UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
@@ -93,12 +78,13 @@ class WordColumn {
 // parity ahead.
 class BatchLoader {
  public:
-  RC_DEVICE BatchLoader(int warp, int warps, int batches) : batch_(warp), warps_(warps), batches_(batches) {}
+  RC_DEVICE BatchLoader(int warp, int warps) : batch_(warp), warps_(warps) {}
 
-  // A Column has load(index, context) and store(context).
+  // A Column has its `words`, load(index, context) and store(context).
   template <class Column, class Context>
-  RC_DEVICE void fill(const Context& context, Mbarrier empty, u32 parity, Mbarrier full) {
-    RC_ROLLED for (; batch_ < batches_; batch_ += warps_) {
+  RC_DEVICE void fill(const Context& context, int batches, Mbarrier empty, u32 parity, Mbarrier full) {
+    constexpr int kBatchColumns = decltype(Column::words)::kAtOnce;
+    RC_ROLLED for (; batch_ < batches; batch_ += warps_) {
       Column columns[kBatchColumns];
       RC_UNROLL for (int i = 0; i < kBatchColumns; ++i) columns[i].load(
           (batch_ * kBatchColumns + i) * kWarp + lane_index(), context);
@@ -108,12 +94,12 @@ class BatchLoader {
       __syncwarp();
       full.arrive_once_a_warp();
     }
-    batch_ -= batches_;
+    batch_ -= batches;
   }
 
  private:
   int batch_;
-  const int warps_, batches_;
+  const int warps_;
 };
 
 }  // namespace rc

@@ -6,6 +6,17 @@ from rawconv.kernels.family import Family
 from rawconv.kernels.hopper.halo import HaloFamily
 from rawconv.kernels.hopper.im2col import Im2colFamily
 from rawconv.kernels.hopper.patch import PatchFamily
+from rawconv.kernels.hopper.phases import PhasesFamily
 from rawconv.kernels.hopper.shift import HopperShift
+from rawconv.kernels.hopper.weight_gradient.im2col import Im2colGradient
+from rawconv.kernels.hopper.weight_gradient.patch import PatchGradient
 
-FAMILIES: tuple[Family[Any], ...] = (Im2colFamily(), PatchFamily(), HaloFamily(), HopperShift())
+FAMILIES: tuple[Family[Any], ...] = (
+    Im2colFamily(),
+    PatchFamily(),
+    HaloFamily(),
+    PhasesFamily(),
+    HopperShift(),
+    Im2colGradient(),
+    PatchGradient(),
+)

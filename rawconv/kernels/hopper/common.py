@@ -1,5 +1,6 @@
 """What the Hopper families share: their limits, their element formats and the structs that both kernels take."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ MOST_BOX = 256  # TMA's limit for each side of a box
 BLOCK_PIXELS = 64
 WARPGROUP = 128
 SWIZZLE_PERIOD = 1024
+MOST_SUMS_WITH_RESIDUAL = 160  # a thread
 SHARED_LIMIT = 227 * 1024
 TILE_WIDTHS = (8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256)
 
@@ -43,6 +45,17 @@ def is_pointwise(problem: ConvProblem) -> bool:
     return math.prod(problem.filter) == math.prod(problem.stride) == 1 and problem.size == problem.out_size
 
 
+def as_rows(problem: ConvProblem) -> ConvProblem:
+    """In three dimensions. A pointwise problem's image is one long row, and so is a channels-last batch."""
+    if not is_pointwise(problem):
+        return problem.as_3d()
+    images, ones, zeros = 1 if problem.layout == "nhwc" else problem.n, (1, 1, 1), (0, 0, 0)
+    size = (1, 1, output_pixels(problem) // images)
+    return dataclasses.replace(
+        problem, n=images, size=size, filter=ones, stride=ones, dilation=ones, pad_left=zeros, pad_right=zeros
+    )
+
+
 def refusal(problem: ConvProblem, info: DeviceInfo) -> str | None:
     """Why no Hopper kernel can run the problem."""
     if sources.sm_number(info) != 90:
@@ -51,6 +64,12 @@ def refusal(problem: ConvProblem, info: DeviceInfo) -> str | None:
         return "it takes neither C expressions nor vectorised channels"
     if problem.out_dtype == "int32" and (problem.scaled or problem.activation not in (None, "relu")):
         return "it writes int32 only as exact sums"
+    if problem.direction == "data":
+        sides = zip(problem.size, problem.filter, problem.dilation, problem.stride, strict=True)
+        reach = math.prod(size + taps * dilation + stride for size, taps, dilation, stride in sides)
+        y_chunks = output_pixels(problem) * ceil_div(problem.k * problem.itemsize, CHUNK)
+        if problem.n * reach >= PIXEL_LIMIT or max(y_chunks, CHUNK * math.prod(problem.w_shape)) >= INDEX_LIMIT:
+            return "it counts a gradient's pixels only up to 2^30, and its weights up to 2^27"
     padded = [sum(axis) for axis in zip(problem.size, problem.pad_left, problem.pad_right, strict=True)]
     if max(problem.n * math.prod(padded), problem.k * math.prod(problem.filter)) >= PIXEL_LIMIT:
         return "it counts pixels only up to 2^30"
@@ -90,9 +109,10 @@ class Format:
     store_bytes: int
     activation: str | None = None  # ReLU is a run-time choice
     ties_away: bool = False
+    weight_run: int = 0  # of weights that are read transposed: the output channels in one of their rows
 
     @classmethod
-    def of(cls, problem: ConvProblem, store_bytes: int) -> "Format":
+    def of(cls, problem: ConvProblem, store_bytes: int, weight_run: int = 0) -> "Format":
         return cls(
             problem.math,
             str(problem.out_dtype),
@@ -100,6 +120,7 @@ class Format:
             store_bytes,
             activation=None if problem.activation == "relu" else problem.activation,
             ties_away=problem.rounding == "away" and problem.out_dtype == "int8",
+            weight_run=weight_run,
         )
 
     @property
@@ -115,6 +136,7 @@ class Format:
             self.activation or "",
             "away" if self.ties_away else "",
             variant,
+            f"transposed{self.weight_run}" if self.weight_run else "",
         ]
         own: dict[str, int | str] = {
             "MATH": self.math,
@@ -123,7 +145,10 @@ class Format:
             "STORE_BYTES": self.store_bytes,
             "ACTIVATION": ACTIVATIONS[self.activation],
             "TIES_AWAY": int(self.ties_away),
+            "MOST_SUMS_WITH_RESIDUAL": MOST_SUMS_WITH_RESIDUAL,
         }
+        if self.weight_run:
+            own |= {"TRANSPOSE_B": 1, "WEIGHT_RUN": self.weight_run}
         return Source("_".join(filter(None, words)), f"hopper/{kernel}.cu", TARGET, tuple((own | defines).items()))
 
 

@@ -14,8 +14,8 @@ from rawconv.kernels.hopper.common import BLOCK_PIXELS, CHUNK, SLICE, Format
 from rawconv.kernels.hopper.operands import Operands
 from rawconv.problems.conv import ConvProblem
 
-_CYCLES_A_MICROSECOND = 1755
-_SHARED_BYTES_A_CYCLE = 128
+CYCLES_A_MICROSECOND = 1755
+SHARED_BYTES_A_CYCLE = 128
 _L1_AND_SHARED_BYTES = 256 * 1024
 _TRANSPOSING_WARPS = 8
 _LINE = 128
@@ -58,6 +58,7 @@ class Rates:
     stored_row_byte: float = 0.0443
     stored_plane_byte: float = 0.0549
     stored_plane_piece: float = 0.125
+    strided_element: float = 0.05
     stored_block: float = 89.9
     converted_element: float = 0.139
     short_store_bytes: float = 9.11
@@ -100,6 +101,7 @@ class Work(NamedTuple):
     shared_bytes: int = 0
     load_run: int = 256  # consecutive pixels
     store_run: int = 256
+    store_stride: int = 1  # between the pixels of a phase
 
     @property
     def rounds(self) -> int:
@@ -135,7 +137,7 @@ def best_first(candidates: Iterable[Candidate]) -> list[Candidate]:
     return list(kept.values())
 
 
-def _blend(sharpness: float, *times: float) -> float:
+def blend(sharpness: float, *times: float) -> float:
     return math.pow(sum(time**sharpness for time in times), 1 / sharpness)
 
 
@@ -149,6 +151,7 @@ def _storing(problem: ConvProblem, numbers: Format, work: Work, rates: Rates) ->
             + elements * size * rates.stored_row_byte
             + (numbers.store_bytes < CHUNK) * pieces * rates.stored_plane_piece
         )
+    cycles += elements * (work.store_stride - 1) * rates.strided_element
     short = 1 + rates.short_store_bytes / (size * min(work.store_run, math.prod(problem.out_size)))
     return cycles + short * (elements * size * rates.stored_plane_byte + pieces * rates.stored_plane_piece)
 
@@ -160,7 +163,7 @@ def _transposing(problem: ConvProblem, work: Work, rates: Rates) -> float:
     latency = work.batches * (rates.batch_latency + work.loads * rates.loaded_word) / _TRANSPOSING_WARPS
     stretch = 1 + rates.short_load_bytes / (problem.itemsize * min(work.load_run, plane))
     stretch *= 1 + rates.l1_pressure_bytes / (_L1_AND_SHARED_BYTES - work.shared_bytes)
-    return _blend(rates.sharpness, latency, work.input_bytes * rates.loaded_byte * stretch)
+    return blend(rates.sharpness, latency, work.input_bytes * rates.loaded_byte * stretch)
 
 
 def _copying(work: Work, weight_bytes: float, rates: Rates) -> float:
@@ -168,7 +171,7 @@ def _copying(work: Work, weight_bytes: float, rates: Rates) -> float:
     engine = (rows + weight_bytes / work.row) * rates.copied_row
     starting = work.steps * rates.copy_step * (not work.resident)
     l2 = (work.input_bytes + weight_bytes) * work.blocks / rates.l2_bytes_a_cycle
-    return _blend(rates.sharpness, engine, starting, l2)
+    return blend(rates.sharpness, engine, starting, l2)
 
 
 def _multiplying(problem: ConvProblem, work: Work, rates: Rates) -> tuple[float, float, float]:
@@ -178,7 +181,7 @@ def _multiplying(problem: ConvProblem, work: Work, rates: Rates) -> tuple[float,
     tensor = work.products * (terms * work.tile_k / 2 * rates.tensor_stretch + split * rates.split_stall)
     conflict = rates.stride_conflict * (gathered and not work.loads and problem.stride[-1] % 2 == 0)
     operand_bytes = SLICE * (BLOCK_PIXELS + terms * work.tile_k)
-    shared = work.products * (operand_bytes / _SHARED_BYTES_A_CYCLE * rates.shared_stretch + conflict)
+    shared = work.products * (operand_bytes / SHARED_BYTES_A_CYCLE * rates.shared_stretch + conflict)
     instructions = work.products * split * rates.split_product + work.stages_a_tile * rates.stage
     if gathered:
         instructions += work.products * rates.gathered_product + work.tile_pixels / BLOCK_PIXELS * rates.gathered_block
@@ -199,10 +202,10 @@ def _busy_cycles(problem: ConvProblem, numbers: Format, work: Work, rates: Rates
     if work.splits > 1:
         exposed += rates.split_tile + work.splits * work.tile_pixels * work.tile_k * 4 * rates.split_byte
     if work.independent > 1 or work.staggered:
-        in_turn = (_blend(rates.sharpness, tensor, shared, instructions) + store + rates.tile) / min(
+        in_turn = (blend(rates.sharpness, tensor, shared, instructions) + store + rates.tile) / min(
             work.groups, work.rounds
         )
-        tile = _blend(
+        tile = blend(
             rates.sharpness,
             tensor,
             shared + store * rates.store_contention,
@@ -212,7 +215,7 @@ def _busy_cycles(problem: ConvProblem, numbers: Format, work: Work, rates: Rates
         )
         last = exposed
     else:
-        tile, last = _blend(rates.sharpness, tensor, shared, instructions, *loading) + exposed, 0
+        tile, last = blend(rates.sharpness, tensor, shared, instructions, *loading) + exposed, 0
     tile *= 1 + rates.shallow_ring / (work.stages * work.independent) ** 2
     first_bytes = work.input_bytes / work.stages_a_tile + step_weights * (work.steps if work.kernel == "halo" else 1)
     rounds = work.rounds - rates.idle_relief * (work.rounds - work.tiles / work.blocks)
@@ -221,11 +224,12 @@ def _busy_cycles(problem: ConvProblem, numbers: Format, work: Work, rates: Rates
 
 def estimate_us(operands: Operands, numbers: Format, work: Work, rates: Rates = RATES) -> float:
     problem = operands.problem
-    busy = _busy_cycles(problem, numbers, work, rates) / _CYCLES_A_MICROSECOND
+    busy = _busy_cycles(problem, numbers, work, rates) / CYCLES_A_MICROSECOND
     # A patch holds the pixels that a stride skips, too.
     whole_input = min(math.prod(problem.x_shape) * problem.itemsize, work.input_bytes * work.tiles)
     moved: float = max(
-        problem.min_bytes, (work.kernel == "patch") * whole_input + math.prod(problem.y_shape) * problem.out_itemsize
+        (operands.gradient or problem).min_bytes,
+        (work.kernel == "patch") * whole_input + math.prod(problem.y_shape) * problem.out_itemsize,
     )
     moved *= 1 + work.rereads_far_apart * rates.reread_share * work.tile_pixels / BLOCK_PIXELS
     reads_partial_lines = (
@@ -237,4 +241,4 @@ def estimate_us(operands: Operands, numbers: Format, work: Work, rates: Rates = 
         total += (
             rates.repack_launch_us + sum(repack.moved_bytes for repack in operands.repacks) / rates.repack_bytes_a_us
         )
-    return total + _blend(rates.memory_sharpness, busy, moved / rates.memory_bytes_a_us)
+    return total + blend(rates.memory_sharpness, busy, moved / rates.memory_bytes_a_us)

@@ -1,6 +1,5 @@
 """The family of ptx/src/hopper/halo.cu: stride 1, resident weights, and taps as start addresses."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from rawconv.kernels.arguments import ceil_div, divisor, round_up
 from rawconv.kernels.family import Source
 from rawconv.kernels.hopper import common, cost, shipped
 from rawconv.kernels.hopper.common import BLOCK_PIXELS, MOST_BOX, SWIZZLE_PERIOD, Format
-from rawconv.kernels.hopper.team import Team, Tiling
+from rawconv.kernels.hopper.team import Team, Tiling, words_in_run
 from rawconv.kernels.hopper.team_family import TeamFamily
 from rawconv.problems.conv import ConvProblem
 
@@ -112,10 +111,7 @@ def _strip_widths(deep: ConvProblem, blocks: int, store_pixels: int) -> list[int
 def _run_words(deep: ConvProblem, tile: Tile) -> int:
     if deep.itemsize == 4:
         return tile.run_length
-    if math.prod(deep.size) % 2:
-        return ceil_div(tile.run_length, 2) + 1
-    starts_even = deep.size[2] % 2 == tile.columns % 2 == deep.pad_left[2] % 2 == 0
-    return ceil_div(tile.run_length, 2) if starts_even else tile.run_length // 2 + 1
+    return words_in_run(deep.size, tile.run_length, tile.columns, deep.pad_left[2])
 
 
 def _schedule(deep: ConvProblem, tiling: Tiling, info: DeviceInfo) -> Schedule | None:
@@ -157,24 +153,13 @@ class HaloFamily(TeamFamily[Schedule]):
     shape_struct = "HaloShape"
     shipped_tilings = shipped.HALO
 
-    def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
-        if reason := common.refusal(problem, info):
-            return reason
+    def limit(self, problem: ConvProblem) -> str | None:
         if problem.groups > 1 or problem.math == "fp32" or any(stride > 1 for stride in problem.stride[-2:]):
             return "it takes no groups, no fp32 and no stride in H or W"
-        if not self.has_tiling(problem, info):
-            return "the weights and a tile's input do not fit in shared memory"
         return None
 
     def deepened(self, problem: ConvProblem) -> ConvProblem:
-        """In three dimensions. A pointwise problem's image is one long row, and so is a channels-last batch."""
-        if common.is_pointwise(problem):
-            images = 1 if problem.layout == "nhwc" else problem.n
-            single = dict.fromkeys(("filter", "stride", "dilation"), (1,)) | dict.fromkeys(
-                ("pad_left", "pad_right"), (0,)
-            )
-            problem = dataclasses.replace(problem, n=images, size=(common.output_pixels(problem) // images,), **single)  # type: ignore[arg-type]
-        return problem.as_3d()
+        return common.as_rows(problem)
 
     def tilings(self, deep: ConvProblem, team: Team, info: DeviceInfo) -> Iterator[tuple[Tiling, Schedule]]:
         for blocks, store_bytes in itertools.product(_BLOCKS, common.store_widths(deep, deep.out_size[2])):

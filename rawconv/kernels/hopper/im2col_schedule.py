@@ -1,6 +1,8 @@
 """How a configuration of the im2col kernel shares out a problem and the shared memory."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
@@ -13,6 +15,9 @@ from rawconv.problems.conv import ConvProblem
 GROUPS = 2  # of warps that multiply
 _MBARRIER_BYTES = 512
 _MOST_STAGES = 16
+_MOST_SUMS = {1: 160, 2: 192, 4: 160}  # a thread, by the size of an output: the stores need registers too
+_BLOCKS = (1, 2, 3, 4)
+_SPLITS = (2, 3, 4, 6, 8, 12, 16)
 
 
 class Tiling(NamedTuple):
@@ -27,6 +32,7 @@ class Tiling(NamedTuple):
     pixel_major: int = 0  # it reads a channels-first input as it lies
     store_bytes: int = CHUNK
     folded: int = 0
+    transposed: int = 0  # a data gradient reads the forward layer's weights as they lie
 
     @property
     def pixels(self) -> int:
@@ -48,11 +54,11 @@ class Tiling(NamedTuple):
             + _MBARRIER_BYTES
         )
 
-    def source(self, numbers: Format) -> Source:
+    def source(self, numbers: Format, kernel: str = "im2col") -> Source:
         marks = "_pingpong" * self.pingpong + "_pairs" * (self.cluster > 1) + "_split" * (self.splits > 1)
         marks += "_pixel_major" * self.pixel_major
         return numbers.source(
-            "im2col",
+            kernel,
             f"{self.pixels}x{self.tile_k}x{self.row}{marks}",
             TILE_K=self.tile_k,
             BLOCKS=self.blocks,
@@ -77,3 +83,54 @@ class Schedule:
         self.tiles = ceil_div(problem.n * self.plane, tiling.pixels * tiling.cluster) * self.channel_tiles
         self.items = self.tiles * tiling.splits
         self.clusters = min(self.items, info.multiprocessors // tiling.cluster)
+
+
+def _fits(problem: ConvProblem, tiling: Tiling) -> bool:
+    """Whether its sums fit in the registers, and its pixels in one box."""
+    split_products = problem.math == "fp32"
+    adds_outside = split_products or tiling.splits > 1
+    sums = (tiling.blocks + split_products) * tiling.tile_k // 2
+    most_sums = 128 if adds_outside else _MOST_SUMS[problem.out_itemsize]
+    if problem.residual:
+        most_sums = min(most_sums, common.MOST_SUMS_WITH_RESIDUAL)
+    return sums <= most_sums and tiling.pixels <= common.MOST_BOX and not (tiling.pingpong and adds_outside)
+
+
+def can_run(problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> bool:
+    """Whether it gives the right result, however slowly."""
+    if tiling.blocks not in _BLOCKS or tiling.pingpong not in (0, 1) or tiling.splits not in (1, *_SPLITS):
+        return False
+    group_bytes, group_filters = problem.c // problem.groups * problem.itemsize, problem.k // problem.groups
+    if problem.groups > 1 and (group_bytes % tiling.row or group_filters % tiling.tile_k):
+        return False
+    can_pair = tiling.tile_k >= 96 and problem.groups == 1 and tiling.splits == 1
+    if tiling.cluster not in ((1, 2) if can_pair else (1,)) or tiling.store_bytes not in common.store_widths(problem):
+        return False
+    return _fits(problem, tiling) and Schedule(problem, tiling, info).steps >= tiling.splits
+
+
+def tilings(
+    problem: ConvProblem, info: DeviceInfo, pixel_major: int = 0, folded: int = 0, transposed: int = 0
+) -> Iterator[Tiling]:
+    group_bytes, group_filters = problem.c // problem.groups * problem.itemsize, problem.k // problem.groups
+    rows = [row for row in common.ROWS if round_up(group_bytes, row) <= 1.34 * round_up(group_bytes, common.SLICE)][:2]
+    widths = common.tile_widths(group_filters, problem)
+    if problem.groups > 1:
+        rows = [row for row in common.ROWS if group_bytes % row == 0][:1]
+        widths = [width for width in widths if group_filters % width == 0]
+    elif group_bytes % rows[0] == 0:
+        rows = rows[:1]
+    for tile_k, blocks, row, pingpong in itertools.product(widths, _BLOCKS, rows, (0, 1)):
+        tiling = Tiling(tile_k, blocks, row, pingpong, pixel_major=pixel_major, folded=folded, transposed=transposed)
+        if not _fits(problem, tiling):
+            continue
+        schedule = Schedule(problem, tiling, info)
+        for store_bytes in common.store_widths(problem):
+            single = tiling._replace(store_bytes=store_bytes)
+            yield single
+            if tile_k >= 96 and problem.groups == 1 and schedule.tiles > info.multiprocessors // 2:
+                yield single._replace(cluster=2)
+            for splits in _SPLITS:
+                worthwhile = schedule.tiles * splits <= 3 * info.multiprocessors and schedule.steps >= 4 * splits
+                if worthwhile and _fits(problem, split := single._replace(splits=splits)):
+                    yield split

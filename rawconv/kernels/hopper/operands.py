@@ -8,7 +8,8 @@ from typing import Any
 from rawconv.kernels import sources
 from rawconv.kernels.arguments import INDEX_LIMIT, ceil_div, divisor, pointer, round_up
 from rawconv.kernels.family import Buffers, Source, Step
-from rawconv.kernels.hopper.common import CHUNK, TARGET, prototype
+from rawconv.kernels.hopper.common import CHUNK, TARGET, Format, prototype
+from rawconv.kernels.pitches import weight_pitches
 from rawconv.numerics.types import TYPES
 from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.array import DeviceArray
@@ -21,6 +22,7 @@ _AXES = 4
 _TILE_PIXELS = 128
 _TILE_BYTES = 128
 _WORKSPACE_ALIGNMENT = 256
+_LEAST_RUN, _LONGEST_RUN = 16, 64  # elements in the narrowest and the widest swizzle
 
 
 def repack_source(itemsize: int) -> Source:
@@ -40,6 +42,7 @@ class Repack:
     itemsize: int
     even_first: bool = False
     split: bool = False
+    start: int = 0  # of the first element, where strides run backwards
 
     @property
     def pixels(self) -> int:
@@ -73,7 +76,7 @@ class Repack:
         """The `RepackJob` struct."""
         missing = _AXES - len(self.size)
         return {
-            "source": pointer(source),
+            "source": pointer(source + self.start * self.itemsize),
             "target": pointer(target),
             "image_stride": self.image_stride,
             "channel_stride": self.channel_stride,
@@ -121,6 +124,24 @@ def _repack_weights(problem: ConvProblem, even_first: bool) -> Repack | None:
     )
 
 
+def _repack_reversed(gradient: ConvProblem, even_first: bool) -> Repack:
+    """The filters of the forward convolution that gives a data gradient: transposed, with their taps reversed."""
+    pitches, taps = weight_pitches(gradient), math.prod(gradient.filter)
+    filters, channels = gradient.k // gradient.groups, gradient.c // gradient.groups
+    return Repack(
+        images=gradient.groups,
+        size=(channels, taps),
+        channels=filters,
+        image_stride=filters * pitches.filter,
+        strides=(pitches.channel, -pitches.tap),
+        channel_stride=pitches.filter,
+        itemsize=gradient.itemsize,
+        even_first=even_first,
+        split=gradient.math == "fp32",
+        start=(taps - 1) * pitches.tap,
+    )
+
+
 @dataclass(frozen=True)
 class Operands:
     """Which of a problem's operands are repacked into the workspace, weights first."""
@@ -128,6 +149,7 @@ class Operands:
     problem: ConvProblem  # as the main kernel sees it
     input: Repack | None
     weights: Repack | None
+    gradient: ConvProblem | None = None  # the data gradient that `problem` restates
 
     @classmethod
     def channels_last(cls, problem: ConvProblem) -> "Operands":
@@ -175,6 +197,28 @@ class Operands:
         pointwise = dataclasses.replace(unstrided, c=problem.c * tall * rows.row, size=(down, across), filter=(1, 1))
         return cls(pointwise, rows, weights if split or rows.row != wide else None)
 
+    def for_gradient(self, gradient: ConvProblem, transposed: int) -> "Operands | None":
+        """With the weights of the data gradient that its problem restates: repacked, or else read `transposed`."""
+        even_first = self.weights is not None and self.weights.even_first
+        if not transposed:
+            return Operands(self.problem, self.input, _repack_reversed(gradient, even_first), gradient)
+        channels_innermost = gradient.layout == "nhwc" or math.prod(gradient.filter) == 1
+        as_wgmma_reads = gradient.itemsize == 2 and gradient.c % _LEAST_RUN == 0 and gradient.groups == 1
+        if even_first or gradient.filter_layout or not (channels_innermost and as_wgmma_reads):
+            return None
+        return Operands(self.problem, self.input, None, gradient)
+
+    def numbers(self, store_bytes: int, filters: int) -> Format | None:
+        """For boxes of this many filters. None if transposed weights have no rows that divide them."""
+        if self.gradient is None or self.weights:
+            return Format.of(self.problem, store_bytes)
+        run = math.gcd(filters, _LONGEST_RUN)
+        return Format.of(self.problem, store_bytes, run) if run >= _LEAST_RUN and self.problem.k % run == 0 else None
+
+    def as_forward(self, buffers: Buffers) -> Buffers:
+        """A data gradient reads y and writes x."""
+        return buffers._replace(x=buffers.y, y=buffers.x) if self.gradient else buffers
+
     @property
     def repacks(self) -> list[Repack]:
         return [repack for repack in (self.weights, self.input) if repack]
@@ -212,8 +256,16 @@ class Operands:
     def weight_map(self, device: Device, buffers: Buffers, filters: int, row: int) -> TensorMap:
         """A map whose boxes hold `row` bytes of channels for one tap of `filters` filters."""
         problem = self.problem
+        taps = math.prod((self.gradient or problem).filter)
+        if self.gradient and not self.weights:
+            run, size = math.gcd(filters, _LONGEST_RUN), problem.itemsize
+            strides = (problem.k * size, run * size, taps * problem.k * size, size)
+            runs = DeviceArray.at(
+                device, buffers.w, (taps, problem.k // run, problem.c, run), problem.dtype, strides=strides
+            )
+            return tensor_map(runs, (1, filters // run, row // size, run), swizzle=run * size)
         address = buffers.workspace if self.weights else buffers.w
         channels = round_up(problem.c // problem.groups, CHUNK // problem.itemsize)
-        shape = (problem.k * (2 if problem.math == "fp32" else 1), math.prod(problem.filter), channels)
+        shape = (problem.k * (2 if problem.math == "fp32" else 1), taps, channels)
         weights = DeviceArray.at(device, address, shape, TYPES[problem.dtype].numpy)
         return tensor_map(weights, (filters, 1, row // problem.itemsize), swizzle=row, tf32=problem.math == "tf32")

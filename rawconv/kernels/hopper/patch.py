@@ -36,15 +36,11 @@ class PatchFamily(TeamFamily[Schedule]):
     shape_struct = "PatchShape"
     shipped_tilings = shipped.PATCH
 
-    def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
-        if reason := common.refusal(problem, info):
-            return reason
+    def limit(self, problem: ConvProblem) -> str | None:
         if problem.groups > 1:
             return "it takes no groups"
         if sum(problem.as_3d().filter) > _MASK_BITS:
             return f"the filter's extents add up to more than {_MASK_BITS}"
-        if not self.has_tiling(problem, info):
-            return "the input under a tile does not fit in shared memory"
         return None
 
     def deepened(self, problem: ConvProblem) -> ConvProblem:

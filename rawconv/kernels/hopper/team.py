@@ -12,16 +12,35 @@ from rawconv.kernels.hopper.common import BLOCK_PIXELS, CHUNK, SLICE, WARPGROUP,
 from rawconv.kernels.hopper.operands import Operands
 from rawconv.problems.conv import ConvProblem
 
-_WARP = 32
+WARP = 32
 _WORD = 4
 _REGISTERS = 65536
 _OTHER_REGISTERS = 32  # for addresses, counters and the stores
+_LOADER_REGISTERS = {0: 40, 32: 72, 64: 128}
 # Ordinary loads wait in L1, which gets what shared memory leaves. These are the sizes at which its share changes.
 _SHARED_KIB_WHEN_TRANSPOSING = (131, 163, 195, 227)
 
 
+def registers_for(groups: int, loaders: int, loader_registers: int) -> tuple[int, int]:
+    """A thread's registers at launch, and those of a multiplying one after setmaxnreg."""
+    at_launch = _REGISTERS // ((groups + loaders) * WARPGROUP) // 8 * 8
+    return at_launch, (at_launch * (groups + loaders) - loaders * loader_registers) // groups // 8 * 8
+
+
+def batches_for(words: int, loads: int, channels: int) -> int:
+    return ceil_div(words, WARP * max(1, loads // channels))
+
+
+def words_in_run(size: tuple[int, ...], length: int, spacing: int, pad: int) -> int:
+    """The aligned words that `length` 16-bit pixels can touch, in a row where runs start `spacing` apart from -pad."""
+    if math.prod(size) % 2:
+        return ceil_div(length, 2) + 1
+    starts_even = size[-1] % 2 == spacing % 2 == pad % 2 == 0
+    return ceil_div(length, 2) if starts_even else length // 2 + 1
+
+
 class Team(NamedTuple):
-    """`Roles` in word_column.cuh."""
+    """`ForwardRoles` in roles.cuh."""
 
     groups: int  # warpgroups that multiply
     loads: int  # words that a thread has in flight, where the kernel transposes its input; else 0
@@ -31,9 +50,7 @@ class Team(NamedTuple):
         return (self.groups + (2 if self.loads else 1)) * WARPGROUP
 
     def has_registers(self, tile_k: int, needed: int) -> bool:
-        at_launch = _REGISTERS // self.threads // 8 * 8
-        loading = {0: 40, 32: 2 * 72, 64: 2 * at_launch}[self.loads]
-        available = (at_launch * self.threads // WARPGROUP - loading) // self.groups // 8 * 8
+        at_launch, available = registers_for(self.groups, 2 if self.loads else 1, _LOADER_REGISTERS[self.loads])
         # ptxas holds a single wgmma to the count at launch, whatever the warpgroup claims later.
         return tile_k // 2 + _OTHER_REGISTERS <= at_launch and needed + _OTHER_REGISTERS <= available
 
@@ -50,7 +67,7 @@ class Team(NamedTuple):
 
     def batches(self, problem: ConvProblem, row: int, words: int) -> int:
         """A warp's turns at loading that bring this many words of each of a step's channels."""
-        return ceil_div(words, _WARP * max(1, self.loads * problem.itemsize // row))
+        return batches_for(words, self.loads, row // problem.itemsize)
 
     def operands(self, problem: ConvProblem) -> Operands:
         return Operands.planar(problem) if self.loads else Operands.channels_last(problem)
@@ -67,6 +84,7 @@ class Tiling(NamedTuple):
     store_bytes: int = CHUNK
     columns: int = 0  # of a tile; 0 for a patch that is flat, or a halo's squares side by side
     shared_kib: int = 0
+    transposed: int = 0  # a data gradient reads the forward layer's weights as they lie
 
     @property
     def team(self) -> Team:
@@ -101,15 +119,17 @@ def can_run(problem: ConvProblem, team: Team, row: int, shared_kib: int, info: D
     return not team.loads or (problem.c * problem.itemsize % row == 0 and row <= team.loads * problem.itemsize)
 
 
-def planar_input(problem: ConvProblem, address: int, run_words: int, batches: int) -> dict[str, Any]:
+def planar_input(
+    address: int, images: int, channels: int, size: tuple[int, ...], itemsize: int, run_words: int, batches: int
+) -> dict[str, Any]:
     """The `PlanarInput` struct."""
-    plane = math.prod(problem.size)
+    plane = math.prod(size)
     return {
         "values": pointer(address),
-        "images": problem.n,
-        "channels": problem.c,
+        "images": images,
+        "channels": channels,
         "plane": divisor(plane),
-        "plane_words": divisor(ceil_div(plane * problem.itemsize, _WORD)),
+        "plane_words": divisor(ceil_div(plane * itemsize, _WORD)),
         "run_words": divisor(run_words),
         "batches": batches,
     }

@@ -8,7 +8,7 @@ from rawconv.drivers.backend import DeviceInfo
 from rawconv.errors import ProblemError
 from rawconv.kernels import sources
 from rawconv.kernels.family import Buffers, Candidate, Config, Family, Program, Source, Step
-from rawconv.kernels.hopper import common, cost, order, shipped
+from rawconv.kernels.hopper import common, cost, directions, order, shipped
 from rawconv.kernels.hopper.common import Format
 from rawconv.kernels.hopper.operands import Operands
 from rawconv.kernels.hopper.team import Team, Tiling, can_run, planar_input, teams
@@ -41,8 +41,14 @@ class TeamFamily(Family[ConvProblem], Generic[Schedule]):
     algorithm = "implicit_gemm"
     problem_type = ConvProblem
     takes_residual = True
+    directions = directions.DIRECTIONS
+    later_keys: ClassVar[Config] = {"transposed": 0}
     shape_struct: ClassVar[str]
     shipped_tilings: ClassVar[shipped.Table[Tiling]]
+
+    @abstractmethod
+    def limit(self, problem: ConvProblem) -> str | None:
+        """What its kernel cannot do, of a forward convolution."""
 
     @abstractmethod
     def deepened(self, problem: ConvProblem) -> ConvProblem:
@@ -70,43 +76,70 @@ class TeamFamily(Family[ConvProblem], Generic[Schedule]):
     def input_view(self, deep: ConvProblem, schedule: Schedule) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shape that TMA sees the input's pixels in, and that of its box."""
 
-    def has_tiling(self, problem: ConvProblem, info: DeviceInfo) -> bool:
-        deepened = ((self.deepened(team.operands(problem).problem), team) for team in teams(problem))
-        return any(next(self.tilings(deep, team, info), None) for deep, team in deepened)
+    def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
+        forward = directions.forward(problem)
+        if reason := common.refusal(problem, info) or (self.limit(forward) if forward else directions.STRIDED):
+            return reason
+        assert forward is not None
+        deepened = ((self.deepened(team.operands(forward).problem), team) for team in teams(forward))
+        if not any(next(self.tilings(deep, team, info), None) for deep, team in deepened):
+            return "a tile's input and weights do not fit in shared memory"
+        return None
 
-    def _candidate(self, operands: Operands, deep: ConvProblem, tiling: Tiling, schedule: Schedule) -> Candidate:
-        numbers = Format.of(deep, tiling.store_bytes)
+    def _candidate(self, operands: Operands, deep: ConvProblem, tiling: Tiling, schedule: Schedule) -> Candidate | None:
+        if (numbers := operands.numbers(tiling.store_bytes, tiling.tile_k)) is None:
+            return None
+        if deep.residual and tiling.blocks * tiling.tile_k // 2 > common.MOST_SUMS_WITH_RESIDUAL:
+            return None
         work = self.work(deep, tiling, schedule)
         return cost.candidate(tiling._asdict(), self.source(tiling, numbers), operands, numbers, work)
 
     def candidates(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Candidate]:
         found = []
-        for team in teams(problem):
-            operands = team.operands(problem)
-            deep = self.deepened(operands.problem)
-            found += [self._candidate(operands, deep, *each) for each in self.tilings(deep, team, info)]
-        return cost.best_first(found)
+        for team in teams(directions.forward(problem) or problem):
+            ways = {
+                each: directions.operands(problem, each, team.operands) for each in directions.transpositions(problem)
+            }
+            assert ways[0] is not None
+            deep = self.deepened(ways[0].problem)
+            for tiling, schedule in self.tilings(deep, team, info):
+                for transposed, operands in ways.items():
+                    if operands:
+                        found.append(self._candidate(operands, deep, tiling._replace(transposed=transposed), schedule))
+        return cost.best_first(filter(None, found))
 
-    def configured(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Candidate | None:
-        tiling = common.tiling_of(Tiling, config, problem)
-        if tiling is None or not can_run(problem, tiling.team, tiling.row, tiling.shared_kib, info):
+    def _scheduled(
+        self, problem: ConvProblem, tiling: Tiling, info: DeviceInfo
+    ) -> tuple[Operands, ConvProblem, Tiling, Schedule] | None:
+        operands = directions.operands(problem, tiling.transposed, tiling.team.operands)
+        if operands is None:
             return None
-        operands = tiling.team.operands(problem)
         deep = self.deepened(operands.problem)
         schedule = self.schedule(deep, tiling, info)
-        return self._candidate(operands, deep, tiling, schedule) if schedule else None
+        return (operands, deep, tiling, schedule) if schedule else None
+
+    def configured(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Candidate | None:
+        forward = directions.forward(problem) or problem
+        tiling = common.tiling_of(Tiling, config, forward)
+        if tiling is None or not can_run(forward, tiling.team, tiling.row, tiling.shared_kib, info):
+            return None
+        found = self._scheduled(problem, tiling, info)
+        return self._candidate(*found) if found else None
 
     def order(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Order:
-        return order.by_patches(problem, int(config["row"]), transposes=bool(config["loads"]))
+        forward = directions.forward(problem) or problem
+        return directions.order(
+            problem, order.by_patches(forward, int(config["row"]), transposes=bool(config["loads"]))
+        )
 
     def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
         tiling = Tiling(**{name: int(value) for name, value in config.items()})
-        operands = tiling.team.operands(problem)
-        deep = self.deepened(operands.problem)
-        schedule = self.schedule(deep, tiling, device.info)
-        if schedule is None:
+        found = self._scheduled(problem, tiling, device.info)
+        numbers = found[0].numbers(tiling.store_bytes, tiling.tile_k) if found else None
+        if found is None or numbers is None:
             raise ProblemError(f"{self.name} cannot run {problem.label} with {dict(config)}: the patch does not fit")
-        source = self.source(tiling, Format.of(deep, tiling.store_bytes))
+        operands, deep, _, schedule = found
+        source = self.source(tiling, numbers)
         parameters = f"CUtensorMap x, CUtensorMap w, {self.shape_struct} shape, Output output"
         kernel = sources.load(device, source, common.prototype(parameters))
         launcher = kernel.launcher(schedule.grid, tiling.team.threads, schedule.shared_bytes, overlap=True)
@@ -114,13 +147,16 @@ class TeamFamily(Family[ConvProblem], Generic[Schedule]):
         pixels, box = self.input_view(deep, schedule)
 
         def bind(buffers: Buffers) -> Sequence[Step]:
+            buffers = operands.as_forward(buffers)
             x = w = operands.weight_map(device, buffers, tiling.tile_k, tiling.row)
             if not tiling.loads:  # else the kernel leaves its first map unused
                 images = operands.input_array(device, buffers, *pixels)
                 x = tensor_map(
                     images, (*box, tiling.row // deep.itemsize), swizzle=tiling.row, tf32=deep.math == "tf32"
                 )
-            planar = planar_input(deep, buffers.x, schedule.run_words, schedule.batches)
+            planar = planar_input(
+                buffers.x, deep.n, deep.c, deep.size, deep.itemsize, schedule.run_words, schedule.batches
+            )
             main = Step(launcher, (x, w, shape | {"planar": planar}, common.output(deep, buffers)))
             return [*operands.steps(repacker, buffers), main]
 

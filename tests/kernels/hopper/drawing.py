@@ -1,5 +1,7 @@
 """Random problems for the Hopper families."""
 
+import dataclasses
+
 import rawconv as rc
 
 
@@ -43,3 +45,27 @@ def wide_problem(rng, **fixed):
     if fields["dtype"] != "int8" and fields.get("out_dtype") != "int8":
         fields.setdefault("residual", rng.random() < 0.3)
     return rc.ConvProblem(**fields)
+
+
+def in_direction(rng, direction):
+    """A data gradient sums over the channels that were drawn for the forward sum."""
+    if direction == "weights":
+        problem = wide_problem(rng, dtype=rng.choice(["fp16", "bf16"]))
+        no_epilogue = {"scaled": False, "residual": False, "activation": None, "rounding": "even"}
+        return dataclasses.replace(problem, direction=direction, out_dtype=rng.choice([None, "fp32"]), **no_epilogue)
+    problem = wide_problem(rng)
+    if problem.bias and problem.dtype in ("fp16", "bf16") and rng.random() < 0.5:
+        problem = dataclasses.replace(problem, bias_dtype=problem.dtype)
+    if direction == "data":
+        problem = dataclasses.replace(problem, direction=direction, c=problem.k, k=problem.c)
+        if min(problem.out_size) > 1 and rng.random() < 0.1:  # as a transposed convolution's output_padding gives
+            return dataclasses.replace(problem, pad_right=tuple(pad - 1 for pad in problem.pad_right))
+    return problem
+
+
+def taken_by(family, rng, direction, info, most_flop=float("inf")):
+    for _ in range(5000):
+        problem = in_direction(rng, direction)
+        if problem.flop <= most_flop and not family.refusal(problem, info):
+            return problem
+    raise AssertionError(f"{family.name} takes none of the problems drawn")

@@ -8,12 +8,18 @@ import numpy as np
 import pytest
 
 import rawconv as rc
-from rawconv.kernels import hopper
+from rawconv.kernels import hopper, sources
 from rawconv.kernels.hopper import patch_schedule, patch_shapes
-from tests.kernels.checking import H100, KINDS, Case, family_named
-from tests.kernels.hopper.drawing import wide_problem
+from tests.kernels.checking import H100, KINDS, Case, family_named, prebuilt_candidates
+from tests.kernels.hopper.drawing import taken_by, wide_problem
 
-CONVOLUTIONS = [family for family in hopper.FAMILIES if family.problem_type is rc.ConvProblem]
+WAYS = [
+    pytest.param(family, direction, id=f"{family.name}-{direction}")
+    for family in hopper.FAMILIES
+    if family.problem_type is rc.ConvProblem
+    for direction in family.directions
+]
+CONVOLUTIONS = [way.values[0] for way in WAYS if way.values[1] == "forward"]
 
 
 def window_origins(deep):
@@ -53,18 +59,45 @@ def test_only_hopper_is_offered_them():
         assert "Hopper" in family.refusal(problem, dataclasses.replace(H100, target="sm_100"))
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("family", "direction"), WAYS)
+def test_a_prebuilt_configuration_is_right_on_the_emulator(family, direction, seed):
+    device, rng = rc.Device("cpu:sm_90"), random.Random(f"{family.name} {direction} {seed}")
+    offered = []
+    while not offered:
+        problem = taken_by(family, rng, direction, device.info, most_flop=1e7)
+        offered = prebuilt_candidates(problem, device.info, [family])
+    Case(problem, KINDS[seed], seed).check(device, family, rng.choice(offered)[1].config)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "config"),
+    [
+        ("hopper_im2col", {"filter": (3, 2), "direction": "data"}, {"transposed": 1, "tile_k": 96}),
+        ("hopper_halo", {"filter": (2, 3), "direction": "data"}, {"transposed": 1}),
+        ("hopper_phases", {"filter": 3, "stride": (2, 3), "direction": "data"}, {"transposed": 1}),
+        ("hopper_weights_patch", {"filter": 2, "direction": "weights", "layout": "nchw"}, {"loads": 32}),
+    ],
+)
+def test_a_compiled_gradient_is_right_on_the_emulator(family, fields, config):
+    device = rc.Device("cpu:sm_90")
+    if not sources.can_compile(device.info):
+        pytest.skip("needs NVRTC")
+    problem = rc.ConvProblem(2, 96, 32, (7, 9), pad_left=1, **{"layout": "nhwc"} | fields)
+    whole = rc.plan(problem, device, config={"family": family, **config}).config
+    Case(problem).check(device, family, {key: value for key, value in whole.items() if key != "family"})
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(40))
-@pytest.mark.parametrize("family", CONVOLUTIONS, ids=lambda family: family.name)
-def test_a_random_configuration_is_right(device, family, seed):
+@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize(("family", "direction"), WAYS)
+def test_a_random_configuration_is_right(device, family, direction, seed):
     if device.info.target != "sm_90":
         pytest.skip("needs a Hopper GPU")
-    rng = random.Random(f"{family.name} {seed}")
+    rng = random.Random(f"{family.name} {direction} {seed}")
     # With few multiprocessors, small problems give each block many tiles, and the rings many laps.
     info = dataclasses.replace(device.info, multiprocessors=rng.choice([2, 6, device.info.multiprocessors]))
-    problem = wide_problem(rng)
-    while family.refusal(problem, info):
-        problem = wide_problem(rng)
+    problem = taken_by(family, rng, direction, info)
     config = rng.choice(family.candidates(problem, info)).config
     whole, device.info = device.info, info
     try:
@@ -72,6 +105,18 @@ def test_a_random_configuration_is_right(device, family, seed):
             Case(problem, kind, seed).check(device, family, config)
     finally:
         device.info = whole
+
+
+@pytest.mark.parametrize(("family", "direction"), WAYS)
+def test_what_a_family_offers_it_takes_back_as_a_configuration(family, direction):
+    rng = random.Random(family.name)
+    for _ in range(6):
+        problem = taken_by(family, rng, direction, H100)
+        candidate = rng.choice(family.candidates(problem, H100))
+        again = family.configured(problem, H100, candidate.config)
+        assert (again.sources, again.estimate_us) == (candidate.sources, candidate.estimate_us)
+        for key in candidate.config:
+            assert family.configured(problem, H100, {**candidate.config, key: -1}) is None, key
 
 
 @pytest.mark.gpu

@@ -15,13 +15,17 @@ using Value = Choose<same<Out, i32>, i32, f32>;
 
 static_assert(!same<Out, i32> || same<Input, i8>, "int32 outputs are the exact sums of int8 inputs");
 
-constexpr bool kTakesResidual = !same<Out, i32> && !same<Out, i8>;
+// The largest tiles have no registers left for one, and the host offers them none.
+constexpr bool kTakesResidual = !same<Out, i32> && !same<Out, i8> && BLOCKS * kSums <= MOST_SUMS_WITH_RESIDUAL;
 
 RC_DEVICE int pair_channel() { return threadIdx.x % 4 * 2; }
 RC_DEVICE int pair_pixel() { return threadIdx.x % 32 / 4; }
 
 RC_DEVICE f32 affine(f32 sum, f32 scale, f32 bias) { return fmaf(sum, scale, bias); }
-RC_DEVICE i32 affine(i32 sum, f32, f32 bias) { return sum + from_float<i32>(bias); }
+RC_DEVICE i32 affine(i32 sum, f32, f32 bias) {
+  asm("add.sat.s32 %0, %0, %1;" : "+r"(sum) : "r"(from_float<i32>(bias)));
+  return sum;
+}
 
 RC_DEVICE f32 activated(f32 value, bool rectify) {
   constexpr u32 kMinusInfinity = 0xff800000;

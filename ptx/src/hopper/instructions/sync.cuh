@@ -17,6 +17,13 @@ RC_DEVICE int lane_index() { return threadIdx.x % kWarp; }
 // The shuffle tells the compiler that the whole warp agrees, which keeps what follows from it in uniform registers.
 RC_DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarp, 0); }
 
+// The same value, but what follows from it cannot be worked out before a loop, and held in registers all through it.
+template <class T> RC_DEVICE T afresh(T value) {
+  if constexpr (sizeof(T) == 8) asm volatile("" : "+l"(value));
+  else asm volatile("" : "+r"(value));
+  return value;
+}
+
 // A kernel may start while the one before it on the stream still runs. It touches no global memory before this returns.
 RC_DEVICE void griddepcontrol_wait() {
   asm volatile("griddepcontrol.launch_dependents;");

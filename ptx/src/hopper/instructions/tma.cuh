@@ -22,17 +22,31 @@ RC_DEVICE void tma_load(u32 to, const TensorMap& map, Mbarrier done, int first, 
                : "memory");
 }
 
+RC_DEVICE void tma_load(u32 to, const TensorMap& map, Mbarrier done, int first, int second, int third, int fourth) {
+  asm volatile(RC_TMA_LOAD("4d", "") " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to), "l"(&map), "r"(done.address),
+               "r"(first), "r"(second), "r"(third), "r"(fourth)
+               : "memory");
+}
+
 RC_DEVICE void tma_load(u32 to, const TensorMap& map, Mbarrier done, int channel, const int (&corner)[3], int image) {
   asm volatile(RC_TMA_LOAD("5d", "") " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to), "l"(&map), "r"(done.address),
                "r"(channel), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(image)
                : "memory");
 }
 
+constexpr u16 kBothBlocks = 0b11;
+
 // The box lands at the same address in both blocks of a cluster, and counts on the mbarrier of each.
 RC_DEVICE void tma_load_multicast(u32 to, const TensorMap& map, Mbarrier done, int first, int second, int third) {
-  constexpr u16 kBothBlocks = 0b11;
   asm volatile(RC_TMA_LOAD("3d", "") ".multicast::cluster [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(to), "l"(&map),
                "r"(done.address), "r"(first), "r"(second), "r"(third), "h"(kBothBlocks)
+               : "memory");
+}
+
+RC_DEVICE void tma_load_multicast(u32 to, const TensorMap& map, Mbarrier done, int first, int second, int third,
+                                  int fourth) {
+  asm volatile(RC_TMA_LOAD("4d", "") ".multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(to), "l"(&map),
+               "r"(done.address), "r"(first), "r"(second), "r"(third), "r"(fourth), "h"(kBothBlocks)
                : "memory");
 }
 

@@ -33,6 +33,7 @@ namespace rc {
 
 enum class Math { fp16, bf16, tf32, fp32, int8 };
 
+constexpr bool kSplit = Math::MATH == Math::fp32;   // three tf32 products stand for each fp32 one
 constexpr int kBlockPixels = 64, kWarpPixels = 16;  // the rows of a wgmma, and those whose sums one warp holds
 constexpr int kSliceBytes = 32, kSliceChunks = kSliceBytes / kChunk, kSums = TILE_K / 2;
 

@@ -1,0 +1,84 @@
+// A strided data gradient, or transposed convolution. Outputs a stride apart meet the same filter taps and form a
+// phase, which is a convolution of stride 1. A tile belongs to one phase, so no inserted zero is ever multiplied.
+#include "hopper/im2col_loop.cuh"
+
+using namespace rc;
+
+static_assert(!SPLIT_SUMS && !PIXEL_MAJOR, "phases make enough tiles, and need gathering");
+static_assert(!PLANAR || kStoreElements == 1, "neighbours in a row belong to different phases");
+
+// Tiles go by channels, then by phase, then by pixels, so that those which read the same input run together.
+struct Item {
+  static constexpr bool kMayBeEmpty = true;  // a phase that no tap reaches is the epilogue of zero
+  u32 channel_tile, phase;
+  int pixel, steps;
+
+  RC_DEVICE Item(u32 index, const PhasesShape& shape, const Output&) {
+    channel_tile = peel(index, shape.channel_tiles);
+    const u32 own = peel(index, shape.phases);
+    pixel = (index * CLUSTER + cluster_rank()) * kTilePixels;
+    // Phases differ in their work, so they move on from round to round, and each block has its turn at all of them.
+    const u32 round = quotient(index * shape.phases.value * shape.channel_tiles.value, shape.clusters);
+    u32 turned = own + round * shape.rotation;
+    phase = peel(turned, shape.phases);
+    u32 rest = phase;
+    steps = shape.channel_blocks;
+    RC_UNROLL for (const PhaseAxis& axis : shape.phase_axis) steps *= axis.taps[peel(rest, axis.phases)];
+  }
+
+  RC_DEVICE void load(const Shared& shared, Cursor& cursor, const TensorMap& x, const TensorMap& w,
+                      const PhasesShape& shape, const Output& output) const {
+    const Window window = window_of(pixel, shape.axis);
+    const int filter = channel_tile * TILE_K;
+    const int group_start = quotient(channel_tile, shape.tiles_per_group) * shape.group_channels;
+    int first_tap = 0, counts[3], first_offset[3], along[3] = {}, channel = 0;
+    u32 rest = phase;
+    RC_UNROLL for (int i = 0; i < 3; ++i) {
+      const PhaseAxis& axis = shape.phase_axis[i];
+      const u32 own = peel(rest, axis.phases);
+      first_tap += axis.first_tap[own];
+      counts[i] = axis.taps[own];
+      first_offset[i] = axis.first_offset[own];
+    }
+    // The taps are the inner loop: they read the same pixels again, and find them in L2.
+    RC_ROLLED for (int left = steps; left > 0; --left) {
+      u16 offset[3];
+      int tap = first_tap;
+      RC_UNROLL for (int i = 0; i < 3; ++i) {
+        offset[i] = first_offset[i] + along[i] * shape.phase_axis[i].offset_step;
+        tap += along[i] * shape.phase_axis[i].tap_step;
+      }
+      fill_stage(shared, cursor, w, {channel, tap, shape.taps, filter, output.channels}, [&](u32 stage, Mbarrier full) {
+        tma_load_im2col(stage, x, full, shape.rank, group_start + channel, window.corner, window.image, offset);
+      });
+      bool carry = true;
+      RC_UNROLL for (int i = 0; i < 3; ++i) {
+        along[i] += carry;
+        carry = along[i] == counts[i];
+        if (carry) along[i] = 0;
+      }
+      if (carry) channel += kStepChannels;
+    }
+  }
+
+  // The flat index in the output of one of its pixels, or -1.
+  RC_DEVICE int locate(u32 place, const PhasesShape& shape, const Output&) const {
+    place += pixel;
+    bool inside = place < shape.pixels;
+    u32 rest = phase, flat = 0, pitch = 1;
+    RC_UNROLL for (int i = 0; i < 3; ++i) {
+      const PhaseAxis& axis = shape.phase_axis[i];
+      const u32 position = peel(place, shape.axis[i].outputs) * axis.stride + peel(rest, axis.phases);
+      inside &= position < axis.size;
+      flat += position * pitch;
+      pitch *= axis.size;
+    }
+    return inside ? int(place * pitch + flat) : -1;
+  }
+};
+
+RC_KERNEL((kGroups + 1) * kWarpgroup, 1)
+RC_CLUSTER hopper_phases(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
+                         const __grid_constant__ PhasesShape shape, const __grid_constant__ Output output) {
+  run_items<Item>(x, w, shape, output);
+}

@@ -1,0 +1,78 @@
+// What both weight-gradient kernels do alike: finding a block's work, and storing its sums.
+#pragma once
+#include "common/divisor.h"
+#include "hopper/instructions/sync.cuh"
+#include "hopper/instructions/wgmma.cuh"
+#include "hopper/weight_gradient/arguments.h"
+
+namespace rc {
+
+static_assert(sizeof(Input) == 2, "both operands are read transposed, which only 16-bit ones can be");
+static_assert(TILE_K % 16 == 0, "y comes in swizzled rows of at least 32 bytes");
+
+constexpr int kSlicePixels = kSliceBytes / sizeof(Input), kChunkElements = kChunk / sizeof(Input);
+
+// One tile, and one split's steps. Neighbouring blocks have the same steps, so they share what they read in L2.
+struct Item {
+  u32 row_tile, filter, group, split;  // `filter` counts within the group
+  int first_step, steps;
+
+  RC_DEVICE Item(u32 index, const Division& division) {
+    row_tile = peel(index, division.row_tiles);
+    filter = peel(index, division.column_tiles) * TILE_K;
+    group = peel(index, division.groups);
+    split = index;
+    first_step = split * division.steps + lesser<int>(split, division.longer_splits);
+    steps = division.steps + (split < division.longer_splits);
+  }
+};
+
+// Of each 16 channels that were stored as the 8 even ones and then the 8 odd ones, the one at a place.
+RC_DEVICE u32 interleaved(u32 place) { return (place & ~15u) + place % 8 * 2 + place / 8 % 2; }
+
+// The offset of a row of the product in a filter, or -1 if it has none.
+RC_DEVICE int row_offset(const SumTarget& target, u32 tap, u32 channel, bool real_tap) {
+  return real_tap && channel < target.channels ? tap * target.tap_pitch + channel : -1;
+}
+
+// In assembly, or the compiler makes a branch of each.
+template <class T> RC_DEVICE void store_if(bool wanted, T* to, T value) {
+  if constexpr (same<T, f32>) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2;}" ::"r"(u32(wanted)), "l"(to),
+                 "f"(value));
+  } else {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b16 [%1], %2;}" ::"r"(u32(wanted)), "l"(to),
+                 "h"(value.bits));
+  }
+}
+
+using RowOffsets = int[BLOCKS][2];  // of the two rows that a thread has in each block
+
+template <class T>
+RC_DEVICE void store_sums_as(const Sums (&sums)[BLOCKS], const SumTarget& target, const Item& item,
+                             const RowOffsets& rows, bool even_first) {
+  // A thread's sums 4j to 4j + 3 belong to columns 8j + 2 * (lane % 4) and the next, in its two rows.
+  const int spacing = afresh(1 + even_first), second_half = spacing == 2 ? 1 : 8;
+  const int filter = item.filter + threadIdx.x % 4 * 2 * spacing;
+  const int pitch = afresh(int(target.filter_pitch));
+  const int room = target.filters - filter;
+  T* const first = static_cast<T*>(target.values) + item.split * target.split_pitch +
+                   (item.group * target.filters + filter) * target.filter_pitch;
+  RC_UNROLL for (int own = 0; own < kSums / 2; ++own) {
+    const int column = own / 4 * 16 + own / 2 % 2 * second_half + own % 2 * spacing;
+    T* const to = afresh(first + i64(column) * pitch);
+    RC_UNROLL for (int i = 0; i < 2 * BLOCKS; ++i) {
+      const int row = rows[i / 2][i % 2];
+      store_if(column < room && row >= 0, to + row, from_float<T>(sums[i / 2][own / 2 * 4 + i % 2 * 2 + own % 2]));
+    }
+  }
+}
+
+// With `even_first`, the columns are to be interleaved.
+RC_DEVICE void store_sums(const Sums (&sums)[BLOCKS], const SumTarget& target, const Item& item, const RowOffsets& rows,
+                          bool even_first) {
+  if (target.is_fp32) store_sums_as<f32>(sums, target, item, rows, even_first);
+  else store_sums_as<Input>(sums, target, item, rows, even_first);
+}
+
+}  // namespace rc
