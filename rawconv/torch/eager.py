@@ -81,14 +81,13 @@ class Prepared:
         self.y_shape = options.output_shape(x.shape, w.shape)
         self.channels = self.y_shape[1]
         self._x_is_ready, self._w_is_ready = self._lies_ready(x), self._lies_ready(w)
-        self._w_form = (w.shape, w.stride(), w.dtype, options.channels_last, dtype)
+        self._w_form = (w.shape, w.stride(), dtype, options.channels_last)
         # Under autocast that is the parameter's own fp32, which saves a conversion and a rounding.
         self._weight_gradient_type = torch.float32 if w.dtype == torch.float32 else dtype
         self._bias_is_ready = True
         if bias is not None:
             calls.check_per_channel("bias", bias.shape, self.channels)
             self._bias_is_ready = self.per_channel(bias) is bias
-            self._bias_form = (bias.shape, bias.stride(), bias.dtype, self.channels)
 
     def dense(self, tensor: Any) -> Any:
         return dense(tensor, self.options.channels_last, self.dtype)
@@ -107,9 +106,9 @@ class Prepared:
             y = _record(x, w, bias if self._bias_is_ready else spread(bias, self.channels), self)
             return y if self.options.activation is None else stock.activated(y, self.options.activation)
         if not self._w_is_ready:
-            w = copies.converted(w, self.dense, self._w_form)
+            w = copies.converted(w, self.dense, self._w_form) if w.dtype is self.dtype else self.dense(w)
         if not self._bias_is_ready:
-            bias = copies.converted(bias, self.per_channel, self._bias_form)
+            bias = self.per_channel(bias)
         return self.forward(x, w, bias, scale, residual)
 
     @functools.cached_property

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from rawconv.errors import ArgumentError
+from rawconv.torch import copies
 from rawconv.torch.folding.forward import Folded, holds_convolution
 from rawconv.torch.functional import ours
 from rawconv.torch.options import checked_precision
@@ -25,6 +26,7 @@ def switch(model: Any, *, precision: str | None = None, fold: bool = False) -> A
     With `fold`, eager inference runs a layer's batch norm, residual and activation in the same launch.
     """
     precision = checked_precision(precision)
+    copies.forget()
     for layer in _modules(restore(model)):
         # Subclasses with a convolution of their own, quantisation-aware ones for example, keep it.
         if isinstance(layer, _FORWARD) and _inherits(layer, "_conv_forward", _FORWARD):

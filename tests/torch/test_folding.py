@@ -142,6 +142,7 @@ WRITES = {
     "in place": lambda layer: layer.weight.mul_(2),
     "through .data": lambda layer: layer.weight.data[0].zero_(),
     "fused optimiser": fused_step,
+    "foreach": lambda layer: torch._foreach_mul_([layer.weight], 2),
     "new data": lambda layer: setattr(layer.weight, "data", -layer.weight),
     "bias": lambda layer: layer.bias.data.add_(1),
 }

@@ -30,7 +30,7 @@ def ratio(row: Row) -> float:
 
 def describe(row: Row) -> str:
     times = f"{row['stock_ms']:9.3f} ms {row['ours_ms']:9.3f} ms {ratio(row):6.2f}"
-    notes = [f"  results differ by {row['difference']:.1e}"] if "difference" in row else []
+    notes = ["  errors against fp32: {:.1e}, ours {:.1e}".format(*row["errors"])] if "errors" in row else []
     notes += [f"\n    handed back to PyTorch, {count} time(s): {op}" for op, count in row["handed_back"].items()]
     return f"{row['mode']:8}{row['network']:16}{row['layout']:5}{times}{''.join(notes)}"
 

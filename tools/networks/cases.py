@@ -83,6 +83,14 @@ def _training(model: nn.Module, x: torch.Tensor) -> Step:
     return step
 
 
+def _in_fp32(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
+    """What a step should give: the output, or in training the first loss."""
+    torch.manual_seed(0)
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+        y = copy.deepcopy(model).float()(x.float())
+    return y.square().mean() if model.training else y
+
+
 @functools.cache
 def _graph_pool() -> object:
     """The graphs replay one at a time, and only their times are used."""
@@ -120,16 +128,14 @@ class Repeated:
         self.case, torch.backends.cudnn.benchmark = case, True
         dtype, make = (torch.float32, _training) if case.mode == "train" else (torch.float16, _inference)
         pair, x = models(case, dtype, **({"fold": True} if case.mode == "fold" else {})), _input(case, dtype)
+        truth = _in_fp32(pair[0], x)
         if case.mode == "compile":
             pair = [torch.compile(model, dynamic=False) for model in pair]
-        self.steps, results = [make(model, x) for model in pair], []
+        self.steps, errors = [make(model, x) for model in pair], []
         for step in self.steps:
             torch.manual_seed(0)  # for dropout
-            results.append(step().float())
-        self.facts = {
-            "difference": ((results[1] - results[0]).norm() / results[0].norm()).item(),
-            "handed_back": handed_back(self.steps[1]),
-        }
+            errors.append(((step() - truth).norm() / truth.norm()).item())
+        self.facts = {"errors": errors, "handed_back": handed_back(self.steps[1])}
         if case.mode == "graph":
             self.steps = [_graphed(step) for step in self.steps]
 
