@@ -14,7 +14,9 @@ _SECONDS_BETWEEN_LOG_LINES = 5.0
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 device_option = click.option(
-    "--device", metavar="NAME", help="cuda, cuda:1, hip or cpu. The default is RAWCONV_DEVICE, else the first GPU."
+    "--device",
+    metavar="NAME",
+    help="cuda, cuda:1, hip, cpu or cpu:gfx942. The default is RAWCONV_DEVICE, else the first GPU.",
 )
 
 

@@ -119,6 +119,17 @@ def command(
     else:
         _print_paragraphs(inspect_text.summary(code_object, symbols, with_variables))
         common.note("Name a kernel, or pass --full, to see argument layouts.")
+    is_listing = all(request is None for request in (emit, buffer, hex_text, struct, prototype))
+    if is_listing and (full or len(symbols) <= _MOST_KERNELS_IN_FULL):
+        _warn_of_missing_waits(code_object, symbols)
+
+
+def _warn_of_missing_waits(code_object: CodeObject, symbols: list[str]) -> None:
+    if any(image.format == "hsaco" for image in code_object.images):
+        from rawconv.cpu.amdgpu import lint
+
+        for line in lint.missing_waits(code_object, symbols):
+            common.note(line)
 
 
 def _is_capture(file: str) -> bool:

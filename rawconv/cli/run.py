@@ -8,8 +8,10 @@ from typing import Any
 import click
 
 from rawconv.cli import common, header_options, launch_options
+from rawconv.objects.reader import read
 from rawconv.runtime import compiler
 from rawconv.runtime.device import Device
+from rawconv.runtime.device_choice import device_for
 from rawconv.tuning.timing import bench
 from rawconv.verify import shell_values
 from rawconv.verify.capture import capture, capture_unrun
@@ -79,11 +81,15 @@ def command(ctx: click.Context, /, file: Path, kernel: str, words: tuple[str, ..
         names = [name for param in ctx.command.params for name in param.opts if name.startswith("--")]
         option = unknown.partition("=")[0]
         raise click.NoSuchOption(option, possibilities=difflib.get_close_matches(option, names), ctx=ctx)
-    device = Device(options["device"])
     is_source = file.suffix.lower() in SOURCE_SUFFIXES
     flags = {"include_dirs": options["include_dirs"], "defines": options["defines"]}
     header_options.check_used(is_source or options["header"], **flags)
-    code = compiler.compile(file, target=device, **flags) if is_source else file
+    if is_source:
+        device = Device(options["device"])
+        code = compiler.compile(file, target=device, **flags)
+    else:
+        code = read(file)
+        device = device_for([code], options["device"])
     types = {"header": options["header"], **flags} if options["header"] else {}
     launch = (
         device.load(code)

@@ -10,6 +10,7 @@ from typing import Any
 
 from rawconv.abi.mangled import demangled_text
 from rawconv.abi.signature import Signature
+from rawconv.cpu.amdgpu.chips import emulated_target
 from rawconv.errors import ArgumentError, LoadError
 from rawconv.numerics import dtypes
 from rawconv.objects.image import CodeObject, Image
@@ -65,7 +66,13 @@ class Module(BaseModule):
         self.sites = weakref.WeakSet()
         formats = ("ptx",) if device.info.emulated and not device.info.is_amd else None
         # Each unit's images, best first. The emulator takes PTX for a later chip where there is none for its own.
-        self._units = ranked_images(self.code, device.info.target, formats=formats, any_chip=formats is not None)
+        try:
+            self._units = ranked_images(self.code, device.info.target, formats=formats, any_chip=formats is not None)
+        except LoadError as error:
+            if target := emulated_target([self.code]):
+                hint = f'The CPU device can emulate {target}: use rc.Device("cpu:{target}"), or --device cpu:{target}'
+                raise LoadError(f"{error}\n  {hint}") from None
+            raise
         self._loaded: dict[int, tuple[Image, Resource]] = {}
         self._unloaded = False
         self._lock = threading.Lock()

@@ -9,6 +9,7 @@ from typing import Any
 
 from rawconv.errors import ArgumentError, DeviceError
 from rawconv.runtime.device import Device
+from rawconv.runtime.device_choice import device_for
 from rawconv.verify import capture_file, options
 from rawconv.verify.case import Case, arguments, recording
 from rawconv.verify.case.arguments import Call, Launchable
@@ -58,7 +59,7 @@ def read_alone(path: str | os.PathLike[str], args: tuple[Any, ...], kwargs: Mapp
 
 def staged(case: Case, device: Device | str | None = None) -> Launches:
     """The case in fresh memory, as a launch that takes no arguments."""
-    stage = Stage(Device(device), case)
+    stage = Stage(device_for([code.read() for code in case.codes], device), case)
     stage.restore()
     return dataclasses.replace(stage.launches, kept=stage)
 

@@ -14,6 +14,7 @@ from rawconv.objects import reader
 from rawconv.objects.diff import diff
 from rawconv.objects.image import CodeObject, Image
 from rawconv.runtime.device import Device
+from rawconv.runtime.device_choice import device_for
 from rawconv.runtime.module import Module
 from rawconv.verify import capture_file, options
 from rawconv.verify.case import Case, recording, roles
@@ -48,7 +49,8 @@ def replay(
     options.check_amounts(ulps=ulps, rtol=rtol, atol=atol)
     saved = capture_file.read(path)
     case = dataclasses.replace(saved if module is None else _with_new_build(saved, module), results=None)
-    chosen = Device(module.device if device is None and isinstance(module, Module) else device)
+    requested = module.device if device is None and isinstance(module, Module) else device
+    chosen = device_for([code.read() for code in case.codes], requested)
     job = Job(chosen, case, roles.assign(case, [None] * len(case.buffers)))
     if guard:
         job.runs, job.deterministic = _GUARDED_RUNS, True

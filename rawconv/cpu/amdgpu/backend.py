@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rawconv.abi.signature import Signature
-from rawconv.cpu.amdgpu.chips import CHIPS, Chip
+from rawconv.cpu.amdgpu.chips import TARGETS, Chip, chip_of
 from rawconv.cpu.amdgpu.decoding.code_object import CodeObject, Symbol
 from rawconv.cpu.amdgpu.launch import run_kernel
 from rawconv.cpu.amdgpu.program import Program
@@ -59,9 +59,9 @@ class LoadedObject:
 class AmdgpuBackend(EmulatedBackend):
     def __init__(self, target: str) -> None:
         super().__init__()
-        if target not in CHIPS:
-            raise NoDeviceError(f"the CPU device does not emulate {target}. Of AMD's chips it has {', '.join(CHIPS)}")
-        self.chip = CHIPS[target]
+        if target not in TARGETS:
+            raise NoDeviceError(f"the CPU device does not emulate {target}. Of AMD's chips it has {', '.join(TARGETS)}")
+        self.chip = chip_of(target)
         self.info = DeviceInfo(
             kind="cpu",
             index=0,

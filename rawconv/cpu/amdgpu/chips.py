@@ -1,6 +1,10 @@
 """The chips that can be emulated, and how they differ."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+
+from rawconv.objects.image import CodeObject
+from rawconv.objects.selection import suits
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,3 +43,19 @@ CHIPS = {
         Chip("gfx1201", 12, 32, 64 << 10),  # RX 9070 XT
     )
 }
+# Chips with the instructions of one of those.
+_RELATIVES = {
+    **dict.fromkeys(("gfx940", "gfx941"), "gfx942"),
+    **dict.fromkeys(("gfx1101", "gfx1102", "gfx1103"), "gfx1100"),
+    "gfx1200": "gfx1201",
+}
+TARGETS = (*CHIPS, *_RELATIVES)
+
+
+def chip_of(target: str) -> Chip:
+    return CHIPS[_RELATIVES.get(target, target)]
+
+
+def emulated_target(codes: Sequence[CodeObject]) -> str | None:
+    """A chip that all of them have an image for."""
+    return next((each for each in TARGETS if all(any(suits(i, each) for i in code.images) for code in codes)), None)

@@ -1,18 +1,20 @@
 """Runs a batch's waves to their end. Those at the lowest address go first, so that waves which parted meet again."""
 
+import os
 from typing import NamedTuple
 
 import numpy as np
 
 from rawconv.cpu.amdgpu.decoding import waits
 from rawconv.cpu.amdgpu.decoding.instruction import Unsupported
-from rawconv.cpu.amdgpu.decoding.waits import EarlyUse, InFlight
-from rawconv.cpu.amdgpu.program import Program
+from rawconv.cpu.amdgpu.decoding.waits import InFlight
+from rawconv.cpu.amdgpu.program import Block, Program
 from rawconv.cpu.amdgpu.waves import Waves
 from rawconv.cpu.machine.faults import Fault
 from rawconv.cpu.machine.values import Value
 
 _TURN = 64  # blocks of instructions, after which the waves that have waited longest get one
+_TIMING = "For a kernel that counts on timing instead, set RAWCONV_CPU_WAITS=0."
 _FIRST_SNAPSHOT = 16  # turns
 
 
@@ -54,6 +56,7 @@ class Scheduler:
         self._ready: Groups = {Position(program.descriptor.entry, program.initial_mode, waits.NOTHING): waves.active}
         self._at_barrier: Groups = {}
         self._snapshot: _Snapshot | None = None
+        self._checks_waits = os.environ.get("RAWCONV_CPU_WAITS") != "0"
         self._reported: set[int] = set()
 
     def run(self) -> None:
@@ -74,9 +77,7 @@ class Scheduler:
         waves.activate(self._ready.pop(position))
         try:
             block = program.block(position.address, position.mode)
-            in_flight, early_uses = program.loads_after(block, position.in_flight)
-            for use in early_uses:
-                self._report(use)
+            in_flight = self._check_waits(block, position.in_flight)
             for waves.site, step in block.steps:
                 step(waves)
             waves.site = block.last
@@ -93,13 +94,19 @@ class Scheduler:
                 self._at_barrier if block.ends_at_barrier else self._ready, Position(address, mode, in_flight), members
             )
 
-    def _report(self, use: EarlyUse) -> None:
-        if use.address not in self._reported:
-            self._reported.add(use.address)
-            self._waves.site = use.address
-            what = f"{use.register} is used while a load into it may be in flight"
-            advice = f"The load is at {self._program.describe(use.load)}. Put {use.wait} before the use."
-            self._waves.memory.report(self._waves.fault(what, kind="missing-waitcnt", advice=advice))
+    def _check_waits(self, block: Block, in_flight: InFlight) -> InFlight:
+        """Returns what is in flight after the block."""
+        if not self._checks_waits:
+            return in_flight
+        in_flight, early_uses = self._program.loads_after(block, in_flight)
+        for use in early_uses:
+            if use.address not in self._reported:
+                self._reported.add(use.address)
+                self._waves.site = use.address
+                what = f"{use.register} is used while a load into it may be in flight"
+                advice = f"Put {use.wait} after the load at {self._program.describe(use.load)}. {_TIMING}"
+                self._waves.memory.report(self._waves.fault(what, kind="missing-waitcnt", advice=advice))
+        return in_flight
 
     def _release(self) -> None:
         """Let go the workgroups of which every wave is at a barrier or has ended."""

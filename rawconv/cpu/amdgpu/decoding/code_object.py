@@ -31,7 +31,7 @@ class Symbol(NamedTuple):
 class Descriptor:
     """The 64 bytes at a kernel's `.kd` symbol. Version 2 has most of them at the same offsets of a longer header."""
 
-    entry: int
+    first_instruction: int
     lds_size: int
     scratch_size: int
     resources_1: int
@@ -39,6 +39,10 @@ class Descriptor:
     resources_3: int
     properties: int
     preloaded_words: range  # of the arguments, which arrive in scalar registers
+
+    @property
+    def entry(self) -> int:
+        return self.first_instruction + _PRELOAD_PROLOGUE * bool(self.preloaded_words)
 
     @property
     def width(self) -> int:
@@ -112,8 +116,10 @@ class CodeObject:
             scratch, lds = _VERSION_2_SIZES.unpack_from(self.contents, address)
             third, preload = 0, 0
         preloaded = range(preload >> 7, (preload >> 7) + (preload & 127))
-        entry += address + _PRELOAD_PROLOGUE * bool(preloaded)
-        return Descriptor(entry, lds, scratch, first, second, third, properties, preloaded)
+        return Descriptor(address + entry, lds, scratch, first, second, third, properties, preloaded)
+
+    def functions(self) -> set[int]:
+        return {symbol.address for symbol in self.symbols.values() if symbol.type == _FUNCTION}
 
     def place(self, address: int) -> str:
         """As `function+0x1c`, or "" if no function starts before it."""
