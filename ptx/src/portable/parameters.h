@@ -26,6 +26,12 @@ template <class T, class Shape> RC_DEVICE Parameters<T, Shape> read_again(const 
   asm volatile("" : "+s"(segment));
   auto again = *(const Parameters<T, Shape>*)segment;
   RC_FIX_SIZES(again.shape, again.epilogue);
+  // What goes only into addresses moves to vector registers, of which the main loop has left plenty.
+  asm("" : "+v"(again.epilogue.bias), "+v"(again.epilogue.scale), "+v"(again.epilogue.residual));
+  if constexpr (same<Shape, ConvShape>) {
+    Output& output = again.shape.output;
+    asm("" : "+v"(output.image_pitch), "+v"(output.pixel_pitch), "+v"(output.outer_pitch));
+  }
   return again;
 #else
   return parameters;

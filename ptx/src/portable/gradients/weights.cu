@@ -41,6 +41,9 @@ RC_KERNEL(kThreads, RC_BLOCKS)
 RC_NAME(const Element* x, const Element* y, void* w, ConvShape shape, Epilogue epilogue) {
   const Place place = place_of_block(shape.product);
   TransposedWindows windows = {{}, x + place.group * shape.image.group_pitch, shape.image, shape.product};
+#if RC_AMD
+  asm("" : "+v"(windows.base));  // the main loop has no scalar registers to spare
+#endif
   multiply_tile(windows, shape.image.access, Parameters<Element, ConvShape>{x, y, w, shape, epilogue}, place,
                 Patterns<kAcross, kAcross>());
 }
