@@ -29,7 +29,7 @@ from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels import sources
 from rawconv.kernels.family import Source
 from rawconv.numerics.types import FLOATS, TYPES
-from rawconv.ops import choices
+from rawconv.ops import defaults
 from rawconv.ops.choices import Choice
 from rawconv.ops.executable import Executable
 from rawconv.ops.plan import Plan
@@ -178,7 +178,7 @@ def cases(problem: ConvProblem, options: argparse.Namespace) -> Iterator[tuple[s
 
 def choose(problem: ConvProblem, info: DeviceInfo) -> Choice:
     """What `rc.plan` would take."""
-    return choices.preferred(choices.offered(problem, info), info)[0]
+    return defaults.ranked(problem, info)[0]
 
 
 def compile_to_disk(source: Source, info: DeviceInfo) -> None:

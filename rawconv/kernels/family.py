@@ -99,6 +99,14 @@ class Family(ABC, Generic[ProblemType]):
     def candidates(self, problem: ProblemType, info: DeviceInfo) -> Sequence[Candidate]:
         """Its configurations for a problem that it does not refuse, best guess first."""
 
+    def quick(self, problem: ProblemType, info: DeviceInfo, like: Config | None = None) -> Sequence[Candidate]:
+        """Its best prebuilt candidates or, with a configuration for another size, those that run the same kernel.
+
+        Each new size of a problem asks this and nothing else, `refusal` included, so it should take some tens of
+        microseconds. It may return further candidates.
+        """
+        return [] if self.refusal(problem, info) else self.candidates(problem, info)
+
     def configured(self, problem: ProblemType, info: DeviceInfo, config: Config) -> Candidate | None:
         """The candidate for a whole configuration that can run the problem, offered or not; None for any other.
 

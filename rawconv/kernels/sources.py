@@ -61,27 +61,39 @@ def declarations(*headers: str) -> str:
 
 def sm_number(info: DeviceInfo) -> int:
     """80 for sm_80; 0 for an AMD device."""
-    found = re.match(r"sm_(\d+)", info.target)
+    return _sm_number(info.target)
+
+
+@functools.cache
+def _sm_number(target: str) -> int:
+    found = re.match(r"sm_(\d+)", target)
     return int(found[1]) if found else 0
 
 
 def is_prebuilt(source: Source) -> bool:
-    return not source.prelude and object_path(source).is_file()
+    return not source.prelude and (source.target, source.name) in _shipped(ROOT)
+
+
+@functools.cache
+def _shipped(root: Path) -> frozenset[tuple[str, str]]:
+    """The target and name of each object. Planning asks so often that the disk would take most of its time."""
+    paths = (*root.glob("ptx/*/*.ptx"), *root.glob("hsaco/*/*.hsaco"))
+    return frozenset((path.parent.name, path.stem) for path in paths)
 
 
 def can_compile(info: DeviceInfo) -> bool:
     """Whether kernels that do not ship can be built for the device. RAWCONV_NO_COMPILE=1 says no."""
-    return _may_compile() and _compiler_works(info.target.partition(":")[0])
+    return may_compile() and _compiler_works(info.target.partition(":")[0])
 
 
 def compiling_needs(info: DeviceInfo) -> str:
     """What the user lacks when `can_compile` is false."""
-    if not _may_compile():
+    if not may_compile():
         return "a compiler, which RAWCONV_NO_COMPILE forbids"
     return "hiprtc, from ROCm" if info.is_amd else f"NVRTC (run {nvrtc.INSTALL})"
 
 
-def _may_compile() -> bool:
+def may_compile() -> bool:
     return os.environ.get("RAWCONV_NO_COMPILE", "") in ("", "0")
 
 
@@ -134,7 +146,7 @@ def compile_ptx(source: Source) -> bytes:
 
 def is_cached(source: Source, info: DeviceInfo) -> bool:
     """Whether an earlier process compiled it, so that no compiler need be loaded."""
-    return _may_compile() and storage.cache_read(_CACHE_SECTION, _cache_key(source, info)) is not None
+    return may_compile() and storage.cache_read(_CACHE_SECTION, _cache_key(source, info)) is not None
 
 
 def prepare(source: Source, info: DeviceInfo) -> CodeObject:
@@ -142,7 +154,7 @@ def prepare(source: Source, info: DeviceInfo) -> CodeObject:
     if is_prebuilt(source):
         return read(object_path(source))
     key = _cache_key(source, info)
-    if _may_compile() and (cached := storage.cache_read(_CACHE_SECTION, key)):
+    if may_compile() and (cached := storage.cache_read(_CACHE_SECTION, key)):
         return read(cached)
     if not can_compile(info):
         raise CompileError(f"{source.name} is not prebuilt: it needs {compiling_needs(info)}")

@@ -78,7 +78,7 @@ def _convolution(
     if problem.residual:
         inputs["residual"] = _residual(arrays["residual"], y)
     names = {"y": "out"} if problem.direction == "forward" else {"x": "out", "y": "x"}
-    return Arrangement(dataclasses.replace(problem, layout=stored), inputs, y, x.shape[0] == 0, names)
+    return Arrangement(problem.restated(layout=stored), inputs, y, x.shape[0] == 0, names)
 
 
 conv = functools.partial(_convolution, calls.conv_problem)

@@ -17,6 +17,7 @@ from rawconv.runtime.device import Device
 
 ALGORITHMS: tuple[str, ...] = get_args(Algorithm)
 _WORTH_COMPILING = 0.9  # of the best prebuilt kernel's estimate
+_WORTH_SPECIALIZING = 0.8  # of the best estimate with sizes at run time, since each new size then compiles
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,11 @@ class Choice:
     def prebuilt(self) -> bool:
         return all(map(sources.is_prebuilt, self.candidate.sources))
 
+    @property
+    def has_sizes(self) -> bool:
+        """Whether the problem's sizes are compiled in."""
+        return bool(self.candidate.config.get("specialize"))
+
     def order(self, info: DeviceInfo) -> Order | None:
         inner = self.family.order(self.form.problem, info, self.candidate.config)
         return inner and self.form.order(inner)
@@ -74,6 +80,11 @@ def _families(algorithm: str | None, name: str | None) -> list[Family[Any]]:
     return chosen
 
 
+def _takes(family: Family[Any], form: Form, problem: Problem) -> bool:
+    """A family that takes the problem as it is does not see it restated."""
+    return family.takes(form.problem) and (form.problem is problem or not family.takes(problem))
+
+
 def _refusal(family: Family[Any], problem: Problem, info: DeviceInfo) -> str | None:
     if problem.may_leave_int32 and not family.has_wide_sums:
         return f"it sums in int32, which {problem.depth:,} int8 products may overflow"
@@ -89,7 +100,7 @@ def offered(
     restated = _forms(problem)
     for each in _families(algorithm, family):
         for form in restated:
-            if not each.takes(form.problem):
+            if not _takes(each, form, problem):
                 continue
             if (reason := _refusal(each, form.problem, info)) is not None:
                 reasons.append(f"\n  {each.name}: {reason}")
@@ -98,6 +109,23 @@ def offered(
     if not found:
         limits = "".join(f" of {kind} {name}" for kind, name in (("family", family), ("algorithm", algorithm)) if name)
         raise ProblemError(f"no kernel{limits} runs {problem.label} in {problem.math} on {info.name}{''.join(reasons)}")
+    return sorted(found, key=lambda choice: choice.estimate_us)
+
+
+def quick(problem: Problem, info: DeviceInfo, like: Choice | None = None) -> list[Choice]:
+    """Each family's best prebuilt candidates or, with `like`, those that run its kernel. By estimate."""
+    found = []
+    for form in _forms(problem):
+        if like is not None and type(form) is not type(like.form):
+            continue
+        for family in families.FAMILIES if like is None else [like.family]:
+            if _takes(family, form, problem) and (family.has_wide_sums or not form.problem.may_leave_int32):
+                own = family.quick(form.problem, info, like.candidate.config if like else None)
+                found += [Choice(family, form.candidate(candidate, info), form) for candidate in own]
+    if like is None:
+        found = [choice for choice in found if choice.prebuilt]
+    elif not like.has_sizes:
+        found = [choice for choice in found if not choice.has_sizes]
     return sorted(found, key=lambda choice: choice.estimate_us)
 
 
@@ -112,19 +140,28 @@ def runnable(found: Sequence[Choice], info: DeviceInfo) -> list[Choice]:
     return prebuilt
 
 
-def _obtainable(choice: Choice, info: DeviceInfo) -> bool:
+def obtainable(choice: Choice, info: DeviceInfo) -> bool:
     """The disk cache is asked first, since loading the compiler takes longer than the rest of a first call."""
     ready = all(sources.is_prebuilt(source) or sources.is_cached(source, info) for source in choice.candidate.sources)
     return ready or sources.can_compile(info)
 
 
+def worthiest(found: Sequence[Choice]) -> Choice:
+    """The best by estimate, once what needs a compiler has paid for it."""
+    best = next((choice for choice in found if choice.prebuilt), None)
+    general = next((choice for choice in found if not choice.has_sizes), found[0])
+    if best is None or general.estimate_us <= _WORTH_COMPILING * best.estimate_us:
+        best = general
+    return found[0] if found[0].estimate_us <= _WORTH_SPECIALIZING * best.estimate_us else best
+
+
 def preferred(found: Sequence[Choice], info: DeviceInfo) -> list[Choice]:
     """The one to run with no tuning, then the prebuilt ones to fall back on."""
     prebuilt = [choice for choice in found if choice.prebuilt]
-    if not prebuilt:
-        return [found[0]] if _obtainable(found[0], info) else runnable(found, info)
-    worth_it = not info.emulated and found[0].estimate_us <= _WORTH_COMPILING * prebuilt[0].estimate_us
-    return [found[0], *prebuilt] if worth_it and _obtainable(found[0], info) else prebuilt
+    best = worthiest(found)
+    if best.prebuilt or (prebuilt and info.emulated):
+        return prebuilt
+    return [best, *prebuilt] if obtainable(best, info) else runnable(found, info)
 
 
 def configured(problem: Problem, info: DeviceInfo, algorithm: str | None, config: Config) -> Choice | None:
@@ -132,7 +169,7 @@ def configured(problem: Problem, info: DeviceInfo, algorithm: str | None, config
     for family in _families(algorithm, str(config["family"])):
         for form in _forms(problem):
             in_form = all(config.get(key) == value for key, value in form.keys.items())
-            if not in_form or not family.takes(form.problem) or _refusal(family, form.problem, info) is not None:
+            if not in_form or not _takes(family, form, problem) or _refusal(family, form.problem, info) is not None:
                 continue
             own = {key: value for key, value in config.items() if key != "family" and key not in form.keys}
             if candidate := family.configured(form.problem, info, {**family.later_keys, **own}):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rawconv.errors import ArgumentError, CompileError, LoadError
 from rawconv.kernels.family import Buffers, Config
-from rawconv.ops import choices
+from rawconv.ops import choices, defaults
 from rawconv.ops.choices import Choice
 from rawconv.problems.base import Problem
 from rawconv.runtime.device import Device
@@ -53,6 +53,8 @@ class Executable:
 
 def matching_executable(problem: Problem, device: Device, algorithm: str | None, config: Config | None) -> Executable:
     """The cost model's choice among those that `algorithm` and `config` leave."""
+    if algorithm is None and config is None:
+        return Executable(problem, device, defaults.ranked(problem, device.info), None)
     found = choices.narrowed(problem, device.info, algorithm, config)
     return Executable(problem, device, choices.preferred(found, device.info), algorithm)
 

@@ -78,7 +78,7 @@ class Problem(ABC):
     def outputs(self) -> list[Operand]:
         return [operand for operand in self.operands if operand.role == "output"]
 
-    @property
+    @cached_property
     def math(self) -> str:
         """The type in which products are formed: fp16, bf16, tf32, fp32 or int8."""
         return str(getattr(self, "precision", None) or self.dtype)
@@ -88,11 +88,11 @@ class Problem(ABC):
         """Whether it sums so many int8 products that 32 bits may not hold the total."""
         return self.math == "int8" and self.depth * 128 * 128 >= 2**31
 
-    @property
+    @cached_property
     def itemsize(self) -> int:
         return TYPES[self.dtype].size
 
-    @property
+    @cached_property
     def out_itemsize(self) -> int:
         return TYPES[self.out_dtype].size
 

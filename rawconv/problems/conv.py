@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -181,11 +182,11 @@ class ConvProblem(Problem):
             return (outer, channels // self.vector, *extents, self.vector)
         return (outer, channels, *extents) if self.layout == "nchw" else (outer, *extents, channels)
 
-    @property
+    @cached_property
     def x_shape(self) -> tuple[int, ...]:
         return self._shape(self.n, self.c, self.size)
 
-    @property
+    @cached_property
     def w_shape(self) -> tuple[int, ...]:
         channels = self.c // self.groups
         if self.filter_layout is None:
@@ -193,11 +194,11 @@ class ConvProblem(Problem):
         lanes = (self.vector,) if self.vector > 1 else ()
         return (channels // self.vector, *self.filter, self.k, *lanes)
 
-    @property
+    @cached_property
     def y_shape(self) -> tuple[int, ...]:
         return self._shape(self.n, self.k, self.out_size)
 
-    @property
+    @cached_property
     def depth(self) -> int:
         if self.direction == "weights":
             return self.n * math.prod(self.out_size)
@@ -205,7 +206,7 @@ class ConvProblem(Problem):
             return self.k // self.groups * math.prod(map(most_taps, self.filter, self.stride, self.dilation))
         return self.c // self.groups * math.prod(self.filter)
 
-    @property
+    @cached_property
     def flop(self) -> int:
         return 2 * self.n * math.prod(self.out_size) * math.prod(self.w_shape)
 
@@ -320,14 +321,20 @@ class ConvProblem(Problem):
             parts.append(self.direction)
         return "_".join(parts)
 
+    def restated(self, **changes: Any) -> "ConvProblem":
+        """`dataclasses.replace` at a twentieth of the cost, for values that are valid and in their normal form."""
+        twin = object.__new__(ConvProblem)
+        twin.__dict__.update(zip(_FIELDS, _field_values(self), strict=True), **changes)
+        return twin
+
     def as_3d(self) -> "ConvProblem":
         """The same problem over the same bytes, with leading dimensions of one."""
-        missing = MAX_DIMENSIONS - self.dims
-        if not missing:
-            return self
-        ones, zeros = (1,) * missing, (0,) * missing
-        return dataclasses.replace(
-            self,
+        return self if self.dims == MAX_DIMENSIONS else self._padded_to_3d
+
+    @cached_property
+    def _padded_to_3d(self) -> "ConvProblem":
+        ones, zeros = (1,) * (MAX_DIMENSIONS - self.dims), (0,) * (MAX_DIMENSIONS - self.dims)
+        return self.restated(
             size=ones + self.size,
             filter=ones + self.filter,
             stride=ones + self.stride,
@@ -335,6 +342,10 @@ class ConvProblem(Problem):
             pad_left=zeros + self.pad_left,
             pad_right=zeros + self.pad_right,
         )
+
+
+_FIELDS = [field.name for field in dataclasses.fields(ConvProblem)]
+_field_values = operator.attrgetter(*_FIELDS)
 
 
 def _joined(values: tuple[int, ...]) -> str:

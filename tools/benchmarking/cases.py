@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from rawconv.drivers.backend import DeviceInfo
-from rawconv.ops import choices, search
+from rawconv.ops import choices, defaults, search
 from rawconv.problems import suites
 from rawconv.problems.conv import ConvProblem
 
@@ -57,7 +57,7 @@ def lineup(problem: ConvProblem, info: DeviceInfo) -> tuple[dict[str, choices.Ch
     """What the planner picks with and without a compiler, and the candidates that `tune=True` would time."""
     offered = choices.offered(problem, info)
     picks = {
-        "untuned": choices.preferred(offered, info)[0],
+        "untuned": defaults.ranked(problem, info)[0],
         "prebuilt": next(each for each in offered if each.prebuilt),
     }
     return picks, search.shortlist(choices.runnable(offered, info))

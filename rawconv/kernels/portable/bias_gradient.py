@@ -75,7 +75,7 @@ def with_bias_gradient(problem: ConvProblem, device: Device, program: Program) -
     plane, last, vector = math.prod(problem.out_size), problem.layout == "nhwc", CHUNK_BYTES // problem.itemsize
     narrow = _Columns(problem, 1)
     wide = _Columns(problem, vector) if (problem.k if last else plane) % vector == 0 else narrow
-    slabs = list(layouts.slabs((problem.n, plane), _MOST_PIXELS))
+    slabs = layouts.slabs((problem.n, plane), _MOST_PIXELS)
     turns = wide.rows(slabs[0].rows) * wide.lanes // targets.THREADS
     filling = _BLOCKS_A_MULTIPROCESSOR * device.info.multiprocessors // wide.tiles
     splits = max(1, min(filling, turns // _FEWEST_ROWS_A_THREAD))

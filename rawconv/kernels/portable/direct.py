@@ -1,5 +1,6 @@
 """A plain direct convolution for few channels and for depthwise: any type, shape and layout, on both vendors."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -79,6 +80,7 @@ class _Division:
         return _source(layout.problem.dtype, targets.target_of(info), prelude, wide=layout.problem.may_leave_int32)
 
 
+@functools.lru_cache(256)
 def _source(dtype: str, target: str, prelude: str = "", *, wide: bool = False) -> Source:
     defines: dict[str, int | str] = {"RC_TYPE": TYPES[dtype].c} | ({"RC_WIDE_SUMS": 1} if wide else {})
     return targets.make_source("direct", f"{dtype}_wide" if wide else dtype, target, defines, prelude)
@@ -96,16 +98,20 @@ class Direct(Family[ConvProblem]):
     def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
         return conv_refusal(problem, info, needs_matrix_units=False)
 
+    def quick(self, problem: ConvProblem, info: DeviceInfo, like: Config | None = None) -> Sequence[Candidate]:
+        return [] if self.refusal(problem, info) else [self._general(problem, info)]
+
     def candidates(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Candidate]:
+        general, source = self._general(problem, info), _Division.of(problem).source(info, True)
+        return [general, Candidate({"specialize": 1}, general.estimate_us + LAUNCH_US, (source,), CHUNK_BYTES)]
+
+    def _general(self, problem: ConvProblem, info: DeviceInfo) -> Candidate:
         division = _Division.of(problem)
         blocks = sum(map(division.blocks, division.slabs(info)))
         block_us = _BLOCK_US + problem.depth * _PRODUCT_US[division.channels_a_thread]
         busy_us = ceil_div(blocks, info.multiprocessors) * block_us
         estimate = LAUNCH_US + max(busy_us, problem.depth * _PRODUCT_LATENCY_US[division.channels_a_thread])
-        return [
-            Candidate({"specialize": 0}, estimate, (division.source(info, False),)),
-            Candidate({"specialize": 1}, estimate + LAUNCH_US, (division.source(info, True),), CHUNK_BYTES),
-        ]
+        return Candidate({"specialize": 0}, estimate, (division.source(info, False),))
 
     def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
         division = _Division.of(problem)

@@ -2,10 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from rawconv.kernels.arguments import ceil_div, divisor
 from rawconv.kernels.family import Buffers
@@ -76,8 +75,7 @@ def weights(problem: ConvProblem, address: int) -> Fields:
     return {"row_pitch": run, "run_pitch": run_pitch, "run": divisor(run), "access": loads}
 
 
-@dataclass(frozen=True)
-class Slab:
+class Slab(NamedTuple):
     """The outputs of one launch: a box over N, D, H and W whose pixels are consecutive."""
 
     origin: tuple[int, ...]
@@ -88,17 +86,20 @@ class Slab:
         return math.prod(self.extent)
 
 
-def slabs(extent: tuple[int, ...], most_rows: int) -> Iterator[Slab]:
+def slabs(extent: tuple[int, ...], most_rows: int) -> list[Slab]:
     """Cut along the outermost axis that gives few enough rows. Nearly every problem is one slab."""
+    if math.prod(extent) <= most_rows:
+        return [Slab((0,) * len(extent), extent)]
     axis = next(axis for axis in range(len(extent)) if math.prod(extent[axis + 1 :]) <= most_rows)
     inside = extent[axis + 1 :]
     step = most_rows // math.prod(inside)
-    for *outer, start in itertools.product(*map(range, extent[:axis]), range(0, extent[axis], step)):
-        yield Slab((*outer, start) + (0,) * len(inside), (1,) * axis + (min(step, extent[axis] - start), *inside))
+    return [
+        Slab((*outer, start) + (0,) * len(inside), (1,) * axis + (min(step, extent[axis] - start), *inside))
+        for *outer, start in itertools.product(*map(range, extent[:axis]), range(0, extent[axis], step))
+    ]
 
 
-@dataclass(frozen=True)
-class ConvLayout:
+class ConvLayout(NamedTuple):
     """A three-dimensional convolution as the kernels see it. A GEMM's y may have another layout than its x."""
 
     problem: ConvProblem
@@ -106,7 +107,7 @@ class ConvLayout:
 
     def slabs(self, block_rows: int, blocks_across: int, most_blocks: int) -> list[Slab]:
         most_rows = min(MOST_ROWS, most_blocks // blocks_across * block_rows)
-        return list(slabs((self.problem.n, *self.problem.out_size), most_rows))
+        return slabs((self.problem.n, *self.problem.out_size), most_rows)
 
     def within(self, slab: Slab, buffers: Buffers) -> Buffers:
         """The buffers, with x moved to the slab's first image and y to its first output."""

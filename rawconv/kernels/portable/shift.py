@@ -48,6 +48,7 @@ def planes(problem: ShiftProblem, address: int) -> Fields:
 class Shift(TiledFamily[ShiftProblem]):
     name = "portable_shift"
     problem_type = ShiftProblem
+    nvidia_tiles = (tiles.SQUARE,)
 
     def refusal(self, problem: ShiftProblem, info: DeviceInfo) -> str | None:
         if max(rows_of(problem), problem.c, problem.k) > MOST_ROWS:
@@ -88,7 +89,7 @@ class Shift(TiledFamily[ShiftProblem]):
         return Program(source.name, bind)
 
     def prebuilt(self) -> Sequence[Source]:
-        return tiles.shipped_sources("shift", ("fp16", "bf16", "fp32"), (tiles.SQUARE,))
+        return tiles.shipped_sources("shift", ("fp16", "bf16", "fp32"), self.nvidia_tiles)
 
 
 def _blocks(problem: ShiftProblem, tile: Tile) -> int:

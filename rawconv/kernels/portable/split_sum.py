@@ -54,8 +54,7 @@ def estimate_us(outputs: int, parts: int, info: DeviceInfo) -> float:
 
 def unrounded(problem: ConvProblem) -> ConvProblem:
     """The problem that the parts solve: the same sums in the same layout, with no epilogue."""
-    return dataclasses.replace(
-        problem,
+    return problem.restated(
         out_dtype="int32" if problem.dtype == "int8" else "fp32",
         bias=False,
         scaled=False,

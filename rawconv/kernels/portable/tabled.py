@@ -1,14 +1,14 @@
 """Implicit GEMM driven by the tables of rawconv.kernels.tables."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels.arguments import pointer
-from rawconv.kernels.family import Algorithm
+from rawconv.kernels.family import Algorithm, Candidate, Config
 from rawconv.kernels.portable import tiles
 from rawconv.kernels.portable.igemm import PARAMETERS, ImplicitGemm
 from rawconv.kernels.portable.layouts import Slab
@@ -31,6 +31,10 @@ class TabledGemm(ImplicitGemm):
         if size > MAX_TABLE_BYTES:
             return f"its tables would take {size >> 20} MiB, and the limit is {MAX_TABLE_BYTES >> 20} MiB"
         return super().refusal(problem, info)
+
+    def quick(self, problem: ConvProblem, info: DeviceInfo, like: Config | None = None) -> Sequence[Candidate]:
+        """It runs nothing that `ImplicitGemm` does not run faster."""
+        return []
 
     def can_split(self, problem: ConvProblem) -> bool:
         """The tables are walked from their start."""

@@ -54,6 +54,7 @@ class TiledFamily(Family[P]):
 
     algorithm: Algorithm = "implicit_gemm"
     later_keys: ClassVar[Config] = {"splits": 1}
+    nvidia_tiles: tuple[Tile, ...] = (tiles.NARROW,)  # that ship; AMD has the narrow one
     specializes = True
     relative_cost = 1.0
     most_splits_offered = split_sum.PARTS_IN_TURN
@@ -76,18 +77,31 @@ class TiledFamily(Family[P]):
     def can_split(self, problem: P) -> bool:
         return problem.output.size <= split_sum.MOST_OUTPUTS and not problem.epilogue.output_op
 
-    def candidates(self, problem: P, info: DeviceInfo) -> Sequence[Candidate]:
-        """Those with the sizes compiled in come last: a compilation for each shape is for those who ask, or tune."""
+    def _estimates(self, problem: P, info: DeviceInfo, shapes: Sequence[Tile]) -> list[tuple[float, Tiling]]:
+        """Of each tile, unsplit and split, best first."""
         loads, estimates = self.loads(problem, info), {}
-        for tile in tiles.TILES:
+        for tile in shapes:
             blocks = self.blocks(problem, info, tile)
             for tiling in {Tiling(tile), Tiling(tile, splits=self._worthwhile_splits(problem, info, blocks))}:
                 estimates[tiling] = self._estimate_us(problem, info, tiling, blocks, loads)
-        order = sorted(estimates, key=lambda tiling: (estimates[tiling], tiling))
-        found = [self._candidate(problem, info, tiling, estimates[tiling]) for tiling in order]
+        return sorted((estimate, tiling) for tiling, estimate in estimates.items())
+
+    def quick(self, problem: P, info: DeviceInfo, like: Config | None = None) -> Sequence[Candidate]:
+        if self.refusal(problem, info):
+            return []
+        shapes = self.nvidia_tiles if targets.target_of(info) == targets.NVIDIA else (tiles.NARROW,)
+        if like is not None and (theirs := Tiling.of(like)):
+            shapes = (theirs.tile,)
+        estimate, tiling = self._estimates(problem, info, shapes)[0]
+        return [self._candidate(problem, info, tiling, estimate)]
+
+    def candidates(self, problem: P, info: DeviceInfo) -> Sequence[Candidate]:
+        """Those with the sizes compiled in come last: a compilation for each shape is for those who ask, or tune."""
+        estimates = self._estimates(problem, info, tiles.TILES)
+        found = [self._candidate(problem, info, tiling, estimate) for estimate, tiling in estimates]
         if self.specializes:
             last = found[-1].estimate_us + tiles.LAUNCH_US
-            unsplit = (tiling._replace(specialize=1) for tiling in order if tiling.splits == 1)
+            unsplit = (tiling._replace(specialize=1) for _, tiling in estimates if tiling.splits == 1)
             found += [self._candidate(problem, info, tiling, last) for tiling in unsplit]
         return found
 

@@ -1,5 +1,6 @@
 """What the tiled kernels (ptx/src/portable/product.h) share: their tile shapes, sources and cost model."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -48,6 +49,7 @@ def tile_depth(math: str) -> int:
     return ROW_BYTES // TYPES[math].size
 
 
+@functools.lru_cache(256)
 def tile_source(kernel: str, math: str, tile: Tile, target: str, prelude: str = "") -> Source:
     if target != targets.NVIDIA and math == "tf32":
         math = "fp32"

@@ -1,6 +1,5 @@
 """The data gradient, and so the transposed convolution, phase by phase in one launch."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import ClassVar
@@ -160,7 +159,7 @@ def _with_filters_last(problem: ConvProblem, device: Device, program: Program) -
     if problem.filter_layout == "crsk":
         return program
     extents = (problem.k, problem.c // problem.groups, math.prod(problem.filter))
-    target = weight_pitches(dataclasses.replace(problem, filter_layout="crsk"))
+    target = weight_pitches(problem.restated(filter_layout="crsk"))
     repack = copy.copy_program(device, extents, weight_pitches(problem), target, problem.dtype, problem.dtype)
 
     def bind(buffers: Buffers) -> Sequence[Step]:
@@ -193,7 +192,7 @@ class DataGradient(TiledFamily[ConvProblem]):
         return _refusal(problem, info, most, needs_matrix_units=True)
 
     def prebuilt(self) -> Sequence[Source]:
-        return tiles.shipped_sources("gradients/data", tiles.FLOAT_MATHS, (tiles.NARROW,))
+        return tiles.shipped_sources("gradients/data", tiles.FLOAT_MATHS, self.nvidia_tiles)
 
     def blocks(self, problem: ConvProblem, info: DeviceInfo, tile: Tile) -> int:
         return _tile_blocks(problem, tile, problem.n)
@@ -210,7 +209,7 @@ class DataGradient(TiledFamily[ConvProblem]):
         source = self.kernel_sources(problem, info, tiling)[0]
         kernel = sources.load(device, source, targets.prototype(*_PROTOTYPE))
         own = problem if tiling.splits == 1 else split_sum.unrounded(problem)
-        shape = _Shape(own, device, weight_pitches(dataclasses.replace(problem, filter_layout="crsk")))
+        shape = _Shape(own, device, weight_pitches(problem.restated(filter_layout="crsk")))
         columns = problem.c // problem.groups
         product = layouts.product(0, columns, 0, problem.groups, ceil_div(columns, tile.columns), tiling.split(problem))
 

@@ -37,7 +37,7 @@ def _window(problem: ConvProblem) -> int:
 
 def _slabs(problem: ConvProblem) -> list[Slab]:
     """The pixels of each launch. Nearly every problem has one."""
-    return list(layouts.slabs((problem.n, *problem.as_3d().out_size), MOST_ROWS))
+    return layouts.slabs((problem.n, *problem.as_3d().out_size), MOST_ROWS)
 
 
 def _refusal(problem: ConvProblem, info: DeviceInfo, blocks: int, *, needs_matrix_units: bool) -> str | None:
@@ -118,7 +118,7 @@ class WeightGradient(TiledFamily[ConvProblem]):
         return _refusal(problem, info, most, needs_matrix_units=True)
 
     def prebuilt(self) -> Sequence[Source]:
-        own = tiles.shipped_sources("gradients/weights", tiles.FLOAT_MATHS, (tiles.NARROW,))
+        own = tiles.shipped_sources("gradients/weights", tiles.FLOAT_MATHS, self.nvidia_tiles)
         return [*own, *map(bias_gradient.source_for, targets.TARGETS)]
 
     def blocks(self, problem: ConvProblem, info: DeviceInfo, tile: Tile) -> int:

@@ -1,0 +1,84 @@
+"""The choice that a plan makes with no tuning.
+
+It depends on the problem alone, so a call gives the same bits whatever ran before it. A full search would take tens of
+milliseconds at each new size of image, and would often end in a compilation. So a layer is searched once, at a fixed
+size. At every size the one compiled kernel that this may find then competes with the prebuilt ones.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from rawconv.drivers.backend import DeviceInfo
+from rawconv.errors import ProblemError
+from rawconv.kernels import sources
+from rawconv.kernels.arguments import round_up
+from rawconv.ops import choices
+from rawconv.ops.choices import Choice
+from rawconv.problems.base import Problem
+from rawconv.problems.conv import ConvProblem
+
+# So many tiles that no kernel wins by how they happen to fill the last round.
+_SAMPLE_IMAGES = 64
+_SAMPLE_OUTPUTS = {1: (3136,), 2: (56, 56), 3: (8, 24, 24)}
+_WIDEST_STORE = 8  # pixels
+_REMEMBERED_LAYERS = 4096
+
+# A choice that is this much slower than the sample suggests is worth a full search.
+_USUAL_FACTOR = 1.5
+_USUAL_SLACK_US = 10.0
+
+
+def _sample(problem: ConvProblem) -> ConvProblem:
+    """The same layer at a fixed size. Wide stores to planes need whole vectors, so ragged planes stay ragged."""
+    written = problem.size if problem.direction == "data" else problem.out_size
+    ragged = problem.layout == "nchw" and math.prod(written) % _WIDEST_STORE != 0
+    size = []
+    for axis, outputs in enumerate(_SAMPLE_OUTPUTS[problem.dims]):
+        stride, window = problem.stride[axis], (problem.filter[axis] - 1) * problem.dilation[axis] + 1
+        least = (outputs - ragged - 1) * stride + window - problem.pad_left[axis] - problem.pad_right[axis]
+        size.append(max(least if ragged else round_up(least, stride), 1))
+    return problem.restated(n=_SAMPLE_IMAGES, size=tuple(size))
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """What a full search chose for a sample."""
+
+    sample: ConvProblem
+    info: DeviceInfo
+    best: Choice
+
+    def usual_us(self, problem: ConvProblem) -> float:
+        scale = max(problem.flop / self.sample.flop, problem.min_bytes / self.sample.min_bytes)
+        return _USUAL_FACTOR * self.best.estimate_us * scale + _USUAL_SLACK_US
+
+    @functools.cached_property
+    def is_obtainable(self) -> bool:
+        return choices.obtainable(self.best, self.info)
+
+
+@functools.lru_cache(_REMEMBERED_LAYERS)
+def _searched(sample: ConvProblem, info: DeviceInfo) -> _Layer:
+    return _Layer(sample, info, choices.worthiest(choices.offered(sample, info)))
+
+
+def _at_hand(problem: ConvProblem, info: DeviceInfo, prebuilt: list[Choice]) -> list[Choice] | None:
+    """None if it is no match for what the layer can do."""
+    try:
+        layer = _searched(_sample(problem), info)
+    except ProblemError:  # the sample is past some limit
+        return None
+    own = [] if layer.best.prebuilt else choices.quick(problem, info, like=layer.best)[:1]
+    if own and own[0].estimate_us < prebuilt[0].estimate_us and layer.is_obtainable:
+        prebuilt = own + prebuilt
+    return prebuilt if prebuilt[0].estimate_us <= layer.usual_us(problem) else None
+
+
+def ranked(problem: Problem, info: DeviceInfo) -> list[Choice]:
+    """The one to run, then prebuilt ones to fall back on."""
+    prebuilt = choices.quick(problem, info)
+    if prebuilt and (info.emulated or not sources.may_compile()):
+        return prebuilt
+    found = _at_hand(problem, info, prebuilt) if prebuilt and isinstance(problem, ConvProblem) else None
+    return found or choices.preferred(choices.offered(problem, info), info)
