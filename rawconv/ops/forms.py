@@ -17,8 +17,8 @@ from rawconv.problems.gemm import GemmProblem
 from rawconv.runtime.device import Device
 
 _WORKSPACE_ALIGNMENT = 256
-_COPY_US = 2.5  # on an H100, as is the next
-_COPY_BYTES_A_US = 0.5e6
+_COPY_US = 2.0  # on an H100, as is the next
+_COPY_BYTES_A_US = 1.0e6
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ import dataclasses
 import numpy as np
 import pytest
 
+import rawconv as rc
+from rawconv.kernels.portable import targets
 from rawconv.ops import choices
 from tests.kernels.checking import Case, Run, check_together
 from tests.kernels.generating import pick, random_gradient
@@ -53,6 +55,13 @@ def runs_for(seed, direction, info, most_flop):
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("seed", range(16))
 def test_small_gradient(device, direction, seed):
+    check_together(device, runs_for(seed, direction, device.info, most_flop=1e6))
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("seed", range(16, 31))
+def test_small_gradient_on_amd(direction, seed):
+    device = rc.Device(f"cpu:{targets.AMD[seed % len(targets.AMD)]}")
     check_together(device, runs_for(seed, direction, device.info, most_flop=1e6))
 
 

@@ -24,7 +24,9 @@ class TabledGemm(ImplicitGemm):
     kernel = "tables"
     parameters = f"{PARAMETERS}, Tables tables"
     nvidia_tiles = (tiles.NARROW,)
-    relative_cost = 1.15
+
+    def relative_cost(self, problem: ConvProblem) -> float:
+        return 1.15
 
     def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
         size = table_bytes(problem.as_3d(), tiles.tile_depth(problem.math))

@@ -56,7 +56,6 @@ class TiledFamily(Family[P]):
     later_keys: ClassVar[Config] = {"splits": 1}
     nvidia_tiles: tuple[Tile, ...] = (tiles.NARROW,)  # that ship; AMD has the narrow one
     specializes = True
-    relative_cost = 1.0
     most_splits_offered = split_sum.PARTS_IN_TURN
 
     @abstractmethod
@@ -73,6 +72,10 @@ class TiledFamily(Family[P]):
 
     @abstractmethod
     def program(self, problem: P, device: Device, tiling: Tiling) -> Program: ...
+
+    def relative_cost(self, problem: P) -> float:
+        """Its time over that of the forward kernel with the same tiles and loads."""
+        return 1.0
 
     def can_split(self, problem: P) -> bool:
         return problem.output.size <= split_sum.MOST_OUTPUTS and not problem.epilogue.output_op
@@ -131,7 +134,8 @@ class TiledFamily(Family[P]):
     def _estimate_us(
         self, problem: P, info: DeviceInfo, tiling: Tiling, blocks: int, loads: tuple[Fields, Fields]
     ) -> float:
-        estimate = self.relative_cost * tiles.estimate_us(problem, info, tiling.tile, blocks, tiling.splits, *loads)
+        estimate = tiles.estimate_us(problem, info, tiling.tile, blocks, tiling.splits, *loads)
+        estimate *= self.relative_cost(problem)
         return estimate + (split_sum.estimate_us(problem.output.size, tiling.splits, info) if tiling.splits > 1 else 0)
 
     def _candidate(self, problem: P, info: DeviceInfo, tiling: Tiling, estimate_us: float) -> Candidate:

@@ -185,7 +185,10 @@ class DataGradient(TiledFamily[ConvProblem]):
     directions = ("data",)
     takes_residual = True
     specializes = False
-    relative_cost = 1.2  # with the copy of the weights, and the scattered stores
+
+    def relative_cost(self, problem: ConvProblem) -> float:
+        """It copies the weights and scatters its stores, but most phases have fewer taps than `depth` counts."""
+        return 1.15 * math.sqrt(problem.flop / (2 * problem.output.size * problem.depth))
 
     def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
         most = max(_tile_blocks(problem, tile, 1) for tile in tiles.TILES)

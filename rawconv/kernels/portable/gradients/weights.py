@@ -113,6 +113,10 @@ class WeightGradient(TiledFamily[ConvProblem]):
     specializes = False
     most_splits_offered = 1024
 
+    def relative_cost(self, problem: ConvProblem) -> float:
+        """Channels-first planes are gathered along the depth, so neighbouring threads share no sector."""
+        return 1.65 if problem.layout == "nchw" else 1.0
+
     def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
         most = max(_tile_blocks(problem, tile) for tile in tiles.TILES)
         return _refusal(problem, info, most, needs_matrix_units=True)

@@ -1,0 +1,67 @@
+"""The choice with no tuning, for an H100."""
+
+import dataclasses
+
+import pytest
+
+import rawconv as rc
+from rawconv.kernels import sources
+from rawconv.ops import choices, defaults
+from tests.kernels.checking import H100
+
+SIDES = (24, 28, 40, 56, 64)
+LAYERS = [
+    rc.ConvProblem(32, 128, 128, (28, 28), 3, pad_left=1, layout="nhwc", activation="silu"),
+    rc.ConvProblem(32, 256, 64, (28, 28), 1, dtype="bf16"),
+    rc.ConvProblem(32, 64, 128, (28, 28), 3, 2, pad_left=1, layout="nhwc", direction="data"),
+    rc.ConvProblem(32, 64, 64, (28, 28), 3, pad_left=1, layout="nhwc", direction="weights"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _with_a_compiler_and_no_memory(monkeypatch):
+    monkeypatch.delenv("RAWCONV_NO_COMPILE", raising=False)
+    monkeypatch.setattr(sources, "can_compile", lambda info: True)
+    defaults._searched.cache_clear()
+    yield
+    defaults._searched.cache_clear()
+
+
+def at(layer, side):
+    return defaults.ranked(dataclasses.replace(layer, size=(side, side)), H100)[0]
+
+
+@pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: layer.label)
+def test_a_new_size_needs_no_search_and_no_second_compilation(layer, monkeypatch):
+    first = at(layer, 32)
+    monkeypatch.setattr(choices, "offered", None)
+    chosen = [first, *(at(layer, side) for side in SIDES)]
+    compiled = {source for choice in chosen for source in choice.candidate.sources if not sources.is_prebuilt(source)}
+    assert len(compiled) == 1 if layer.activation else len(compiled) <= 1
+
+
+@pytest.mark.parametrize("layer", LAYERS[:2], ids=lambda layer: layer.label)
+def test_the_choice_does_not_depend_on_what_came_before(layer):
+    upwards = [at(layer, side).config for side in SIDES]
+    defaults._searched.cache_clear()
+    assert [at(layer, side).config for side in reversed(SIDES)] == upwards[::-1]
+
+
+@pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: layer.label)
+def test_the_quick_prebuilt_choice_is_that_of_a_full_search(layer, monkeypatch):
+    monkeypatch.setenv("RAWCONV_NO_COMPILE", "1")
+    best = next(choice for choice in choices.offered(layer, H100) if choice.prebuilt)
+    monkeypatch.setattr(choices, "offered", None)
+    quick = defaults.ranked(layer, H100)[0]
+    assert quick.prebuilt
+    assert quick.estimate_us <= 1.05 * best.estimate_us
+
+
+def test_a_size_that_suits_none_of_the_layers_kernels_is_searched(monkeypatch):
+    layer, quick = LAYERS[0], choices.quick
+
+    def only_the_plainest(problem, info, like=None):
+        return [choice for choice in quick(problem, info, like) if choice.family.name == "portable_direct"]
+
+    monkeypatch.setattr(choices, "quick", only_the_plainest)
+    assert defaults.ranked(layer, H100)[0].family.name.startswith("hopper")
