@@ -249,8 +249,7 @@ class ConvProblem(Problem):
         right = tuple(size - outputs + pad for size, outputs, pad in sides)
         if max(self.stride) > 1 or min(left + right) < 0:
             return None
-        return dataclasses.replace(
-            self,
+        return self.restated(
             direction="forward",
             c=self.k,
             k=self.c,

@@ -63,7 +63,8 @@ def _aligned_problem(kernel, dtype, layout, channels):
 
 def _profile(device, family, problem):
     """The object that runs the problem, and how often each instruction is executed by all its waves."""
-    _, candidate = prebuilt_candidates(problem, device.info, [family])[0]
+    offered = prebuilt_candidates(problem, device.info, [family])
+    candidate = next(candidate for _, candidate in offered if candidate.config.get("splits", 1) == 1)
     program, memory = family.build(problem, device, candidate.config), device.zeros(1 << 20, "uint8")
     before, profile = shipped.executed(device), collections.Counter()
     for step in program.bind(Buffers(memory.address, memory.address, memory.address + (1 << 19))):
