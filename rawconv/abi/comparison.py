@@ -38,9 +38,10 @@ def differences(given: Type, expected: Type, subject: str) -> Iterator[str]:
             yield from moved
             return
     ours = sorted(itertools.islice(_leaves(given, 0, ""), _MOST_LEAVES), key=lambda leaf: leaf.offset)
+    end = ours[-1].offset if len(ours) == _MOST_LEAVES else expected.size
+    ours = [leaf for leaf in ours if not is_filler(leaf)]
     starts = [leaf.offset for leaf in ours]
     reach = list(itertools.accumulate((leaf.offset + leaf.type.size for leaf in ours), max))
-    end = reach[-1] if len(ours) == _MOST_LEAVES else expected.size
     for wanted in itertools.islice(_leaves(expected, 0, ""), _MOST_LEAVES):
         if isinstance(wanted.type, Opaque) or wanted.offset >= end or is_filler(wanted):
             continue

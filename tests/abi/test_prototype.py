@@ -39,6 +39,8 @@ from rawconv.kernels import sources
         ("float _Complex a, cuda::std::complex<float> b", "complex<float> a, complex<float> b"),
         ("double4_32a* x, c10::Half h, std::byte* b, unsigned __int128 q", "double4* x, half h, uint8_t* b, uint128 q"),
         ("namespace a::b { struct P { int n; }; } using namespace a; b::P p, ::a::b::P* q", "a::b::P p, a::b::P* q"),
+        ("scale(float* x)", "float* x"),
+        ("__kernel void k(__global const float* x, const uint n)", "const float* x, unsigned n"),
         ("struct P { int a; } p, int n$1;", "P p, int n$1"),
         ('#ifndef H\n#define H\n#ifdef __cplusplus\nextern "C" {\n#endif\nvoid k(int n);\n}\n#endif', "int n"),
         ("template <class T> struct V { T t; }; struct P { V<int>* v; }; P p", "P p"),
@@ -53,6 +55,8 @@ def test_what_people_write(text, expected):
     ("text", "words"),
     [
         ("flaot* x", "flaot is not a known type"),
+        ("struct S { FIELDS(a, b); int c; }; S s", "header="),
+        ("struct S { FIELDS(); int c; }; S s", "header="),
         ("int a b", "at 'b': expected a comma"),
         ("int a, int a", "two parameters are named a"),
         ("int& n", "declare it as a pointer"),
@@ -219,3 +223,9 @@ def test_a_struct_stands_for_a_run_of_parameters(text):
 def test_a_struct_that_is_no_run_is_refused(kind, fields, words):
     with pytest.raises(rc.ArgumentError, match=words):
         prototype.apply(pointers(3, kind), f"struct A {{ {fields} }}; A a")
+
+
+def test_a_struct_over_hand_written_metadata():
+    stated = signature(*[Opaque(4)] * 4, names=("n", "pad", "x", "pad"))
+    (param,) = prototype.apply(stated, "struct A { int n; int _p0; float* x; }; A a").params
+    assert [(field.name, field.offset) for field in param.type.fields] == [("n", 0), ("x", 8)] and param.size == 16

@@ -64,6 +64,7 @@ def test_nested_structs_and_record_arrays(device, kernel):
             "a:int x:float y:float z:double",
             r"reads float v\[0\] at offset 8, where Host has float y at offset 8|padding",
         ),
+        ("_pad0:int _pad1:int x:float y:float z:double", "reads int n at offset 0, where Host has only padding"),
         ("a:float pad:int x:float y:float z:double", "reads int n at offset 0, where Host has float a at offset 0"),
         ("a:longlong x:float y:float z:double", "reads int n at offset 0, where Host has int64_t a"),
         ("a:int pad:int x:float y:float z:longlong", "reads double w at offset 16"),

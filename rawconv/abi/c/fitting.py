@@ -7,7 +7,7 @@ from rawconv.abi.c.declared import Declared
 from rawconv.abi.comparison import first_difference, is_padding_name
 from rawconv.abi.signature import Param, Signature, TypeSource
 from rawconv.abi.spelling import spell
-from rawconv.abi.types import Array, Field, Integer, Pointer, Scalar, Struct, Type, Vector, is_empty, members
+from rawconv.abi.types import Array, Field, Integer, Opaque, Pointer, Scalar, Struct, Type, Vector, is_empty, members
 from rawconv.errors import ArgumentError
 
 _LARGEST_CERTAIN_ALIGNMENT = 16  # above it, ptxas aligns the place in the constant bank, not the offset
@@ -144,6 +144,8 @@ def _joined(run: list[Param], given: Declared, struct: Struct, source: TypeSourc
         if field.offset in slots and slots[field.offset].size == field.type.size:
             if reason := _disagreement(slots.pop(field.offset), Declared(field.name, field.type, 1)):
                 raise _NoRun(f"{lead}: for {field.name}, the {source} {reason}")
+        elif field.offset in slots and _ends_in_pads(field, slots[field.offset], pads):
+            del slots[field.offset]
         elif is_one_struct:
             raise _NoRun
         elif is_padding_name(field.name) or any(field.offset in pad for pad in pads):
@@ -157,6 +159,12 @@ def _joined(run: list[Param], given: Declared, struct: Struct, source: TypeSourc
     kept = [f for f in _cut(struct, size).fields if not any(f.offset in pad for pad in pads)]
     kind = replace(struct, fields=tuple(kept), size=size, whole=struct)
     return Param(start, size, kind, source, given.name, parts=tuple(run))
+
+
+def _ends_in_pads(field: Field, slot: Param, pads: list[range]) -> bool:
+    """Hand-written metadata may list a pointer as four bytes and a `pad`."""
+    rest = range(field.offset + slot.size, field.offset + field.type.size)
+    return isinstance(slot.type, Opaque) and bool(rest) and all(any(byte in pad for pad in pads) for byte in rest)
 
 
 def _matched(kind: Struct | Array | Vector, start: int, path: str, slots: dict[int, Param]) -> Iterator[Field]:

@@ -279,6 +279,7 @@ class _Visitor(NullVisitor):
                     raise Unreadable(f"an array cannot have {count} elements")
                 return kind._replace(type=Array(kind.type, count), data_size=None)
             case cxx.FunctionType():
+                self._pointer_to(declared.return_type)  # refuses a macro's call that only looks like a function
                 return VOID
             case cxx.Reference() | cxx.MoveReference():
                 raise Unreadable("a reference is passed as an address, so declare it as a pointer")

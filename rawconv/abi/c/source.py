@@ -15,11 +15,12 @@ _NAME = re.compile(r"[A-Za-z_$][\w$]*")
 _CLOSERS = {"(": ")", "{": "}", "[": "]"}
 _DROPPED = """
     __global__ __device__ __host__ __constant__ __shared__ __managed__ __grid_constant__ __forceinline__ __noinline__
-    __inline__ __restrict __restrict__ restrict __extension__ register
+    __inline__ __restrict __restrict__ restrict __extension__ register __kernel __global __constant
 """
 _MACROS = {
     **{word: [] for word in _DROPPED.split()},
     "__align__": ["alignas"],
+    "__builtin_align__": ["alignas"],
     "_Alignas": ["alignas"],
     "__cplusplus": ["201703"],
 }
@@ -37,6 +38,8 @@ def standard_cpp(text: str) -> str:
     definitions, last = tokens[:start], tokens[start:]
     while last[-1:] == [";"]:
         last.pop()
+    if last[1:2] == ["("] and last[-1] == ")" and last[2] not in ("*", "&") and _NAME.fullmatch(last[0]):
+        last.insert(0, "void")  # as a listing shows it: `scale(float* x, int n)`
     if _is_parameter_list(last):
         if last[:1] == ["("] and _closing(last, 0) == len(last) - 1:
             last = last[1:-1]

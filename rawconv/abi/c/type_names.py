@@ -147,7 +147,7 @@ def _table(dialect: Dialect) -> dict[str, Known]:
         "ulong": integer(dialect.long, signed=False),
         "__int128_t": integer(16),
         "__uint128_t": integer(16, signed=False),
-        "CUdeviceptr": Integer(8, maybe_pointer=True),
+        "CUdeviceptr hipDeviceptr_t": Integer(8, maybe_pointer=True),
         "CUtensorMap CUtensorMap_st": TensorMapType(),
     }
     types = {name: kind for names, kind in groups.items() for name in names.split()}
