@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
     "Change",
+    "ChosenBlocks",
     "CodeObject",
     "Comparison",
     "CompileError",
@@ -65,6 +66,7 @@ __all__ = [
     "guard",
     "im2col_map",
     "link",
+    "only_blocks",
     "pack_channels",
     "pack_filter",
     "plan",
@@ -72,6 +74,7 @@ __all__ = [
     "read",
     "reference",
     "replay",
+    "sanitize",
     "shift_conv",
     "surface",
     "tensor_map",
@@ -146,6 +149,7 @@ if TYPE_CHECKING:
     from rawconv.verify.capture import capture
     from rawconv.verify.compare import assert_close, compare
     from rawconv.verify.compare.comparison import Comparison
+    from rawconv.verify.emulated import ChosenBlocks, only_blocks, sanitize
     from rawconv.verify.findings import Finding
     from rawconv.verify.guard import guard
     from rawconv.verify.guard.report import LaunchReport
@@ -181,6 +185,7 @@ else:
         "runtime.headers": "with_header",
         "runtime.tensor_maps": "tensor_map im2col_map TensorMap",
         "verify.compare": "compare assert_close",
+        "verify.emulated": "ChosenBlocks only_blocks sanitize",
         "verify.guard": "guard",
         "verify.findings": "Finding",
         "verify.compare.comparison": "Comparison",

@@ -51,6 +51,15 @@ def _selector(name: str) -> str | int:
 @launch_options.checking
 @click.option("--fence", is_flag=True, help="End each buffer at an unmapped page, so that stray reads fault (NVIDIA).")
 @click.option("--nondeterministic", is_flag=True, help="Let results differ between runs.")
+@click.option("--waive", metavar="KIND|FILE:LINE", multiple=True, help="Leave out such findings of a CPU device.")
+@click.option(
+    "--only-block",
+    "blocks",
+    metavar="N|X,Y[,Z]",
+    multiple=True,
+    callback=lambda ctx, param, texts: [_dimensions(ctx, param, text) for text in texts],
+    help="On a CPU device, run only these blocks and judge only what they write. -1 is the last.",
+)
 @click.option("--time", "timed", is_flag=True, help="Time it, if it passes.")
 @click.option("--cold", is_flag=True, help="Time it with a cold L2 cache.")
 @click.option("--flop", type=float, help="Operations in one launch, for TFLOP/s.")
@@ -81,6 +90,8 @@ def command(ctx: click.Context, /, file: Path, kernel: str, words: tuple[str, ..
         names = [name for param in ctx.command.params for name in param.opts if name.startswith("--")]
         option = unknown.partition("=")[0]
         raise click.NoSuchOption(option, possibilities=difflib.get_close_matches(option, names), ctx=ctx)
+    if options["blocks"] and (options["capture_path"] or options["timed"] or options["cold"] or options["flop"]):
+        raise click.UsageError("--only-block cannot go with timing or --capture, which run the whole grid")
     is_source = file.suffix.lower() in SOURCE_SUFFIXES
     flags = {"include_dirs": options["include_dirs"], "defines": options["defines"]}
     header_options.check_used(is_source or options["header"], **flags)
@@ -120,6 +131,8 @@ def command(ctx: click.Context, /, file: Path, kernel: str, words: tuple[str, ..
             fence=options["fence"],
             expected=expected,
             check=False,
+            waive=options["waive"],
+            blocks=options["blocks"] or None,
             **launch_options.of(options),
         )
         if options["capture_path"] and report.findings:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rawconv.cpu.machine.memory import Access, Memory
+from rawconv.cpu.machine.access import Access
+from rawconv.cpu.machine.memory import Memory
 from rawconv.cpu.machine.values import U64, Mask, Value, spread
 
 Update = Callable[[Value, Value], Value]  # from the old value and the operand to the new value
@@ -106,8 +107,6 @@ def at_each_address(
     mask: Mask,
     values: list[Value],
     apply: Callable[..., Value],
-    *,
-    tracked: bool = True,
 ) -> Value:
     """Call `apply(space, memory, index, operands)` with the active threads of each region, flat."""
     shape, dtype = memory.shape, values[0].dtype
@@ -115,8 +114,7 @@ def at_each_address(
     found = np.zeros(shape, dtype)
     for piece in memory.resolve(access, base, mask):
         region = piece.region
-        if tracked and memory.races and region.space == "shared":
-            memory.races.update(piece.touch(access))
+        memory.checker.update(access, piece)
         active = spread(np.True_ if piece.mask is None else piece.mask, shape)
         index = spread(piece.flat_cell(access.size), shape)[active]
         cells = region.cells(access.size).reshape(-1).view(dtype)
@@ -131,11 +129,10 @@ def update_in_turns(
     mask: Mask,
     update: Update | None,
     *operands: Value,
-    tracked: bool = True,
 ) -> Value:
     """One atomic instruction, on memory of the operands' dtype. Returns the old values."""
 
     def apply(space: str, cells: Value, index: Value, flat: list[Value]) -> Value:
         return take_turns(update, cells, index, flat)
 
-    return at_each_address(memory, access, base, mask, list(operands), apply, tracked=tracked)
+    return at_each_address(memory, access, base, mask, list(operands), apply)

@@ -1,15 +1,17 @@
 """The state spaces as a batch of blocks sees them. Every access is checked here."""
 
-from collections.abc import Hashable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
+from rawconv.cpu.machine.access import Access, Agent, Location, Piece, Transfer
+from rawconv.cpu.machine.checks.checker import Checker
 from rawconv.cpu.machine.faults import Fault
 from rawconv.cpu.machine.heap import LARGEST_ACCESS, Allocation, Heap, Region
-from rawconv.cpu.machine.races import RaceDetector, Touch, chunks_between
-from rawconv.cpu.machine.values import S64, U8, U64, Mask, Shape, Value, any_set, both, first_set, spread, value_at
+from rawconv.cpu.machine.values import S64, U8, U64, Mask, Shape, Value, any_set, both, first_set, value_at
 from rawconv.objects.formats.binary import align_up
+
+__all__ = ["RANK_SHIFT", "WINDOWS", "WINDOW_SHIFT", "Access", "Memory", "Spaces"]
 
 # Where the spaces appear among generic addresses: above any that the host hands out. Global and constant addresses
 # are generic ones already.
@@ -23,51 +25,6 @@ RANK_SHIFT = 24
 _OWNERS = {"shared": "the block has", "local": "the thread has", "param": "the read-only arguments are"}
 _FRESH_BYTE = 0xFF  # a NaN in every float type
 _MOST_SPANS = 24
-
-
-class Access(NamedTuple):
-    """What is known of an access before the kernel runs."""
-
-    space: str  # "generic" if the instruction names none
-    offset: int
-    size: int
-    verb: str  # "read", "write" or "atomic update"
-    site: int  # the instruction
-    synchronizing: bool = False  # volatile, or with a memory order: exempt from the race check
-
-
-class Piece(NamedTuple):
-    """The threads whose access falls in one region."""
-
-    region: Region
-    cell: Value  # the offset over the access's size; in range for inactive threads too
-    mask: Mask
-    low: int
-    end: int
-
-    def flat_cell(self, size: int) -> Value:
-        """The index into all the region's copies, laid end to end."""
-        region = self.region
-        if region.owners is None:
-            return self.cell
-        return self.cell + region.owners * (region.data.shape[1] // size)
-
-    def touch(self, access: Access) -> Touch:
-        return Touch(self.cell, access.size, self.mask, chunks_between(self.low, self.end), access.site)
-
-
-class Location(NamedTuple):
-    region: Region
-    copy: int  # whose, of shared or local memory
-    offset: int
-
-
-class Agent(NamedTuple):
-    """What accesses memory on a thread's behalf, and may still be doing so when the thread has gone on."""
-
-    name: str  # "a TMA copy"
-    completion: Hashable  # what tells a thread that it has finished
-    advice: str
 
 
 class _Span:
@@ -91,53 +48,48 @@ class _Span:
         return self._cells[size]
 
 
+@dataclass(frozen=True)
+class Spaces:
+    """What the blocks of a launch have in common."""
+
+    heap: Heap
+    shared_bytes: int
+    local_bytes: int
+    arguments: bytes
+    arguments_start: int
+    cluster: int  # the blocks of one, which are neighbours in a batch, by rank
+
+
 class Memory:
-    def __init__(
-        self,
-        heap: Heap,
-        shape: Shape,
-        sizes: dict[str, int],
-        arguments: bytes,
-        check_races: bool,
-        warp: int,
-        lockstep: bool,
-        cluster: int,
-        arguments_start: int,
-    ) -> None:
-        self.heap = heap
+    def __init__(self, spaces: Spaces, shape: Shape, checker: Checker) -> None:
+        self.heap, self.cluster = spaces.heap, spaces.cluster
         self.shape = shape
-        self.cluster = cluster  # the blocks of one, which are neighbours in the batch, by rank
+        self.sizes = {"shared": spaces.shared_bytes, "local": spaces.local_bytes, "param": len(spaces.arguments)}
+        self.checker, self.order = checker, checker.order
+        self.thorough = checker.thorough  # whether the costly checks are on
+        self.report = checker.report  # for a mistake after which the kernel could go on
         self.stores = 0  # a count, to tell a kernel that waits for ever from one that works
-        self.sizes = {**sizes, "param": len(arguments)}
-        self._arguments, self._arguments_start = arguments, arguments_start
+        self._arguments, self._arguments_start = spaces.arguments, spaces.arguments_start
         self._regions: dict[str, Region] = {}
         self._spans: dict[int, _Span] = {}
-        shared_bytes = align_up(sizes["shared"], LARGEST_ACCESS)
-        self.races = RaceDetector(shape, shared_bytes, warp, lockstep) if check_races and shared_bytes else None
 
     def barrier(self, waited: Value = None, arrived: Value = None) -> None:
         """The warps that waited are now behind those that arrived: (blocks or 1, warps) each. By default, all."""
-        if self.races and waited is None:
-            self.races.synchronize_all()
-        elif self.races:
-            self.races.synchronize(waited, waited if arrived is None else arrived)
+        if waited is None:
+            self.checker.pass_barrier()
+        else:
+            self.order.join_warps(waited, waited if arrived is None else arrived)
 
-    def fence(self, mask: Mask) -> None:
+    def fence(self, mask: Mask, *, beyond_block: bool = True) -> None:
         """These threads' next atomic or synchronizing write hands over all that they have done."""
-        if self.races:
-            self.races.publish(mask)
-
-    def report(self, fault: Fault) -> None:
-        """A mistake after which the kernel could go on."""
-        raise fault
+        self.order.fence(mask, beyond_block)
 
     def load(self, access: Access, base: Value, mask: Mask) -> Value:
         """One cell for each thread."""
         result = None
         for piece in self.resolve(access, base, mask):
-            if self.races and piece.region.space == "shared" and not access.synchronizing:
-                self.races.read(piece.touch(access))
-            cells = self._gather(piece, access.size)
+            self.checker.read(access, piece)
+            cells = piece.read(access.size)
             result = cells if result is None else np.where(piece.mask, cells, result)  # type: ignore[arg-type]
         return result
 
@@ -145,20 +97,10 @@ class Memory:
         for piece in self.resolve(access, base, mask):
             self.store_piece(access, piece, cells)
 
-    def store_piece(self, access: Access, piece: Piece, cells: Value, *, asynchronous: bool = False) -> None:
-        size = access.size
+    def store_piece(self, access: Access, piece: Piece, cells: Value, *, in_flight: bool = False) -> None:
         self.stores += piece.region.space != "local"
-        if self.races and piece.region.space == "shared" and not access.synchronizing:
-            self.races.write(piece.touch(access), cells, lambda: self._gather(piece, size), asynchronous=asynchronous)
-        index = piece.flat_cell(size)
-        memory = piece.region.cells(size).reshape(-1)
-        if piece.mask is None:
-            shape = np.broadcast(index, cells).shape
-            memory[spread(index, shape)] = cells
-        else:
-            shape = np.broadcast(index, cells, piece.mask).shape
-            active = spread(piece.mask, shape)
-            memory[spread(index, shape)[active]] = spread(cells, shape)[active]
+        self.checker.write(access, piece, cells, in_flight)
+        piece.write(access.size, cells)
 
     def locate(self, access: Access, where: tuple[int, int], low: int, size: int) -> Location:
         """Where `size` bytes lie that one thread names."""
@@ -172,22 +114,19 @@ class Memory:
             raise self._fault(access, np.uint64(beyond % (1 << 64)), where, "out-of-bounds")
         return Location(region, 0 if region.owners is None else int(value_at(region.owners, where)), low - start)
 
-    def gather(self, access: Access, where: tuple[int, int], addresses: Value, agent: Agent | None = None) -> Value:
-        """The cells at many addresses in one region, which one thread reads or has an agent read."""
-        memory, index = self._cells_at(access, where, addresses, agent)
+    def gather(self, access: Access, where: tuple[int, int], addresses: Value, agent: Agent) -> Value:
+        """The cells at many addresses in one region, which an agent reads for one thread."""
+        memory, index = self.transfer(access, where, addresses, agent)
         return memory.take(index)
 
-    def scatter(self, access: Access, where: tuple[int, int], addresses: Value, cells: Value, agent: Agent) -> None:
-        memory, index = self._cells_at(access, where, addresses, agent, cells)
-        memory[index] = cells
-        self.stores += 1
-
-    def _cells_at(
-        self, access: Access, where: tuple[int, int], addresses: Value, agent: Agent | None, new: Value = None
-    ) -> tuple[Value, Value]:
+    def transfer(self, access: Access, where: tuple[int, int], addresses: Value, agent: Agent) -> tuple[Value, Value]:
+        """Check an agent's access, and return the region's cells with the index of those at the addresses."""
         low = int(addresses.min())
-        region, copy, offset = self.locate(access, where, low, int(addresses.max()) - low + access.size)
+        size = int(addresses.max()) - low + access.size
+        region, copy, offset = self.locate(access, where, low, size)
         index = addresses - (low - offset) >> access.size.bit_length() - 1
+        self.stores += access.verb != "read"
+        self.checker.transfer(access, Transfer(region, copy, index.ravel(), offset, offset + size, where, agent))
         return region.cells(access.size)[copy], index
 
     def resolve(self, access: Access, base: Value, mask: Mask) -> list[Piece]:
@@ -273,17 +212,6 @@ class Memory:
             data = np.full((owners.size, padded), _FRESH_BYTE, U8)
         region = self._regions[space] = Region(space, 0, size, data, owners)
         return region
-
-    def _gather(self, piece: Piece, size: int) -> Value:
-        region, cell = piece.region, piece.cell
-        cells = region.cells(size)
-        if region.owners is None or len(cells) == 1:
-            return cells[0].take(cell)
-        if cell.ndim == 0 and region.space != "cluster":
-            return cells[:, cell].reshape(region.owners.shape).copy()
-        if region.space == "shared" and len(cell) == 1:
-            return cells.take(cell[0], axis=1)
-        return cells.take(piece.flat_cell(size))
 
     def _fault(self, access: Access, addresses: Value, where: tuple[int, int], problem: str) -> Fault:
         address, space = int(value_at(addresses, where)), access.space

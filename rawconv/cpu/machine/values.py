@@ -135,3 +135,16 @@ def split(cell: Value, dtype: DType) -> list[Value]:
     if cell.ndim == 0:
         return list(parts)
     return list(parts.transpose(2, 0, 1).copy())
+
+
+def group_rows(*columns: Value) -> list[tuple[tuple[int, ...], Value]]:
+    """Each distinct row of the columns, with the places that have it."""
+    if not len(columns[0]):
+        return []
+    order = np.lexsort(columns)
+    rows = np.stack(columns)[:, order]
+    starts = [0, *(np.flatnonzero((rows[:, 1:] != rows[:, :-1]).any(axis=0)) + 1).tolist()]
+    ends = [*starts[1:], len(order)]
+    return [
+        (tuple(key), order[start:end]) for key, start, end in zip(rows[:, starts].T.tolist(), starts, ends, strict=True)
+    ]

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from rawconv.cpu.machine.access import Access, Piece
 from rawconv.cpu.machine.blocks import Blocks
-from rawconv.cpu.machine.races import Touch
-from rawconv.cpu.machine.values import Mask, Value, each_set
+from rawconv.cpu.machine.checks.views import View
+from rawconv.cpu.machine.values import Mask, Value, each_set, spread
+from rawconv.cpu.ptx.async_groups import BulkGroups, Products
 from rawconv.cpu.ptx.mbarrier_state import MBarrier
 
 Registers = list[Value]
@@ -29,7 +31,10 @@ class Batch:
         self.cluster_waits: Value = np.int64(0)
         self.mbarriers: dict[tuple[int, int], MBarrier] = {}  # by block and offset
         self.commits: Value = np.int64(0)  # the cp.async-groups that each thread has committed
-        self.copies: list[tuple[Touch, Value]] = []  # those in flight, and the group of each
+        self.copies: list[tuple[Access, Piece, Value]] = []  # those in flight, and the group of each
+        self.bulk_groups: dict[tuple[int, int], BulkGroups] = {}  # by block and thread
+        self.products = Products(self.memory.shape)
+        self.cluster_views: dict[tuple[int, int], View] = {}  # by cluster and phase: what its barrier hands over
         self.fragments: dict[tuple[Any, ...], Any] = {}  # matrices lately unpacked for mma
 
     @property
@@ -52,6 +57,11 @@ class Threads:
     @property
     def active(self) -> Value:
         return np.ones((1, 1), bool) if self.mask is None else self.mask
+
+    def by_block(self) -> list[tuple[int, Value]]:
+        """Each block that has some, with their numbers."""
+        active = spread(self.active, self.batch.memory.shape)
+        return [(block, np.flatnonzero(active[block])) for block in np.flatnonzero(active.any(axis=1)).tolist()]
 
     def each(self) -> list[tuple[int, int]]:
         """The block and number of each, for instructions that few threads do."""

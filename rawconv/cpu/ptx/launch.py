@@ -44,7 +44,7 @@ def run_kernel(kernel: LinkedKernel, signature: Signature, config: LaunchConfig,
 
 
 def _run_batch(kernel: LinkedKernel, workspace: int, blocks: Blocks) -> None:
-    scheduler = Scheduler(kernel, Batch(blocks, workspace))
+    scheduler = Scheduler(kernel.checked if blocks.memory.thorough else kernel, Batch(blocks, workspace))
     name, describe = blocks.grid.signature.short_name, blocks.grid.describe
     try:
         with arithmetic_state():

@@ -32,18 +32,18 @@ class _Source:
 
     def __init__(self, text: str, chip: Chip) -> None:
         self.unit = parse(text, chip)
-        self._programs: dict[str, Program] = {}
+        self._programs: dict[tuple[str, bool], Program] = {}
         self._lock = threading.Lock()
 
-    def program(self, name: str) -> Program:
+    def program(self, name: str, thorough: bool) -> Program:
         with self._lock:
-            if name not in self._programs:
+            if (name, thorough) not in self._programs:
                 if reason := self.unit.functions[name].refusal:
                     raise LoadError(f"the CPU device cannot run {name}: {reason}")
-                program = Program(self.unit, self.unit.functions[name])
+                program = Program(self.unit, self.unit.functions[name], thorough)
                 self._check_calls(program)
-                self._programs[name] = program
-            return self._programs[name]
+                self._programs[name, thorough] = program
+            return self._programs[name, thorough]
 
     def _check_calls(self, program: Program) -> None:
         for call in _calls(program):
@@ -122,13 +122,13 @@ def _elements(variable: Variable) -> list[str]:
 
 
 class LinkedKernel:
-    def __init__(self, module: Module, name: str) -> None:
+    def __init__(self, module: Module, name: str, thorough: bool = False) -> None:
         function = module.unit.functions.get(name)
         if function is None or not function.is_kernel or function.body is None:
             raise LoadError(f"the module has no kernel named {name!r}")
-        self.name = name
+        self.name, self._thorough = name, thorough
         self.module = module
-        self.program = module.source.program(name)
+        self.program = module.source.program(name, self._thorough)
         offsets = self.program.layout.argument_offsets
         self.argument_bytes = max((offset + param.size for param, offset in offsets.items()), default=0)
         if self.argument_bytes > MOST_ARGUMENT_BYTES:
@@ -141,6 +141,11 @@ class LinkedKernel:
         if self.stack_size > _LARGEST_STACK:
             raise LoadError(f"{name} needs {self.stack_size} bytes of local memory; the limit is {_LARGEST_STACK}")
         self.static_shared, self.dynamic_start = self._place_shared()
+
+    @functools.cached_property
+    def checked(self) -> "LinkedKernel":
+        """The build for a thorough run."""
+        return LinkedKernel(self.module, self.name, thorough=True)
 
     def _link(self, program: Program, callers: tuple[Program, ...], stacks: dict[Program, int]) -> int:
         """Bring in all that a function calls, and return the stack that it needs."""
@@ -162,7 +167,7 @@ class LinkedKernel:
         defined = [name for name in dict.fromkeys(names) if name in functions and functions[name].body is not None]
         callable_names = [name for name in defined if not functions[name].is_kernel]
         for name in callable_names:
-            self.programs[name] = self.module.source.program(name)
+            self.programs[name] = self.module.source.program(name, self._thorough)
             self.functions_by_address[self.addresses[Name(name)]] = name
         return [self.programs[name] for name in callable_names]
 

@@ -1,7 +1,9 @@
 """An mbarrier object. Its 64 bits are opaque to a kernel: here they hold only the parity of the current phase."""
 
+from rawconv.cpu.machine.access import Location
+from rawconv.cpu.machine.checks.history import History
+from rawconv.cpu.machine.checks.views import View
 from rawconv.cpu.machine.faults import Fault
-from rawconv.cpu.machine.memory import Location
 
 SIZE = 8
 LARGEST_COUNT = (1 << 20) - 1
@@ -9,7 +11,10 @@ PHASE_SHIFT = 63
 
 
 class MBarrier:
-    def __init__(self, location: Location, count: int) -> None:
+    def __init__(self, location: Location, count: int, history: History) -> None:
+        self._history = history
+        self.released: View = {}  # by all arrivals so far
+        self.completed: View = {}  # what a wait acquires
         self.block, self.offset = location.copy, location.offset
         self._cells = location.region.cells(SIZE)
         self.expected = self.pending = count  # arrivals: of each phase, and still to come in this one
@@ -50,6 +55,7 @@ class MBarrier:
     def _advance(self) -> None:
         if self.pending == 0 and self.bytes_expected == self.bytes_completed:
             self.phase += 1
+            self.completed = {**self.released, self: self._history.now}
             self.pending = self.expected
             self.bytes_expected = self.bytes_completed = 0
             self._show()

@@ -7,6 +7,7 @@ import numpy as np
 
 from rawconv.cpu.machine.values import PRED, U64, UNSIGNED, DType, Value, reinterpret
 from rawconv.cpu.ptx.batch import Registers
+from rawconv.cpu.ptx.facts import Facts
 from rawconv.cpu.ptx.special import SPECIAL_REGISTERS
 from rawconv.cpu.ptx.syntax import (
     SINK,
@@ -39,6 +40,7 @@ class Layout:
     unread: set[Register]  # written and never read
     argument_offsets: dict[Variable, int]  # of a kernel's parameters
     symbols: dict[Variable | Name, int] = field(default_factory=dict)  # filled in when the function is entered
+    facts: Facts | None = None  # in a build for a thorough run
     _constants: dict[tuple[Immediate, type, DType], int] = field(default_factory=dict)
 
     def add(self, value: Value) -> int:

@@ -87,7 +87,8 @@ _INTEGER = re.compile(r"([-+~]?)\s*(0[xX][0-9a-fA-F]+|0[bB][01]+|\d+)U?")
 # The files of the toolkits and of Triton, into which nobody can put a repair.
 _LIBRARY = re.compile(
     r"/(nvidia/[^/]+|cuda[-_.\w]*|targets/[^/]+)(/bin/\.\.)?/include/|^/usr/include/|/triton/language/"
-    r"|/include/(cutlass|cute|cub|thrust)/|(^|/)__nv_\w+\.h$"
+    r"|/include/(cutlass|cute|cub|thrust)/|/cooperative_groups[./]|/crt/"
+    r"|(^|/)(__nv_\w+|sm_\d+_\w+|mma|(device|math|vector)_\w*functions|cuda_(pipeline|awbarrier|bf16|fp\d)\w*)\.h(pp)?$"
 )
 _LONGEST_SHOWN = 200  # a wgmma lists up to 128 registers
 _FLOAT_CODES = {"0f": ">f", "0d": ">d"}

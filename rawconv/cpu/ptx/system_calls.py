@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from rawconv.cpu.machine.access import Access
 from rawconv.cpu.machine.faults import Fault
-from rawconv.cpu.machine.memory import Access
 from rawconv.cpu.machine.values import U32, U64, Value, spread, value_at
 from rawconv.cpu.ptx.batch import Threads
 from rawconv.errors import DeviceError, OutOfMemoryError
@@ -30,7 +30,7 @@ class _Thread:
         self.mask[where] = True
 
     def read(self, address: int, size: int, space: str = "generic") -> int:
-        access = Access(space, 0, size, "read", 0, synchronizing=True)
+        access = Access(space, 0, size, "read", 0, synchronizing=True, needed=())
         return int(value_at(self.memory.load(access, np.uint64(address), self.mask), self.where))
 
     def string(self, address: int) -> str:

@@ -5,6 +5,7 @@ driver, and the tests hold them to its bytes.
 """
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,6 +45,9 @@ ELEMENT_STRIDE = Field(416, 3)
 BOX = Field(440, 8)
 CORNERS_START = (448, 464)  # im2col's lower and upper, which share 16 bits among the spatial dimensions
 PIXELS = Field(480, 10)
+# The driver adds these two, and tensormap.replace leaves them alone, so TMA cannot depend on them.
+_BOX_BYTES = Field(512, 32)
+_ATOM_BYTES = Field(576, 32)
 
 # In the order of tensormap.replace's numbers, with each one's size.
 ELEMENTS = {
@@ -92,11 +96,15 @@ def with_element(bits: int, number: int) -> int:
 
 def encode(spec: TensorMapSpec) -> bytes:
     rank, bits = len(spec.shape), 0
+    element = spec.element.replace("tfloat", "float")
+    steps = (1, 1) if spec.corners else spec.element_strides
     for field, value in (
+        (_BOX_BYTES, ELEMENTS[element] * math.prod(size // step for size, step in zip(spec.box, steps, strict=True))),
+        (_ATOM_BYTES, 8 * spec.swizzle or PITCH_UNIT),
         (ADDRESS, spec.address),
         (IM2COL, spec.corners is not None),
         (RANK, rank - 1),
-        (ELEMENT, list(ELEMENTS).index(spec.element.replace("tfloat", "float"))),
+        (ELEMENT, list(ELEMENTS).index(element)),
         (SWIZZLE, _SWIZZLES.index(spec.swizzle)),
         (FILL_NAN, spec.fill_nan),
         (TO_TF32, spec.element.startswith("tfloat")),

@@ -85,6 +85,11 @@ class Stage:
             if fence and (slack := self._homes[buffer.view.region].above.size)
         )
 
+    @property
+    def addresses(self) -> list[int]:
+        """Of the regions."""
+        return [home.address for home in self._homes]
+
     def __enter__(self) -> Self:
         return self
 

@@ -15,6 +15,7 @@ from rawconv.verify import numbers, options
 from rawconv.verify.compare import causes, places, scan
 from rawconv.verify.compare.comparison import Comparison, Element
 from rawconv.verify.compare.scan import Criterion, Tally
+from rawconv.verify.compare.subset import subset
 from rawconv.verify.findings import Finding
 from rawconv.verify.numbers import Values
 
@@ -30,16 +31,19 @@ def compare(
     rtol: float | None = None,
     atol: float | None = None,
     axes: Sequence[str] | None = None,
+    where: Any = None,
 ) -> Comparison:
     """Check every element of `actual`. The report is true if all pass.
 
     What `rc.reference` gives has its own error bound and RMS model, and a plain array is compared exactly.
     `ulps`, or `rtol` and `atol`, replace either; given both kinds, an element may pass by either one.
-    `axes` names the axes in messages, as in "nchw".
+    `axes` names the axes in messages, as in "nchw". `where` is a mask of the elements to check, if not all.
     """
     got = numbers.to_host(actual)
     if is_expected(expected) and hasattr(expected, "expected"):  # a Bounded, which has yet to meet the output's type
         expected = expected.expected(got.dtype)
+    if where is not None:
+        expected = subset(expected, is_expected(expected), where)
     criterion = _criterion(expected, ulps=ulps, rtol=rtol, atol=atol)
     indices = getattr(expected, "indices", None) if is_expected(expected) else None
     shape = criterion.values.shape if indices is None else tuple(expected.shape)
@@ -81,10 +85,11 @@ def assert_close(
     atol: float | None = None,
     axes: Sequence[str] | None = None,
     picture: str | os.PathLike[str] | None = None,
+    where: Any = None,
 ) -> Comparison:
     """`compare`, but a failure raises VerificationError and saves `picture`, and an inconclusive pass warns."""
     __tracebackhide__ = True
-    report = compare(actual, expected, ulps=ulps, rtol=rtol, atol=atol, axes=axes)
+    report = compare(actual, expected, ulps=ulps, rtol=rtol, atol=atol, axes=axes, where=where)
     if not report:
         if picture is not None and report.mask is not None:
             report.save_picture(picture)
@@ -94,9 +99,9 @@ def assert_close(
     return report
 
 
-def failure(report: object) -> VerificationError:
+def failure(report: object, kind: type[VerificationError] = VerificationError) -> VerificationError:
     """The error for a failed report, which it carries as `.report`."""
-    error = VerificationError(str(report))
+    error = kind(str(report))
     error.report = report  # type: ignore[attr-defined]
     return error
 

@@ -2,10 +2,11 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from rawconv.errors import ArgumentError, KernelError
+from rawconv.cpu.machine import watch
+from rawconv.errors import ArgumentError, KernelError, VerificationError
 from rawconv.runtime.device import Device
 from rawconv.runtime.kernel import Kernel
 from rawconv.verify import capture, options, worker
@@ -14,8 +15,10 @@ from rawconv.verify.case.arguments import Launchable
 from rawconv.verify.case.roles import RESULT_ROLES, Role, Selection
 from rawconv.verify.case.stage import Stage
 from rawconv.verify.compare import failure
+from rawconv.verify.emulated import Blocks, FaultyKernelError
 from rawconv.verify.guard import checks, expectations
 from rawconv.verify.guard.checks import Outcome
+from rawconv.verify.guard.emulation import Request
 from rawconv.verify.guard.report import LaunchReport
 
 FENCE_ALIGNMENT = 16  # the widest load needs it
@@ -38,6 +41,8 @@ def guard(
     atol: float | None = None,
     check: bool = True,
     kwargs: Mapping[str, Any] | None = None,
+    waive: str | Iterable[str] = (),
+    blocks: Blocks | None = None,
 ) -> LaunchReport:
     """Run `launch(*args, **kwargs)` under guard, and leave one run's results in the caller's arrays.
 
@@ -49,6 +54,8 @@ def guard(
     `isolate` runs it in a worker, where a fault or a hang of `timeout` seconds ends as a KernelError and leaves this
     process's context alone. `fence` ends each buffer at an unmapped page (NVIDIA), aligned to 16 bytes or to the number
     given. `timeout` and `fence` imply `isolate`. `expected` is a reference for the output, or a dict of them by name.
+
+    A CPU device runs the checks of `sanitize` too, less those that `waive` names, and can run only the given `blocks`.
     """
     __tracebackhide__ = True
     options.check_count("runs", runs)
@@ -59,27 +66,28 @@ def guard(
     fence_alignment = FENCE_ALIGNMENT if fence is True else fence
     if not isinstance(fence_alignment, int) or fence_alignment < 0 or (fence and ALIGNMENT % fence_alignment):
         raise ArgumentError(f"fence must be true, or an alignment: a power of two up to {ALIGNMENT}; got {fence!r}")
+    request = Request(watch.check_waivers(waive), None if blocks is None else watch.check_blocks(blocks))
     call, recorded = capture.recorded(launch, args, kwargs)
+    is_emulated = call.device.info.emulated
+    if request.blocks and not is_emulated:
+        raise ArgumentError(f"only a CPU device can run chosen blocks, and this is {call.device.info.name}")
     case = recorded.case
     cast = roles.assign(case, recorded.sources, outputs, inout, scratch)
     wanted = expectations.bind(case, recorded.sources, cast, expectations.on_host(expected))
     cast, alias_notes = roles.spare_aliased_outputs(case, cast)
 
-    job = Job(call.device, case, cast, int(runs), deterministic, fence_alignment)
-    outcome = (
-        job.run_isolated(timeout)
-        if isolate or fence or timeout is not None or case.missing
-        else job.run(recorded.kernels)
-    )
+    job = Job(call.device, case, cast, int(runs), deterministic, fence_alignment, request if is_emulated else None)
+    apart = isolate or fence or timeout is not None or case.missing
+    outcome = job.run_isolated(timeout) if apart else job.run(recorded.kernels)
     recorded.write_back(outcome.results, cast)
     call.download([source for source, role in zip(recorded.sources, cast, strict=True) if role != "input"])
 
     for note in case.notes:
         warnings.warn(f"{case.name}: {note}", stacklevel=2)
-    comparisons = expectations.judge(case, outcome.results, wanted, tolerances)
+    comparisons = expectations.judge(case, outcome.results, wanted, tolerances, outcome.written)
     report = job.report(outcome, comparisons, (*case.notes, *alias_notes))
     if check and not report:
-        raise failure(report)
+        raise failure(report, FaultyKernelError if set(report.kinds) & set(watch.KINDS) else VerificationError)
     if check and any(comparison.inconclusive for comparison in comparisons.values()):
         warnings.warn(str(report), stacklevel=2)
     return report
@@ -96,14 +104,17 @@ class Job:
         runs: int = 1,
         deterministic: bool = False,
         fence: int = 0,
+        request: Request | None = None,
     ) -> None:
         self.device, self.case, self.cast = device, case, cast
-        self.runs, self.deterministic, self.fence = runs, deterministic, fence
+        self.runs, self.deterministic, self.fence, self.request = runs, deterministic, fence, request
 
     def run(self, kernels: Sequence[Kernel] | None = None) -> Outcome:
         """Here, with the given kernels or with freshly loaded ones."""
         with Stage(self.device, self.case, kernels, fence=self.fence) as stage:
-            return checks.examine(stage, self.cast, runs=self.runs, deterministic=self.deterministic)
+            return checks.examine(
+                stage, self.cast, runs=self.runs, deterministic=self.deterministic, request=self.request
+            )
 
     def run_isolated(self, timeout: float | None) -> Outcome:
         seconds = worker.deadline(timeout)

@@ -1,5 +1,6 @@
 """The guard's runs, and what their results show."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,10 @@ from rawconv.verify.case import Buffer, Bytes
 from rawconv.verify.case.roles import RESULT_ROLES, Role
 from rawconv.verify.case.stage import Run, Stage
 from rawconv.verify.compare import places
+from rawconv.verify.emulated import ChosenBlocks
 from rawconv.verify.findings import Finding
+from rawconv.verify.guard.emulation import Request, Runs
+from rawconv.verify.guard.expectations import written_elements
 
 # NaN in every float type that has one, then a large finite number. An element that keeps both was never written.
 POISONS = (0xFF, 0x7B)
@@ -27,15 +31,20 @@ class Outcome:
     results: tuple[Bytes, ...]  # each region after the first run
     runs: int
     notes: tuple[str, ...] = ()
+    written: tuple[Bytes, ...] | None = None  # where only chosen blocks ran: nonzero for the bytes that they wrote
 
 
-def examine(stage: Stage, roles: Sequence[Role], *, runs: int, deterministic: bool) -> Outcome:
-    """Run the case about `runs` times; more where a suspicion needs it."""
-    return _Examination(stage, roles).conduct(runs, deterministic)
+def examine(
+    stage: Stage, roles: Sequence[Role], *, runs: int, deterministic: bool, request: Request | None = None
+) -> Outcome:
+    """Run the case about `runs` times; more where a suspicion needs it. `request` is for a CPU device."""
+    return _Examination(stage, roles, request).conduct(runs, deterministic)
 
 
 class _Examination:
-    def __init__(self, stage: Stage, roles: Sequence[Role]) -> None:
+    def __init__(self, stage: Stage, roles: Sequence[Role], request: Request | None) -> None:
+        extents = {at: len(region.data) for at, region in zip(stage.addresses, stage.case.regions, strict=True)}
+        self._emulation = Runs(request, extents) if request else None
         self._stage, self._case = stage, stage.case
         self._cast = list(zip(stage.case.buffers, roles, strict=True))
         self._outputs = [buffer for buffer, role in self._cast if role == "output"]
@@ -48,19 +57,38 @@ class _Examination:
         first = self._run()
         findings: list[Finding] = []
         suspects = {buffer: mask for buffer in self._outputs if (mask := _holds(buffer, first, POISONS[0])).any()}
+        chosen = self._emulation.chosen if self._emulation else None
         if runs > 1 or suspects:
             second = self._run(poison=1, varied=range(len(self._case.regions)))
             for buffer, mask in suspects.items():
                 if (mask := mask & _holds(buffer, second, POISONS[1])).any():
                     self._unwritten[buffer] = mask
-            findings += self._report_unwritten()
+            findings += () if chosen else self._report_unwritten()
             if deterministic:
                 findings += self._report_differences(first, second, runs - 2)
-        return Outcome((*self._trespasses.values(), *findings), first, self._runs, self._stage.notes)
+        outcome = Outcome((*self._trespasses.values(), *findings), first, self._runs, self._stage.notes)
+        if emulation := self._emulation:
+            outcome = Outcome(
+                (*outcome.findings, *emulation.findings), first, self._runs, (*outcome.notes, *emulation.notes)
+            )
+        return self._only_written(outcome, chosen) if chosen else outcome
+
+    def _only_written(self, outcome: Outcome, chosen: ChosenBlocks) -> Outcome:
+        """What the other blocks would have written keeps its old value, and not the poison."""
+        regions = [region.data for region in self._case.regions]
+        written = tuple(
+            chosen.written_bytes(at, len(data)).view(np.uint8)
+            for at, data in zip(self._stage.addresses, regions, strict=True)
+        )
+        results = tuple(np.where(*parts) for parts in zip(written, outcome.results, regions, strict=True))
+        idle = [buffer for buffer in self._outputs if not written_elements(buffer, written).any()]
+        findings = (Finding("unwritten", f"the chosen blocks wrote nothing of {buffer.title}") for buffer in idle)
+        return Outcome((*outcome.findings, *findings), results, outcome.runs, outcome.notes, written)
 
     def _run(self, poison: int = 0, varied: Sequence[int] = ()) -> tuple[Bytes, ...]:
         """`varied` lists the regions that get the other set of canaries."""
-        run = self._stage.run([buffer.view for buffer in self._outputs], POISONS[poison], varied)
+        with self._emulation.watch(self._runs) if self._emulation else contextlib.nullcontext():
+            run = self._stage.run([buffer.view for buffer in self._outputs], POISONS[poison], varied)
         self._runs += 1
         for number in range(len(self._case.regions)):
             for title, finding in (*self._outside(run, number), *self._inside(run, number)):

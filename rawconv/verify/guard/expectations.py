@@ -1,10 +1,12 @@
 """Match the caller's expected results to a case's buffers."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rawconv.errors import ArgumentError
 from rawconv.verify import numbers
@@ -64,8 +66,13 @@ def poison_stale_answers(
 
 
 def judge(
-    case: Case, results: Sequence[Bytes], expectations: Sequence[Expectation], tolerances: Tolerances
+    case: Case,
+    results: Sequence[Bytes],
+    expectations: Sequence[Expectation],
+    tolerances: Tolerances,
+    written: Sequence[Bytes] | None = None,
 ) -> dict[str, Comparison]:
+    """With `written`, only the elements that it marks."""
     comparisons = {}
     for expectation in expectations:
         buffers = [case.buffers[number] for number in expectation.buffers]
@@ -78,8 +85,15 @@ def judge(
         expected = expectation.expected
         if isinstance(expected, np.ndarray) and expected.dtype == f"V{view.dtype.itemsize}":
             expected = expected.view(view.dtype)  # how an ml_dtypes array comes back from a .npy file
-        comparisons[buffers[-1].name] = compare(view.over(results[view.region]), expected, **tolerances)
+        where = None if written is None else written_elements(buffers[-1], written)
+        if where is not None and not where.any():
+            raise ArgumentError(f"the chosen blocks wrote nothing of {buffers[-1].title}, so it cannot be compared")
+        comparisons[buffers[-1].name] = compare(view.over(results[view.region]), expected, where=where, **tolerances)
     return comparisons
+
+
+def written_elements(buffer: Buffer, written: Sequence[Bytes]) -> NDArray[np.bool_]:
+    return dataclasses.replace(buffer.view, dtype=np.dtype(bool)).over(written[buffer.view.region])
 
 
 def has_changed(case: Case, results: Sequence[Bytes], buffer: Buffer) -> bool:

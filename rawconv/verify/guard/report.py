@@ -7,6 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from rawconv.cpu.machine.watch import KINDS
 from rawconv.errors import ArgumentError
 from rawconv.text import counted, printable
 from rawconv.verify.compare.comparison import Comparison
@@ -49,7 +50,9 @@ class LaunchReport:
     def __str__(self) -> str:
         verdict = "passed" if self.passed else "FAILED"
         lines = [printable(f"{self.name}: {verdict} ({counted(self.runs, 'guarded run')} on {self.device})")]
-        lines += [printable(f"  {finding}") for finding in self.findings]
+        for finding in self.findings:  # a CPU device's have several lines, each safe already
+            parts = str(finding).split("\n") if finding.kind in KINDS else [str(finding)]
+            lines += [printable(f"  {part}") for part in parts]
         lines += [textwrap.indent(f"{printable(name)}: {result}", "  ") for name, result in self.comparisons.items()]
         lines += [printable(f"  note: {note}") for note in self.notes]
         return "\n".join(lines)

@@ -13,7 +13,7 @@ from rawconv.cpu.ptx.instructions.arithmetic.single import extreme
 from rawconv.cpu.ptx.instructions.moves import CACHE_HINTS, SCOPES, SPACES, bind_access, space_of
 from rawconv.cpu.ptx.instructions.table import Opcode, Operation, Semantics, instruction
 from rawconv.cpu.ptx.site import Site
-from rawconv.cpu.ptx.syntax import Unsupported, items
+from rawconv.cpu.ptx.syntax import SINK, Unsupported, items
 from rawconv.numerics.rounding import odd_sum
 
 _UPDATES: dict[str, Operation] = {
@@ -85,19 +85,23 @@ def _atomic(opcode: Opcode) -> Semantics:
         base, whole = bind_access(
             site, space_of(opcode), address, dtype.itemsize * len(elements), "atomic update", True
         )
+        results = items(site.operands[0]) if has_result else ()
+        observed = any(result != SINK and result not in site.layout.unread for result in results)
+        whole = whole._replace(observed=observed)
+        if opcode.choice(_NAMES) in ("and", "or", "exch"):  # these set bits, whatever was there
+            whole = whole._replace(needed=())
         accesses = [
             whole._replace(offset=whole.offset + at, size=dtype.itemsize) for at in range(0, whole.size, dtype.itemsize)
         ]
-        results = items(site.operands[0]) if has_result else ()
         targets = [site.target(result) for result in results] or [site.layout.add(None) for _ in elements]
         if len(targets) != len(elements):
             raise Unsupported("its operands differ in length")
-        apply = functools.partial(_apply, opcode, any(result not in site.layout.unread for result in results))
+        apply = functools.partial(_apply, opcode, observed)
 
         def step(registers: Registers, threads: Threads) -> None:
             memory, at = threads.batch.memory, registers[base]
             if releases:
-                memory.fence(threads.mask)
+                memory.fence(threads.mask, beyond_block=not opcode.has("cta"))
             if len(elements) > 1:  # each element is atomic by itself, but the whole must be aligned
                 memory.resolve(whole, at, threads.mask)
             operands = [[read(registers) for read in readers] for readers in elements]

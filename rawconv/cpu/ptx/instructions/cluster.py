@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from rawconv.cpu.machine.checks.views import join
 from rawconv.cpu.machine.faults import Fault
 from rawconv.cpu.machine.memory import RANK_SHIFT
 from rawconv.cpu.machine.values import U32, Value, any_set, both, first_set, spread, value_at
@@ -42,6 +43,15 @@ def _rank_of_address(opcode: Opcode) -> Semantics:
     return Semantics(bind)
 
 
+def _phases(threads: Threads) -> list[tuple[tuple[int, int], int, Value]]:
+    """In a thorough run: each block's cluster and phase, the block, and its threads."""
+    batch = threads.batch
+    return [
+        ((block // batch.memory.cluster, int(value_at(batch.cluster_waits, (block, numbers[0])))), block, numbers)
+        for block, numbers in (threads.by_block() if batch.memory.thorough else ())
+    ]
+
+
 @instruction("barrier", modifiers="cluster arrive wait release relaxed acquire aligned")
 def _cluster_barrier(opcode: Opcode) -> Semantics:
     opcode.choice("cluster")
@@ -50,9 +60,12 @@ def _cluster_barrier(opcode: Opcode) -> Semantics:
         batch = threads.batch
         if any_set(early := threads.active & (batch.cluster_arrivals > batch.cluster_waits)):
             raise Fault("barrier.cluster.arrive comes twice with no barrier.cluster.wait between", first_set(early))
+        for key, block, numbers in _phases(threads):
+            released = batch.memory.order.view_of(block, numbers)
+            batch.cluster_views[key] = join([batch.cluster_views.get(key, {}), released])
         batch.cluster_arrivals = batch.cluster_arrivals + threads.active
         batch.memory.stores += 1
-        batch.memory.fence(threads.mask)
+        batch.memory.order.publish(threads.mask)
 
     def ready(registers: Registers, threads: Threads) -> Value:
         batch = threads.batch
@@ -64,6 +77,8 @@ def _cluster_barrier(opcode: Opcode) -> Semantics:
         return np.repeat(fewest, size)[:, None] > batch.cluster_waits
 
     def finish(registers: Registers, threads: Threads) -> None:
+        for key, block, numbers in _phases(threads):
+            threads.batch.memory.order.acquire(block, numbers, threads.batch.cluster_views[key])
         threads.batch.cluster_waits = threads.batch.cluster_waits + threads.active
 
     def explain(registers: Registers, threads: Threads) -> Fault:

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from rawconv.cpu.machine.access import Access
 from rawconv.cpu.machine.faults import Fault
-from rawconv.cpu.machine.memory import Access, Memory
+from rawconv.cpu.machine.memory import Memory
 from rawconv.cpu.machine.values import CELLS, PRED, U8, U32, U64, Mask, Value, any_set, both, first_set, join
 from rawconv.cpu.ptx.batch import Registers, Step, Threads
 from rawconv.cpu.ptx.instructions.moves import CACHE_HINTS, bind_access
@@ -66,21 +67,21 @@ def _manage(opcode: Opcode) -> Semantics:
 def complete_copies(threads: Threads, left_open: int | None) -> None:
     """Those of all but the latest `left_open` groups; with None, all, in a group or not."""
     batch = threads.batch
-    if not (races := batch.memory.races):
+    checker = batch.memory.checker
+    if not (shadow := checker.shared):
         return
-    copies, batch.copies, in_flight = batch.copies, [], 0
-    for touch, group in copies:
+    copies, batch.copies, shadow.in_flight = batch.copies, [], 0
+    for access, piece, group in copies:
         done = threads.active if left_open is None else both(threads.mask, group < batch.commits - left_open)
         if np.count_nonzero(done) == done.size:
-            races.land(touch)
+            checker.land(access, piece)
             continue
-        if any_set(landing := both(touch.mask, done)):
-            races.land(touch._replace(mask=landing))
-            touch = touch._replace(mask=both(touch.mask, ~done))
-        if touch.mask is None or any_set(touch.mask):
-            batch.copies.append((touch, group))
-            in_flight |= touch.chunks
-    races.in_flight = in_flight
+        if any_set(landing := both(piece.mask, done)):
+            checker.land(access, piece._replace(mask=landing))
+            piece = piece._replace(mask=both(piece.mask, ~done))
+        if piece.mask is None or any_set(piece.mask):
+            batch.copies.append((access, piece, group))
+            shadow.in_flight |= shadow.chunks_between(piece.low, piece.end)
 
 
 @instruction("cp", modifiers=f"async ca cg shared shared::cta global {CACHE_HINTS}")
@@ -104,11 +105,9 @@ def _copy(opcode: Opcode) -> Semantics:
             else:
                 cells = memory.load(read, registers[source], mask)
             for piece in memory.resolve(write, registers[to], mask):
-                memory.store_piece(write, piece, cells, asynchronous=True)
-                if memory.races:
-                    touch = piece.touch(write)
-                    batch.copies.append((touch, batch.commits))
-                    memory.races.in_flight |= touch.chunks
+                memory.store_piece(write, piece, cells, in_flight=True)
+                if memory.checker.shared:
+                    batch.copies.append((write, piece, batch.commits))
 
         return step
 

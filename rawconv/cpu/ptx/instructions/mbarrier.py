@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from rawconv.cpu.machine.access import Access, Location
+from rawconv.cpu.machine.checks.views import join
 from rawconv.cpu.machine.faults import Fault
-from rawconv.cpu.machine.memory import Access, Location
 from rawconv.cpu.machine.values import U32, U64, Value, first_set, spread, value_at
 from rawconv.cpu.ptx.batch import Batch, Registers, Step, Threads
 from rawconv.cpu.ptx.instructions.cp_async import complete_copies
@@ -32,6 +33,10 @@ def _locations(threads: Threads, access: Access, base: Value) -> list[tuple[Loca
     for piece in memory.resolve(access, base, threads.mask):
         if piece.region.space not in ("shared", "cluster"):
             raise Fault("an mbarrier must be in shared memory", first_set(threads.active), kind="mbarrier")
+        if memory.thorough and access.verb == "write":  # every use must come after this
+            memory.checker.write(access._replace(synchronizing=False), piece, np.uint64(0))
+        elif memory.thorough and access.verb != "read":
+            memory.checker.read(access, piece)
         callers = np.flatnonzero(spread(np.True_ if piece.mask is None else piece.mask, memory.shape))
         cells = spread(piece.flat_cell(SIZE), memory.shape).ravel()[callers]
         order = np.argsort(cells, kind="stable")
@@ -54,6 +59,19 @@ def _bind_barriers(opcode: Opcode, site: Site, operand: Operand) -> Callable[[Re
     return find
 
 
+def _by_block(batch: Batch, callers: Value) -> list[tuple[int, Value]]:
+    blocks, numbers = np.divmod(callers, batch.threads)
+    return [(block, numbers[blocks == block]) for block in set(blocks.tolist())]
+
+
+def _release(threads: Threads, found: Callers) -> None:
+    memory = threads.batch.memory
+    memory.order.publish(threads.mask)
+    for barrier, callers in found if memory.thorough else ():
+        views = [memory.order.view_of(*some) for some in _by_block(threads.batch, callers)]
+        barrier.released = join([barrier.released, *views])
+
+
 def _flat(value: Value, threads: Threads) -> Value:
     return spread(value, threads.batch.memory.shape).ravel()
 
@@ -72,7 +90,9 @@ def _initialize(opcode: Opcode) -> Semantics:
             for location, callers in _locations(threads, access, registers[base]):
                 batch.mbarriers.pop((location.copy, location.offset), None)
                 if starts:
-                    batch.mbarriers[location.copy, location.offset] = MBarrier(location, int(counts[callers[-1]]))
+                    batch.mbarriers[location.copy, location.offset] = MBarrier(
+                        location, int(counts[callers[-1]]), batch.memory.checker.history
+                    )
 
         return step
 
@@ -105,9 +125,10 @@ def _arrive(opcode: Opcode) -> Semantics:
             batch, amounts = threads.batch, _flat(read_amount(registers), threads)
             states = np.zeros(amounts.shape, U64)
             batch.memory.stores += 1
+            found = find(registers, threads)
             if arrives:
-                batch.memory.fence(threads.mask)
-            for barrier, callers in find(registers, threads):
+                _release(threads, found)
+            for barrier, callers in found:
                 arrivals = len(callers) if expects else int(amounts[callers].sum())
                 at_once = arrives and arrivals <= barrier.pending and not opcode.has("noComplete")
                 for together in [callers] if at_once else callers[:, None]:
@@ -130,9 +151,9 @@ def _arrive_after_copies(opcode: Opcode) -> Semantics:
         def step(registers: Registers, threads: Threads) -> None:
             batch = threads.batch
             complete_copies(threads, None)
-            batch.memory.fence(threads.mask)
             batch.memory.stores += 1
-            for barrier, callers in find(registers, threads):
+            _release(threads, found := find(registers, threads))
+            for barrier, callers in found:
                 left = len(callers) if opcode.has("noinc") else 0  # otherwise it adds the arrival that it makes
                 while left:
                     count = min(left, max(barrier.pending, 1))
@@ -158,7 +179,11 @@ def _wait(opcode: Opcode) -> Semantics:
             return phase != (read_awaited(registers) & 1 if by_parity else read_awaited(registers) >> PHASE_SHIFT)
 
         def finish(registers: Registers, threads: Threads) -> None:
-            pass
+            batch = threads.batch
+            for location, callers in _locations(threads, access, registers[base]) if batch.memory.thorough else ():
+                barrier = barrier_at(batch, location, divmod(int(callers[0]), batch.threads))
+                for block, numbers in _by_block(batch, callers):
+                    batch.memory.order.acquire(block, numbers, barrier.completed)
 
         def explain(registers: Registers, threads: Threads) -> Fault:
             batch, where = threads.batch, first_set(threads.active)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from rawconv.cpu.machine.memory import RANK_SHIFT, WINDOW_SHIFT, WINDOWS, Access
+from rawconv.cpu.machine.access import Access
+from rawconv.cpu.machine.memory import RANK_SHIFT, WINDOW_SHIFT, WINDOWS
 from rawconv.cpu.machine.values import CELLS, U32, U64, UNSIGNED, DType, Value, join, reinterpret, split, widen
 from rawconv.cpu.ptx.batch import Registers, Step, Threads
 from rawconv.cpu.ptx.instructions.table import Opcode, Semantics, bind_operation, instruction, pure
@@ -145,6 +146,9 @@ def _load(opcode: Opcode) -> Semantics:
         size = dtype.itemsize * len(results)
         base, access = bind_access(site, space_of(opcode), address, size, "read", synchronizing)
         targets = [(site.target(result), result.size if isinstance(result, Register) else 0) for result in results]
+        if facts := site.layout.facts:
+            access = facts.refine_load(access, results, opcode.has("volatile") or opcode.has("cv"))
+            access = access._replace(needed=()) if space_of(opcode) == "param" else access  # a struct has padding
         if (start := _argument_start(site, address, size)) is not None:
             return _bind_argument_load(targets, dtype, start)
 
@@ -187,8 +191,8 @@ def _store(opcode: Opcode) -> Semantics:
 
         def step(registers: Registers, threads: Threads) -> None:
             memory = threads.batch.memory
-            if releases and memory.races:
-                memory.races.publish(threads.mask)
+            if releases:
+                memory.fence(threads.mask, beyond_block=not opcode.has("cta"))
             memory.store(access, registers[base], join([read(registers) for read in readers]), threads.mask)
 
         return step
@@ -234,7 +238,7 @@ def _is_in_space(opcode: Opcode) -> Semantics:
 @instruction("membar fence", modifiers=f"{SCOPES} gl sc acq_rel acquire release {_RESTRICTIONS}")
 def _fence(opcode: Opcode) -> Semantics:
     def step(registers: Registers, threads: Threads) -> None:
-        threads.batch.memory.fence(threads.mask)
+        threads.batch.memory.fence(threads.mask, beyond_block=not opcode.has("cta"))
 
     return Semantics(lambda site: step, writes=False)
 
@@ -244,7 +248,11 @@ def _fence(opcode: Opcode) -> Semantics:
     modifiers=f"proxy async async::generic alias tensormap::generic acquire release {SPACES} {SCOPES} {_RESTRICTIONS}",
 )
 def _proxy_fence(opcode: Opcode) -> Semantics:
-    return Semantics(None, writes=False)
+    def step(registers: Registers, threads: Threads) -> None:
+        if threads.batch.memory.thorough:
+            threads.batch.memory.order.fence_proxy(threads.mask)
+
+    return Semantics((lambda site: step) if opcode.has("async") or opcode.has("async::generic") else None, writes=False)
 
 
 @instruction(

@@ -19,8 +19,10 @@ from rawconv.cpu.machine.values import (
     spread,
 )
 from rawconv.cpu.ptx.batch import Registers, Step, Threads
+from rawconv.cpu.ptx.checks.warps import check_sources
 from rawconv.cpu.ptx.instructions.table import Opcode, Semantics, instruction
 from rawconv.cpu.ptx.site import Site
+from rawconv.cpu.ptx.syntax import items
 
 _LAST = -1  # the operand that names the lanes
 _REDUCTIONS: dict[str, np.ufunc] = {
@@ -62,6 +64,8 @@ def _shuffle(opcode: Opcode) -> Semantics:
         site.expect(5)
         targets, slot = site.targets(site.operands[0]), site.source(site.operands[1], U32)
         read_distance, read_control = (site.reader(operand, S32) for operand in site.operands[2:4])
+        read_members = site.reader(site.operands[_LAST], U32)
+        is_needed = site.layout.facts is not None and items(site.operands[0])[0] in site.layout.facts.needed
 
         def step(registers: Registers, threads: Threads) -> None:
             value, distance, control = registers[slot], read_distance(registers), read_control(registers)
@@ -70,6 +74,8 @@ def _shuffle(opcode: Opcode) -> Semantics:
                 source, in_range = _source_threads(mode, count, distance, control)
             else:
                 source, in_range = _constant_source_threads(mode, count, int(distance), int(control))
+            if is_needed:
+                check_sources(threads, read_members(registers), source, site.instruction.site)
             if value.ndim and value.shape[1] > 1:
                 value = value.take(source[0], axis=1) if len(source) == 1 else np.take_along_axis(value, source, axis=1)
             for target, result in zip(targets, (value, in_range), strict=False):

@@ -32,8 +32,7 @@ class Barriers:
         """The usual case: every living thread of the batch is in this group."""
         if barrier.reduction:
             self._reduce([_Waiter(group, barrier, 0, None)], np.True_)
-        if races := self._batch.memory.races:
-            races.synchronize_all()
+        self._batch.memory.barrier()
 
     def arrive(self, group: Group, barrier: Barrier) -> list[Group]:
         """The groups that may go on now."""
@@ -86,9 +85,8 @@ class Barriers:
         heard = (announced > 0) & passing.any(axis=1, keepdims=True)
         if number in self._announced:
             self._announced[number] = announced - heard
-        if races := self._batch.memory.races:
-            # A warp that has exited counts as arrived.
-            races.synchronize(passing, passing | heard | ~self._warps(self._alive()))
+        exited = ~self._warps(self._alive()) if count is None or not self._batch.memory.thorough else False
+        self._batch.memory.barrier(passing, passing | heard | exited)
         lanes = for_each_lane(passing)
         self._reduce(waiters, lanes)
         self.waiters = [waiter for waiter in self.waiters if (waiter.number, waiter.expected) != (number, count)]
@@ -112,6 +110,20 @@ class Barriers:
                     fault = Fault(what, first_set(for_each_lane(torn) & waiter.group.active), advice=advice)
                     fault.site = waiter.barrier.instruction.site
                     raise fault
+                if waiter.expected is None and waiter.barrier.aligned and other.barrier.aligned:
+                    self._check_same_barrier(waiter, other, for_each_lane(passing))
+
+    def _check_same_barrier(self, waiter: _Waiter, other: _Waiter, passing: Value) -> None:
+        """It works on today's GPUs, but CUDA leaves it undefined, and it usually means that a barrier is missing."""
+        theirs = passing & other.group.active
+        mine = passing & waiter.group.active & theirs.any(axis=1, keepdims=True)
+        if self._batch.memory.thorough and any_set(mine):
+            what, advice = "warps of one block meet at different __syncthreads", "All must reach the same one."
+            fault = Fault(
+                what, first_set(mine), kind="divergent-barrier", site=waiter.barrier.instruction.site, advice=advice
+            )
+            fault.other = int(spread(theirs, self._shape)[fault.where[0]].argmax()), other.barrier.instruction.site
+            self._batch.memory.report(fault)
 
     def _reduce(self, waiters: list[_Waiter], passing: Value) -> None:
         votes = voters = np.zeros((1, 1), U32)
@@ -128,13 +140,16 @@ class Barriers:
     def _release_warps(self) -> list[Group]:
         absent = ballot(self._alive() & ~self._union([group for group, _ in self.warp_waiters]), self._batch.threads)
         waiters, self.warp_waiters = self.warp_waiters, []
-        going = []
+        going: list[Group] = []
+        members: Value = ~np.uint32(0)
         for group, barrier in waiters:
             passed, held = group.divide(barrier.members(group.registers) & absent == 0)
-            going += [passed] if passed else []
+            if passed:
+                going.append(passed)
+                members = np.where(passed.active, barrier.members(passed.registers), members)
             self.warp_waiters += [(held, barrier)] if held else []
-        if going and (races := self._batch.memory.races):
-            races.synchronize_warps(self._union(going))
+        if going:
+            self._batch.memory.order.join_lanes(self._union(going), members)
         return going
 
     def deadlock(self, gathering: list[Group]) -> Fault:

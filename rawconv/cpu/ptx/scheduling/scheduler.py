@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from rawconv.cpu.machine.faults import Fault
-from rawconv.cpu.machine.values import Value, ballot, first_set
+from rawconv.cpu.machine.values import WARP, Value, ballot, first_set, for_each_lane
 from rawconv.cpu.ptx.batch import Batch, Registers
+from rawconv.cpu.ptx.checks import exits
+from rawconv.cpu.ptx.checks import warps as warp_checks
 from rawconv.cpu.ptx.instructions.control import Barrier, Branch, Call, Exit, Return, Switch, WarpBarrier
 from rawconv.cpu.ptx.instructions.table import Await
 from rawconv.cpu.ptx.linker import LinkedKernel
@@ -51,7 +53,9 @@ class Scheduler:
 
     def run(self) -> None:
         program = self._kernel.program
-        self._enqueue(Group(self._batch, self._batch.alive, program, self._enter(program, 0, {})))
+        everyone = Group(self._batch, self._batch.alive, program, self._enter(program, 0, {}))
+        for group in _teams(everyone):
+            self._enqueue(group)
         try:
             while self._ready or self._wake():
                 self._advance(self._ready.pop(min(self._ready)))
@@ -62,6 +66,8 @@ class Scheduler:
             raise stuck
         if not self._alone():
             raise self._barriers.deadlock(list(self._gathering.values()))
+        if self._batch.memory.thorough:
+            exits.check_finished(self._batch)
 
     def _wake(self) -> bool:
         """When nothing else can run: pair off the shuffles that wait in different places, and resume polling."""
@@ -100,12 +106,16 @@ class Scheduler:
             block = group.block
             if block.members and not self._alone() and not self._gather(group):
                 return
+            if block.members and self._batch.memory.thorough:
+                warp_checks.check_members(group, block.members(group.registers), block.node.code[0].instruction.site)
             self.run_block(group)
             ending = block.ending
             following = self._endings[type(ending)](group, ending) if ending else block.successors[0]
             if following is None:
                 return
             group.block = following
+            if following.rank <= block.rank:
+                self._batch.place.tick()
             if block.node.polls and self._yields(group):
                 return
             if self._gathering or (self._ready and min(self._ready) <= group.place):
@@ -176,9 +186,10 @@ class Scheduler:
         return None
 
     def _warp_barrier(self, group: Group, barrier: WarpBarrier) -> Block | None:
+        if self._batch.memory.thorough:
+            warp_checks.check_members(group, barrier.members(group.registers), barrier.instruction.site)
         if self._alone():
-            if races := self._batch.memory.races:
-                races.synchronize_warps(None)
+            self._batch.memory.order.join_lanes(group.mask, barrier.members(group.registers))
             return group.block.successors[0]
         self._barriers.warp_waiters.append((group, barrier))
         self._resume(self._barriers.release())
@@ -254,6 +265,18 @@ class Scheduler:
         group.program, group.registers, group.frame = caller.program, registers, caller.frame
         group.callers, group.path = group.callers[:-1], group.path[:-2]
         return caller.block.successors[0]
+
+
+def _teams(everyone: Group) -> list[Group]:
+    """For another order: half of the warps, drawn at random, run until they must wait, and never join the others."""
+    batch = everyone.batch
+    if not batch.place.shuffler:
+        return [everyone]
+    early = for_each_lane(batch.place.shuffler.random((batch.blocks, batch.threads // WARP)) < 0.5)
+    teams = [team for team in everyone.divide(early) if team]
+    for number, team in enumerate(teams):
+        team.path = (number,)
+    return teams
 
 
 def _last_instruction(block: Block) -> Instruction | None:

@@ -28,6 +28,7 @@ class Node:
     code: list[Decoded] = field(default_factory=list)
     successors: list[Node] = field(default_factory=list)
     polls: bool = False  # it closes a loop that may be waiting for another thread
+    in_polling_loop: bool = False
     live: int = 0  # a bit for each register that is live on entry
 
 
@@ -79,6 +80,7 @@ def _order(nodes: list[Node]) -> list[Node]:
             continue
         latch = Node(successors=[head], polls=any(step.semantics.polls for node in component for step in node.code))
         for node in component:
+            node.in_polling_loop |= latch.polls
             node.successors = [latch if successor is head else successor for successor in node.successors]
         ordered += [*_order(_reverse_postorder([head], set(component))), latch]
     return ordered

@@ -15,6 +15,8 @@ from rawconv.cpu.ptx.instructions.control import Branch, bind_ending
 from rawconv.cpu.ptx.instructions.table import WHOLE_WARP, Ending
 from rawconv.cpu.ptx.site import Layout, Reader, Site
 from rawconv.cpu.ptx.syntax import Function, Immediate, Instruction, Register, Unit, Unsupported, Variable
+from rawconv.cpu.ptx.translation.analysis import find_facts
+from rawconv.cpu.ptx.translation.checking import with_checks
 from rawconv.cpu.ptx.translation.decode import blaming, build_graph, refusal
 from rawconv.cpu.ptx.translation.flow import Decoded, Node, assign_slots, find_live, schedule, set_bits
 from rawconv.cpu.ptx.translation.runs import bind_run, gather_runs
@@ -52,7 +54,7 @@ class Block:
 
 
 class Program:
-    def __init__(self, unit: Unit, function: Function) -> None:
+    def __init__(self, unit: Unit, function: Function, thorough: bool) -> None:
         self.function = function
         self.serial = next(_serials)
         nodes = schedule(build_graph(function))
@@ -69,6 +71,7 @@ class Program:
             initial[slots[numbered[bit]]] = TYPES[numbered[bit].type].type(0)
         unread = set(slots).difference(*(step.reads for node in nodes for step in node.code))
         self.layout = Layout(unit, function, slots, initial, unread, _argument_offsets(function, unit.chip.bank_start))
+        self.layout.facts = find_facts(nodes, bool(function.results)) if thorough else None
         self.registers = max(slots.values(), default=0) + 1
         self.frame_offsets, self.frame_size = _lay_out_frame(function)
 
@@ -92,13 +95,21 @@ class Program:
                     block.ending = bind_ending(step.opcode, site)
                 elif step.semantics.bind:
                     bound = bind_run(step.run, self.layout) if step.run else step.semantics.bind(site)
+                    bound = with_checks(bound, step, site) if self.layout.facts else bound
                     block.steps.append(_guarded(bound, step, site) if step.guard else bound)
                     block.instructions.append(step.instruction)
+                    if step.semantics.members is not None:
+                        block.steps.append(_converge)
+                        block.instructions.append(step.instruction)
             except Unsupported as reason:
                 raise refusal(step.instruction, reason) from None
         if code and (members := code[0].semantics.members) is not None:
             with blaming(code[0].instruction):
                 _bind_gathering(block, members, Site(code[0].instruction, code[0].operands, self.layout))
+
+
+def _converge(registers: Registers, threads: Threads) -> None:
+    threads.batch.memory.order.converge(threads.mask)
 
 
 def _bind_gathering(block: Block, members: int, site: Site) -> None:

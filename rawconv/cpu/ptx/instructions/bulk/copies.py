@@ -2,11 +2,20 @@
 
 import numpy as np
 
-from rawconv.cpu.machine.memory import Agent
-from rawconv.cpu.machine.values import U32, UNSIGNED, Value
-from rawconv.cpu.ptx.batch import Step
+from rawconv.cpu.machine.access import Agent
+from rawconv.cpu.machine.checks.views import View
+from rawconv.cpu.machine.values import U32, UNSIGNED, Value, value_at
+from rawconv.cpu.ptx.batch import Registers, Step, Threads
 from rawconv.cpu.ptx.instructions.bulk.boxes import CHUNK
-from rawconv.cpu.ptx.instructions.bulk.issue import MODIFIERS, REDUCTIONS, Delivery, Issue, for_each_thread, spaces_of
+from rawconv.cpu.ptx.instructions.bulk.issue import (
+    MODIFIERS,
+    REDUCTIONS,
+    Delivery,
+    Issue,
+    for_each_thread,
+    group_completion,
+    spaces_of,
+)
 from rawconv.cpu.ptx.instructions.table import Opcode, Semantics, instruction
 from rawconv.cpu.ptx.site import Site
 
@@ -16,8 +25,28 @@ _TYPES = "f16 bf16 b32 u32 s32 b64 u64 s64 f32 f64"
 
 @instruction("cp", modifiers="async bulk commit_group wait_group read")
 def _manage(opcode: Opcode) -> Semantics:
-    opcode.choice("commit_group wait_group")
-    return Semantics(None, writes=False)
+    commits = opcode.choice("commit_group wait_group") == "commit_group"
+    parts = ("read",) if opcode.has("read") else ("read", "write")
+
+    def bind(site: Site) -> Step:
+        site.expect(0 if commits else 1)
+        left_open = 0 if commits else site.integer(site.operands[0])
+
+        def step(registers: Registers, threads: Threads) -> None:
+            batch = threads.batch
+            for where, groups in batch.bulk_groups.items():  # a thread that has made no copy has only empty groups
+                if not value_at(threads.active, where):
+                    continue
+                if commits:
+                    groups.commits.append(batch.memory.checker.history.now)
+                elif len(groups.commits) > left_open:
+                    groups.read_before = max(groups.read_before, time := groups.commits[-1 - left_open])
+                    view: View = {group_completion(batch, where, part): time for part in parts}
+                    batch.memory.order.acquire(where[0], np.array(where[1:]), view)
+
+        return step
+
+    return Semantics(bind, writes=False)
 
 
 @instruction("cp", modifiers="async bulk prefetch tensor 1d 2d 3d 4d 5d tile im2col L2 global L2::cache_hint")

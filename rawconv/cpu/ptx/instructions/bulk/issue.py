@@ -4,10 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from rawconv.cpu.machine.access import Access, Agent
 from rawconv.cpu.machine.faults import Fault
-from rawconv.cpu.machine.memory import RANK_SHIFT, Access, Agent
-from rawconv.cpu.machine.values import CELLS, Value, value_at
+from rawconv.cpu.machine.memory import RANK_SHIFT
+from rawconv.cpu.machine.values import Value, value_at
 from rawconv.cpu.ptx import mbarrier_state
+from rawconv.cpu.ptx.async_groups import BulkGroups
 from rawconv.cpu.ptx.batch import Batch, Registers, Step, Threads
 from rawconv.cpu.ptx.instructions.atomic import update_of
 from rawconv.cpu.ptx.instructions.mbarrier import barrier_at
@@ -54,18 +56,20 @@ class Issue:
 
     def group_agent(self, name: str, part: str) -> Agent:
         """`part` is "read" for the copy's source, which is free sooner, and "write" for its destination."""
+        if self.memory.thorough and part == "read":
+            self.batch.bulk_groups.setdefault(self.where, BulkGroups()).latest = (
+                self.memory.checker.history.now,
+                self.site,
+            )
         return Agent(name, group_completion(self.batch, self.where, part), _AWAIT_GROUP)
 
     def write(self, space: str, addresses: Value, cells: Value, agent: Agent, reduction: Opcode | None) -> None:
+        access = self.access(space, cells.itemsize, "atomic update" if reduction else "write")
+        memory, index = self.memory.transfer(access, self.where, addresses, agent)
         if reduction:
-            access = self.access(space, cells.itemsize, "atomic update")
-            old, operand = self.memory.gather(access, self.where, addresses), cells
-            old, operand = (np.ascontiguousarray(part).view(reduction.dtype) for part in (old, operand))
-            new = update_of(reduction, space, old, operand)(old, operand)
-            cells = new.astype(reduction.dtype).view(CELLS[cells.itemsize])
-        else:
-            access = self.access(space, cells.itemsize, "write")
-        self.memory.scatter(access, self.where, addresses, cells, agent)
+            old, operand = (np.ascontiguousarray(part).view(reduction.dtype) for part in (memory[index], cells))
+            cells = update_of(reduction, space, old, operand)(old, operand).astype(reduction.dtype).view(cells.dtype)
+        memory[index] = cells
 
 
 def group_completion(batch: Batch, where: tuple[int, int], part: str) -> tuple[str, int, int]:

@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
+from rawconv.cpu.machine.access import Agent
 from rawconv.cpu.machine.faults import Fault
-from rawconv.cpu.machine.memory import Agent
 from rawconv.cpu.machine.values import CELLS, F32, S32, U8, U16, U32, UNSIGNED, Value
 from rawconv.cpu.ptx import tensor_map
 from rawconv.cpu.ptx.batch import Step

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rawconv.cpu.machine.access import Access, Agent
 from rawconv.cpu.machine.faults import Fault
-from rawconv.cpu.machine.memory import Access, Agent
 from rawconv.cpu.machine.values import U32, U64, WARP, Value, any_set, first_set, spread
+from rawconv.cpu.ptx.async_groups import Product
 from rawconv.cpu.ptx.batch import Batch, Registers, Step, Threads
 from rawconv.cpu.ptx.instructions.bulk.boxes import CHUNK
 from rawconv.cpu.ptx.instructions.matrix import descriptors
@@ -67,8 +68,39 @@ def _present_warps(threads: Threads) -> Value:
 
 @instruction("wgmma", modifiers="fence commit_group wait_group sync aligned")
 def _manage(opcode: Opcode) -> Semantics:
-    opcode.choice("fence commit_group wait_group")
-    return Semantics(None, writes=False)
+    action = opcode.choice("fence commit_group wait_group")
+
+    def bind(site: Site) -> Step:
+        site.expect(1 if action == "wait_group" else 0)
+        left_open = site.integer(site.operands[0]) if site.operands else 0
+
+        def step(registers: Registers, threads: Threads) -> None:
+            if threads.batch.memory.thorough:
+                _commit(threads) if action == "commit_group" else _wait(threads, left_open)
+
+        return step
+
+    return Semantics(None if action == "fence" else bind, writes=False, members=WHOLE_WARP)
+
+
+def _commit(threads: Threads) -> None:
+    batch, products = threads.batch, threads.batch.products
+    for block, group, warp in np.argwhere(_present_warps(threads)).tolist():
+        first = group * WARPGROUP + warp * WARP
+        key = block, group, int(products.commits[block, first])
+        products.times[key] = batch.memory.checker.history.now
+    products.commits = products.commits + threads.active
+
+
+def _wait(threads: Threads, left_open: int) -> None:
+    """One warp's wait stands for its warpgroup's: CUTLASS lets a single thread release a stage after it."""
+    batch, products = threads.batch, threads.batch.products
+    products.retire(threads.active, left_open)
+    for block, numbers in threads.by_block():
+        for group in set((numbers // WARPGROUP).tolist()):
+            own = numbers[numbers // WARPGROUP == group]
+            if time := products.times.get((block, group, int(products.commits[block, own[0]]) - 1 - left_open)):
+                batch.memory.order.acquire(block, own, {completion(batch, (block, int(own[0]))): time})
 
 
 @instruction(
@@ -119,8 +151,12 @@ def _multiply(opcode: Opcode) -> Semantics:
             kept = spread(registers[adds_slot] != 0, batch.memory.shape)[blocks, firsts]
             c = np.where(kept[:, None, None], d[chosen].reshape(-1, _ROWS, columns), 0)
             d[chosen] = multiply(-a if sign < 0 else a, b, c).reshape(-1, _WARPS, _WARP_ROWS, columns)
-            for target, result in zip(targets, registers_of(d, type_d), strict=True):
+            results = list(registers_of(d, type_d))
+            for target, result in zip(targets, results, strict=True):
                 registers[target] = result
+            if batch.memory.thorough:
+                by_id, active = {id(result): result for result in results}, spread(threads.active, batch.memory.shape)
+                batch.products.pending.append(Product(access.site, by_id, active, batch.products.commits))
 
         return step
 

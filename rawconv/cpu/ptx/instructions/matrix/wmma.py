@@ -59,6 +59,7 @@ class _Transfer:
         self.fragment = fragment = _fragment(opcode, matrix, element_types(opcode)[0])
         self._by_rows = (opcode.choice("row col") == "row") != (matrix == "b")
         self._base, self.access = bind_access(site, space_of(opcode), address, max(fragment.bits // 8, 1), verb, False)
+        self.access = self.access._replace(needed=())  # rows of a tile may be padding
         dense = np.uint32(fragment.columns if self._by_rows else fragment.rows)
         self._pitch: Reader = site.reader(site.operands[2], U32) if len(site.operands) == 3 else lambda _: dense
 
@@ -79,8 +80,7 @@ class _Transfer:
 
 def _synchronize(threads: Threads) -> None:
     """The warp moves a matrix as one, so which lane touched an element must not matter to the race check."""
-    if races := threads.batch.memory.races:
-        races.synchronize_warps(threads.mask)
+    threads.batch.memory.order.join_lanes(threads.mask)
 
 
 @instruction("wmma", _TYPES, f"load a b c global shared shared::cta {_COMMON}", type_counts=(0, 1))

@@ -1,0 +1,1 @@
+"""The checks for races and for memory that nothing wrote."""

@@ -1,0 +1,1 @@
+"""A thorough run's checks of the rules that only PTX has."""

@@ -1,0 +1,25 @@
+"""What a function does with the values that it loads, which tells a mistake from an idiom."""
+
+from dataclasses import dataclass, field
+
+from rawconv.cpu.machine.access import Access
+from rawconv.cpu.ptx.syntax import Operand, Register, Variable
+
+
+@dataclass
+class Facts:
+    needed: set[Register] = field(default_factory=set)  # more is done with them than selecting or keeping them
+    flags: set[Register] = field(default_factory=set)  # they steer a function that spins on such a value
+    guesses: set[Register] = field(default_factory=set)  # they become what a compare-and-swap expects
+    origins: dict[Register, Variable] = field(default_factory=dict)  # the shared variable that each points into
+    accumulators: set[Register] = field(default_factory=set)  # they may hold a wgmma's result
+
+    def refine_load(self, access: Access, results: tuple[Operand, ...], volatile: bool) -> Access:
+        """A volatile load is an ordinary one, unless it reads a flag. The first guess of a CAS loop may be stale."""
+        size = access.size // len(results)
+        needed = tuple(slice(at * size, (at + 1) * size) for at, result in enumerate(results) if result in self.needed)
+        if volatile:
+            access = access._replace(synchronizing=not self.flags.isdisjoint(results))
+        return access._replace(
+            needed=needed, synchronizing=access.synchronizing or not self.guesses.isdisjoint(results)
+        )

@@ -1,0 +1,74 @@
+"""The checks that a thorough run puts in front of an instruction, by what is known of its operands."""
+
+import numpy as np
+
+from rawconv.cpu.machine.faults import Fault
+from rawconv.cpu.machine.memory import RANK_SHIFT
+from rawconv.cpu.machine.values import S32, U32, any_set, both, first_set, reinterpret, value_at
+from rawconv.cpu.ptx.batch import Registers, Step, Threads
+from rawconv.cpu.ptx.site import Site
+from rawconv.cpu.ptx.syntax import Address, Variable
+from rawconv.cpu.ptx.translation.analysis import origin_of
+from rawconv.cpu.ptx.translation.flow import Decoded
+from rawconv.text import shortened
+
+_ACCESSES = ("ld", "st", "atom", "red", "cp")
+_AWAIT_PRODUCT = "Wait for it first (wgmma.commit_group, wgmma.wait_group)."
+
+
+def with_checks(inner: Step, step: Decoded, site: Site) -> Step:
+    facts, name = site.layout.facts, step.opcode.name
+    assert facts is not None
+    checks = []
+    if name not in ("mov", "wgmma") and (read := facts.accumulators.intersection(step.reads)):
+        checks.append(_accumulator_check([site.layout.slots[register] for register in read], site))
+    for operand in step.operands if name in _ACCESSES and not step.opcode.has("bulk") else ():
+        if isinstance(operand, Address) and (variable := origin_of(operand, facts.origins)):
+            checks.append(_bounds_check(operand, variable, site))
+    if not checks:
+        return inner
+
+    def checked(registers: Registers, threads: Threads) -> None:
+        for check in checks:
+            check(registers, threads)
+        inner(registers, threads)
+
+    return checked
+
+
+def _accumulator_check(slots: list[int], site: Site) -> Step:
+    def check(registers: Registers, threads: Threads) -> None:
+        for product in threads.batch.products.pending:
+            touched = any(id(registers[slot]) in product.results for slot in slots)
+            if touched and any_set(early := both(threads.mask, product.threads)):
+                what = "an accumulator is used while its wgmma may still be writing it"
+                fault = Fault(
+                    what, first_set(early), kind="accumulator", site=site.instruction.site, advice=_AWAIT_PRODUCT
+                )
+                fault.other = fault.where[1], product.site
+                threads.batch.memory.report(fault)
+
+    return check
+
+
+def _bounds_check(address: Address, variable: Variable, site: Site) -> Step:
+    """Past the block's last byte is a fault of its own. Dynamic shared memory has only a start."""
+    (base, offset), start = site.address(address), site.source(variable, U32)
+    size = 1 << RANK_SHIFT if variable.external else variable.size
+
+    def check(registers: Registers, threads: Threads) -> None:
+        first = int(registers[start])
+        within = reinterpret(registers[base], U32) + np.uint32((offset - first) % (1 << 32))
+        if within.max() < size:
+            return
+        in_block = within + np.uint32(first) < threads.batch.memory.sizes["shared"]
+        if any_set(outside := both(threads.mask, (within >= size) & in_block)):
+            where = first_set(outside)
+            extent = "dynamic" if variable.external else f"{size}-byte"
+            byte = value_at(within.view(S32), where)
+            what = f"access to byte {byte} of the {extent} shared array {shortened(variable.name)}"
+            threads.batch.memory.report(
+                Fault(f"out-of-bounds {what}", where, kind="shared-overrun", site=site.instruction.site)
+            )
+
+    return check
