@@ -23,6 +23,11 @@ def expand(pattern):
     return [".".join(word for word in words if word != "-") for words in itertools.product(*parts)]
 
 
+def patterns(text):
+    """Apart at the spaces outside braces."""
+    return re.findall(r"(?:\{[^}]*\}|[^\s{])+", text)
+
+
 def forms(pattern, signature, *, tolerance=None, suffix=""):
     """`signature` is "outputs: inputs". T is the opcode's last type, R the one before, and W is T widened."""
     for opcode in expand(pattern):
@@ -202,7 +207,7 @@ def memory():
     yield Case("mbarrier", code, ("b16",), ("b32", "pred", "pred", "pred", "b32"))
     updates = "{add min max}.{u32 s32 u64} {min max}.s64 {inc dec}.u32 {and or xor exch cas}.{b32 b64} cas.b16"
     updates += " add.{f32 f64} add.noftz.{f16 f16x2}"
-    for pattern in re.findall(r"(?:\{[^}]*\}|[^\s{])+", updates):
+    for pattern in patterns(updates):
         for space, update in itertools.product(("global", "shared"), expand(pattern)):
             kind = update.split(".")[-1]
             width = {"f16x2": "32"}.get(kind, kind[1:])
@@ -252,13 +257,18 @@ def warp():
         yield _collective(opcode, code, ("b32", "count"), (opcode.split(".")[-1],))
 
 
-def _registers(prefix, start, count):
+def register_list(prefix, start, count):
     return "{" + ", ".join(f"{prefix}{place}" for place in range(start, start + count)) + "}"
 
 
-def _mma(shape, types, counts, kinds, ending=""):
+def mma_case(shape, types, counts, kinds, ending=""):
     (d, a, b), name = counts, f"mma.sync.aligned.{shape}.row.col.{types}{ending}"
-    operands = _registers("y", 0, d), _registers("x", 0, a), _registers("x", a, b), _registers("x", a + b, d)
+    operands = (
+        register_list("y", 0, d),
+        register_list("x", 0, a),
+        register_list("x", a, b),
+        register_list("x", a + b, d),
+    )
     code = f"{name} {', '.join(operands)};"
     result = {"f16": "f16x2", "satfinite": "s32"}.get(types.split(".")[0], types.split(".")[0])
     return _collective(f"{name} on {kinds[0]}", code, [kinds[0]] * (a + b) + [kinds[1]] * d, [result] * d)
@@ -268,26 +278,26 @@ def tensor():
     for count, transposed in itertools.product((1, 2, 4), ("", ".trans")):
         opcode = f"ldmatrix.sync.aligned.m8n8.x{count}{transposed}.shared.b16"
         code = "st.shared.v4.b32 [shared_], {x0, x1, x2, x3}; bar.sync 0; xor.b64 w0, shared_, 0x50;"
-        code += f"{opcode} {_registers('y', 0, count)}, [w0]; bar.sync 0;"
+        code += f"{opcode} {register_list('y', 0, count)}, [w0]; bar.sync 0;"
         yield _collective(opcode, code, ["real f32"] * 4, ["b32"] * count)
     yield _collective("movmatrix", "movmatrix.sync.aligned.m8n8.trans.b16 y0, x0;", ["real f32"] * 4, ["b32"])
     for style in ("whole", "real"):
         for element, shapes in (("f16", (8, 16)), ("bf16", (8, 16)), ("tf32", (4, 8))):
             kinds = (f"{style} {element.replace('tf', 'f')}", f"{style} f32")
             for depth, counts in zip(shapes, ((4, 2, 1), (4, 4, 2)), strict=True):
-                yield _mma(f"m16n8k{depth}", f"f32.{element}.{element}.f32", counts, kinds)
-        yield _mma("m16n8k16", "f16.f16.f16.f16", (2, 4, 2), [f"{style} f16"] * 2)
-        yield _mma("m8n8k4", "f64.f64.f64.f64", (2, 1, 1), [f"{style} f64"] * 2)
+                yield mma_case(f"m16n8k{depth}", f"f32.{element}.{element}.f32", counts, kinds)
+        yield mma_case("m16n8k16", "f16.f16.f16.f16", (2, 4, 2), [f"{style} f16"] * 2)
+        yield mma_case("m8n8k4", "f64.f64.f64.f64", (2, 1, 1), [f"{style} f64"] * 2)
     sizes = (("m8n8", 1, (2, 1, 1)), ("m16n8", 1, (4, 2, 1)), ("m16n8", 2, (4, 4, 2)))
     for (size, factor, counts), (a, b) in itertools.product(sizes, (("s", "s"), ("u", "s"), ("u", "u"))):
         for width in (8, 4):
-            yield _mma(
+            yield mma_case(
                 f"{size}k{128 * factor // width}", f"s32.{a}{width}.{b}{width}.s32", counts, ("whole f32", "b32")
             )
-    yield _mma("m16n8k32", "s32.s8.u8.s32", (4, 4, 2), ("b32", "b32"))
-    yield _mma("m16n8k32", "satfinite.s32.s8.s8.s32", (4, 4, 2), ("b32", "b32"))
+    yield mma_case("m16n8k32", "s32.s8.u8.s32", (4, 4, 2), ("b32", "b32"))
+    yield mma_case("m16n8k32", "satfinite.s32.s8.s8.s32", (4, 4, 2), ("b32", "b32"))
     for logic in ("and", "xor"):
-        yield _mma("m16n8k256", "s32.b1.b1.s32", (4, 4, 2), ("b32", "b32"), ending=f".{logic}.popc")
+        yield mma_case("m16n8k256", "s32.b1.b1.s32", (4, 4, 2), ("b32", "b32"), ending=f".{logic}.popc")
 
 
 FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {

@@ -8,7 +8,7 @@ from tests.cpu.ptx.edge_values import columns
 BLOCK = 32
 PROTOTYPE = "const void* inputs, void* outputs, void* scratch, unsigned rows"
 HEADER = """.version 8.4
-.target sm_80
+.target sm_90a
 .address_size 64
 .global .align 128 .u32 table[32] = {7, 0xfffffff0};
 .const .align 4 .s8 constants[4] = {1, 2, -3};

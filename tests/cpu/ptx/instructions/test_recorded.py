@@ -8,12 +8,15 @@ import pytest
 from rawconv.cpu.ptx.instructions.families import names
 from tests.cpu.ptx import recordings
 from tests.cpu.ptx.edge_values import columns
-from tests.cpu.ptx.instructions.cases import FAMILIES
+from tests.cpu.ptx.hopper_runs import RUNS
+from tests.cpu.ptx.instructions import cases as ampere_cases
+from tests.cpu.ptx.instructions import hopper_cases
 from tests.cpu.ptx.instructions.runner import BLOCK, by_inputs, describe_mismatch, launch, module_text, run_cases
 
+FAMILIES = ampere_cases.FAMILIES | hopper_cases.FAMILIES
 # These give no value to record. test_control_flow.py, test_faults.py and the whole kernels run them.
 WITHOUT_A_VALUE = {"bra", "brx", "call", "exit", "trap", "brkpt", "griddepcontrol", "discard"}
-IN_WHOLE_KERNELS = {"wmma", "wgmma", "setmaxnreg", "stmatrix", "elect", "mapa", "getctarank", "tensormap"}
+IN_WHOLE_KERNELS = {"wmma", "wgmma", "setmaxnreg", "mapa", "getctarank", "tensormap"}
 
 
 def assert_agree(mismatches):
@@ -47,6 +50,11 @@ def test_values_that_threads_share_give_the_same_results(cpu, family, sharing):
             seen = [column[sources[sharing[place % len(sharing)]]] for place, column in enumerate(inputs)]
             expected, got = launch(cpu, plain, number, cases, seen), launch(cpu, shared, number, cases, inputs)
             assert_agree(describe_mismatch(case, seen, got[case.name], expected[case.name]) for case in cases)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_copies_and_warpgroup_products_are_the_gpus(h100, name):
+    np.testing.assert_array_equal(RUNS[name](h100), recordings.load("hopper_runs")[name])
 
 
 def test_every_instruction_in_the_table_has_a_case():
