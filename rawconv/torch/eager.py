@@ -9,7 +9,7 @@ import torch
 from rawconv.errors import ArgumentError
 from rawconv.problems import calls
 from rawconv.torch import copies, launches, stock
-from rawconv.torch.options import Settings, dense, parse, spread
+from rawconv.torch.options import Settings, dense, is_dense, parse, spread
 
 _LOWERED = frozenset({torch.float32, torch.float16, torch.bfloat16})  # autocast leaves other types alone
 
@@ -80,14 +80,14 @@ class Prepared:
         self.forward = launches.convolution(call)
         self.y_shape = options.output_shape(x.shape, w.shape)
         self.channels = self.y_shape[1]
-        self._x_is_ready, self._w_is_ready = self._lies_ready(x), self._lies_ready(w)
+        self.x_is_ready, self.w_is_ready = (is_dense(each, options.channels_last, dtype) for each in (x, w))
         self._w_form = (w.shape, w.stride(), dtype, options.channels_last)
         # Under autocast that is the parameter's own fp32, which saves a conversion and a rounding.
         self._weight_gradient_type = torch.float32 if w.dtype == torch.float32 else dtype
-        self._bias_is_ready = True
+        self.bias_is_ready = True
         if bias is not None:
             calls.check_per_channel("bias", bias.shape, self.channels)
-            self._bias_is_ready = self.per_channel(bias) is bias
+            self.bias_is_ready = self.per_channel(bias) is bias
 
     def dense(self, tensor: Any) -> Any:
         return dense(tensor, self.options.channels_last, self.dtype)
@@ -100,14 +100,14 @@ class Prepared:
             if (residual.shape, residual.dtype, residual.device) != (self.y_shape, self.dtype, self.call.place):
                 return None
             residual = self.dense(residual)
-        if not self._x_is_ready:
+        if not self.x_is_ready:
             x = self.dense(x)
         if _is_grad_enabled() and (w.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)):
-            y = _record(x, w, bias if self._bias_is_ready else spread(bias, self.channels), self)
+            y = _record(x, w, bias if self.bias_is_ready else spread(bias, self.channels), self)
             return y if self.options.activation is None else stock.activated(y, self.options.activation)
-        if not self._w_is_ready:
+        if not self.w_is_ready:
             w = copies.converted(w, self.dense, self._w_form) if w.dtype is self.dtype else self.dense(w)
-        if not self._bias_is_ready:
+        if not self.bias_is_ready:
             bias = self.per_channel(bias)
         return self.forward(x, w, bias, scale, residual)
 
@@ -134,15 +134,13 @@ class Prepared:
     def weight_and_bias_gradient(self) -> launches.Launch:
         return launches.weight_gradient(self._linear, self._weight_gradient_type)
 
-    def _lies_ready(self, tensor: Any) -> bool:
-        dense_tensor = self.dense(tensor)
-        return dense_tensor is tensor or dense_tensor._base is (tensor if tensor._base is None else tensor._base)
-
 
 def _check_layer(call: launches.Call, bias: Any, lower: Any) -> None:
     """Refuse what PyTorch would refuse, or would give another type for."""
     if call.dtype not in _LOWERED or (call.bias and not call.scaled and lowered(bias.dtype, lower) != call.dtype):
         raise ArgumentError("a layer's tensors must have one floating-point type")
+    if call.bias and bias.shape != call.options.output_shape(call.x_shape, call.w_shape)[1:2]:
+        raise ArgumentError("a layer's bias must have one value for each channel")
     launches.check_worth_emulating(call)
 
 
@@ -152,10 +150,10 @@ class RawconvConvolution(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, x: Any, w: Any, bias: Any, prepared: Prepared) -> Any:
         ctx.prepared = prepared
-        dense_w = w if prepared._w_is_ready else prepared.dense(w)
+        dense_w = w if prepared.w_is_ready else prepared.dense(w)
         ctx.save_for_backward(x, w, None if dense_w is w else dense_w)
         if bias is not None:
-            ctx.bias_dtype, bias = bias.dtype, bias if prepared._bias_is_ready else prepared.per_channel(bias)
+            ctx.bias_dtype, bias = bias.dtype, bias if prepared.bias_is_ready else prepared.per_channel(bias)
         return prepared.before_activation(x, dense_w, bias)
 
     @staticmethod

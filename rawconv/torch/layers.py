@@ -1,4 +1,7 @@
-"""Moving a model's layers over to our kernels, and back."""
+"""Moving a model's layers over to our kernels, and back.
+
+Pickled models name the functions here that stand for methods, so those keep their names and arguments.
+"""
 
 import copy
 import functools
@@ -104,11 +107,14 @@ def _folded_forward(module: Any, folded: Folded, /, *args: Any, **named: Any) ->
 
 def _transposed_forward(layer: Any, precision: str | None, input: Any, output_size: Any = None) -> Any:
     """These layers have no method that is given the weights, so this stands for `forward` itself."""
-    y, extra = None, layer.output_padding
+    if layer.padding_mode != "zeros":
+        return type(layer).forward(layer, input, output_size)
+    extra, dims, w, bias = layer.output_padding, len(layer.kernel_size), layer.weight, layer.bias
+    stride, padding, dilation = layer.stride, layer.padding, layer.dilation
     if output_size is not None:
-        geometry = (layer.stride, layer.padding, layer.kernel_size, len(layer.kernel_size), layer.dilation)
-        extra = tuple(layer._output_padding(input, output_size, *geometry))
-    if layer.padding_mode == "zeros":
-        settings = (layer.stride, layer.padding, layer.dilation, layer.groups, extra, None, precision, True)
-        y = ours(input, layer.weight, layer.bias, settings)
-    return type(layer).forward(layer, input, output_size) if y is None else y
+        extra = tuple(layer._output_padding(input, output_size, stride, padding, layer.kernel_size, dims, dilation))
+    y = ours(input, w, bias, (stride, padding, dilation, layer.groups, extra, None, precision, True))
+    if y is None:
+        stock = getattr(nn.functional, f"conv_transpose{dims}d")
+        y = stock(input, w, bias, stride, padding, extra, layer.groups, dilation)
+    return y

@@ -118,13 +118,23 @@ def dense_strides(shape: Sizes, channels_last: bool | None) -> Sizes:
     return strides.dense_strides(shape, strides.axis_order(len(shape), "nchw", "nhwc" if channels_last else "nchw"))
 
 
+def is_dense(tensor: Any, channels_last: bool | None, dtype: Any) -> bool:
+    if tensor.dtype is not dtype or tensor.is_neg():
+        return False
+    if not channels_last:
+        return bool(tensor.is_contiguous())
+    if (memory_format := _CHANNELS_LAST.get(tensor.dim())) is None:
+        return bool(tensor.transpose(1, 2).is_contiguous())
+    return bool(tensor.is_contiguous(memory_format=memory_format))
+
+
 def dense(tensor: Any, channels_last: bool | None, dtype: Any) -> Any:
     """The tensor itself if it lies so and has that type, or else one copy."""
+    if is_dense(tensor, channels_last, dtype):
+        return tensor
     if channels_last and tensor.dim() == 3:
         return dense(tensor.transpose(1, 2), False, dtype).transpose(1, 2)
     memory_format = _CHANNELS_LAST[tensor.dim()] if channels_last else torch.contiguous_format
-    if tensor.dtype is dtype and tensor.is_contiguous(memory_format=memory_format) and not tensor.is_neg():
-        return tensor
     return tensor.to(dtype, memory_format=memory_format, copy=True)
 
 

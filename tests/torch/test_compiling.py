@@ -93,6 +93,26 @@ def test_compiled_gradients_with_dynamic_shapes(place, backend):
         torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.gpu
+def test_inductor_trains_channels_last_under_autocast(place):
+    """Both are measured against fp32, so the allowance is bf16's own precision."""
+    plain = randomised(nn.Sequential(nn.Conv2d(8, 128, 3, 2), Block(128))).to(place)
+    x, model = torch.randn(8, 8, 17, 17, device=place, requires_grad=True), rt.switch(copy.deepcopy(plain))
+
+    def gradients(function, model, lowered):
+        with torch.autocast(place, torch.bfloat16, enabled=lowered):
+            y = function(x)
+        found = torch.autograd.grad(y.float().square().sum(), [x, *model.parameters()])
+        return torch.cat([each.flatten() for each in found])
+
+    truth, theirs = gradients(plain, plain, False), gradients(plain, plain, True)
+    ours, code = run_and_get_code(gradients, torch.compile(model, fullgraph=True), model, True)
+    assert (ours - truth).norm() <= 2 * (theirs - truth).norm()
+    lines = [line for line in "".join(code).splitlines() if "extern_kernels." in line or "ops.aten.conv" in line]
+    assert len(lines) == 9
+    assert all("rawconv_" in line and ", True, None, None)" in line for line in lines)
+
+
 def test_without_inductors_private_parts_the_op_still_runs(place):
     script = f"""
 import torch, torch._inductor.compile_fx, rawconv.torch
