@@ -139,7 +139,8 @@ def _check_layer(call: launches.Call, bias: Any, lower: Any) -> None:
     """Refuse what PyTorch would refuse, or would give another type for."""
     if call.dtype not in _LOWERED or (call.bias and not call.scaled and lowered(bias.dtype, lower) != call.dtype):
         raise ArgumentError("a layer's tensors must have one floating-point type")
-    if call.bias and bias.shape != call.options.output_shape(call.x_shape, call.w_shape)[1:2]:
+    channels = call.w_shape[1] * call.options.groups if call.options.transposed else call.w_shape[0]
+    if call.bias and bias.shape != (channels,):
         raise ArgumentError("a layer's bias must have one value for each channel")
     launches.check_worth_emulating(call)
 

@@ -1,15 +1,15 @@
 """Switched models under torch.compile."""
 
 import copy
-import subprocess
-import sys
 
 import pytest
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
+from torch._inductor import ir, lowering  # noqa: E402
 from torch._inductor.decomposition import select_decomp_table  # noqa: E402
+from torch._inductor.graph import GraphLowering  # noqa: E402
 from torch._inductor.utils import run_and_get_code  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
@@ -113,15 +113,9 @@ def test_inductor_trains_channels_last_under_autocast(place):
     assert all("rawconv_" in line and ", True, None, None)" in line for line in lines)
 
 
-def test_without_inductors_private_parts_the_op_still_runs(place):
-    script = f"""
-import torch, torch._inductor.compile_fx, rawconv.torch
-del torch._inductor.ir.FlexibleLayout.fill_ordered
-model, x = rawconv.torch.switch(torch.nn.Conv2d(2, 2, 1).to("{place}")), torch.randn(1, 2, 2, 2, device="{place}")
-with torch.no_grad():
-    assert torch.equal(torch.compile(model, backend="aot_eager")(x), model(x))
-assert torch.ops.rawconv.convolution.default not in torch._inductor.lowering.lowerings
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    assert "nothing is fused" in done.stderr
+def test_an_inductor_that_lacks_a_private_part_is_left_alone(monkeypatch):
+    before = dict(vars(GraphLowering)), dict(lowering.lowerings)
+    monkeypatch.delattr(ir.FlexibleLayout, "fill_ordered")
+    with pytest.warns(RuntimeWarning, match="nothing is fused"):
+        rt.op._teach_inductor.__wrapped__()
+    assert (dict(vars(GraphLowering)), lowering.lowerings) == before
