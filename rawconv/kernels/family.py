@@ -87,9 +87,12 @@ class Family(ABC, Generic[ProblemType]):
 
     def takes(self, problem: Problem) -> bool:
         """Whether it is of the family's kind. The other methods see no problem that is not."""
-        if problem.epilogue.residual and not self.takes_residual:
+        if (
+            not isinstance(problem, self.problem_type)
+            or getattr(problem, "direction", "forward") not in self.directions
+        ):
             return False
-        return isinstance(problem, self.problem_type) and getattr(problem, "direction", "forward") in self.directions
+        return self.takes_residual or not getattr(problem, "residual", False)
 
     @abstractmethod
     def refusal(self, problem: ProblemType, info: DeviceInfo) -> str | None:

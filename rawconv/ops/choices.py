@@ -91,6 +91,16 @@ def _refusal(family: Family[Any], problem: Problem, info: DeviceInfo) -> str | N
     return family.refusal(problem, info)
 
 
+def _candidates(family: Family[Any], problem: Problem, info: DeviceInfo) -> list[Candidate]:
+    """With any prebuilt one that only `quick` thinks of, since the default may choose that."""
+    found = list(family.candidates(problem, info))
+    if type(family).quick is Family.quick:
+        return found
+    configs = [candidate.config for candidate in found]
+    further = (candidate for candidate in family.quick(problem, info) if candidate.config not in configs)
+    return found + [candidate for candidate in further if all(map(sources.is_prebuilt, candidate.sources))]
+
+
 def offered(
     problem: Problem, info: DeviceInfo, algorithm: str | None = None, family: str | None = None
 ) -> list[Choice]:
@@ -105,7 +115,9 @@ def offered(
             if (reason := _refusal(each, form.problem, info)) is not None:
                 reasons.append(f"\n  {each.name}: {reason}")
             else:
-                found += [Choice(each, form.candidate(own, info), form) for own in each.candidates(form.problem, info)]
+                found += [
+                    Choice(each, form.candidate(own, info), form) for own in _candidates(each, form.problem, info)
+                ]
     if not found:
         limits = "".join(f" of {kind} {name}" for kind, name in (("family", family), ("algorithm", algorithm)) if name)
         raise ProblemError(f"no kernel{limits} runs {problem.label} in {problem.math} on {info.name}{''.join(reasons)}")

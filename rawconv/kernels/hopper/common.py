@@ -1,9 +1,8 @@
 """What the Hopper families share: their limits, their element formats and the structs that both kernels take."""
 
-import dataclasses
 import math
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels import sources
@@ -51,11 +50,12 @@ def as_rows(problem: ConvProblem) -> ConvProblem:
         return problem.as_3d()
     images, ones, zeros = 1 if problem.layout == "nhwc" else problem.n, (1, 1, 1), (0, 0, 0)
     size = (1, 1, output_pixels(problem) // images)
-    return dataclasses.replace(
-        problem, n=images, size=size, filter=ones, stride=ones, dilation=ones, pad_left=zeros, pad_right=zeros
+    return problem.restated(
+        n=images, size=size, filter=ones, stride=ones, dilation=ones, pad_left=zeros, pad_right=zeros
     )
 
 
+@lru_cache(maxsize=16)  # each family asks
 def refusal(problem: ConvProblem, info: DeviceInfo) -> str | None:
     """Why no Hopper kernel can run the problem."""
     if sources.sm_number(info) != 90:
@@ -88,19 +88,28 @@ def tiling_of(kind: type[AnyTiling], config: Config, problem: ConvProblem) -> An
     return kind(**config) if wide_enough and config["row"] in ROWS else None
 
 
+def tiling_from(kind: type[AnyTiling], config: Config) -> AnyTiling:
+    """Of a configuration that is known to be valid."""
+    return kind(**{name: int(value) for name, value in config.items()})
+
+
 def _narrowest_tile(problem: ConvProblem) -> int:
     return CHUNK // min(problem.out_itemsize, 2)
 
 
 def tile_widths(channels: int, problem: ConvProblem) -> list[int]:
     """The widths that cover this many output channels with little waste."""
-    covered = {width: round_up(channels, width) for width in TILE_WIDTHS if width >= _narrowest_tile(problem)}
+    return _tile_widths(channels, _narrowest_tile(problem))
+
+
+@lru_cache(maxsize=256)
+def _tile_widths(channels: int, narrowest: int) -> list[int]:
+    covered = {width: round_up(channels, width) for width in TILE_WIDTHS if width >= narrowest}
     least = min(total for width, total in covered.items() if width >= min(channels, 64))
     return [width for width, total in covered.items() if total <= 1.15 * least and width >= min(channels, 32)]
 
 
-@dataclass(frozen=True)
-class Format:
+class Format(NamedTuple):
     """What is compiled in about the numbers and the way that they are stored."""
 
     math: str

@@ -113,6 +113,13 @@ class Work(NamedTuple):
         return self.steps * self.tile_pixels / BLOCK_PIXELS * self.row / SLICE
 
     @property
+    def rough_cost(self) -> float:
+        """Enough to choose among one kernel's shapes of tile."""
+        return self.tiles * (
+            self.steps * self.tile_pixels + self.input_rows * (1 + 16 * bool(self.loads) / self.load_run)
+        )
+
+    @property
     def input_bytes(self) -> float:
         return self.input_rows * self.row
 
@@ -138,7 +145,10 @@ def best_first(candidates: Iterable[Candidate]) -> list[Candidate]:
 
 
 def blend(sharpness: float, *times: float) -> float:
-    return math.pow(sum(time**sharpness for time in times), 1 / sharpness)
+    total = 0.0
+    for time in times:
+        total += time**sharpness
+    return math.pow(total, 1 / sharpness)
 
 
 def _storing(problem: ConvProblem, numbers: Format, work: Work, rates: Rates) -> float:

@@ -161,12 +161,17 @@ class HaloFamily(TeamFamily[Schedule]):
     def deepened(self, problem: ConvProblem) -> ConvProblem:
         return common.as_rows(problem)
 
-    def tilings(self, deep: ConvProblem, team: Team, info: DeviceInfo) -> Iterator[tuple[Tiling, Schedule]]:
+    def tilings(
+        self, deep: ConvProblem, team: Team, info: DeviceInfo, only: Tiling | None = None
+    ) -> Iterator[tuple[Tiling, Schedule]]:
+        tile_ks, rows = ([only.tile_k], [only.row]) if only else (common.tile_widths(deep.k, deep), team.rows(deep))
         for blocks, store_bytes in itertools.product(_BLOCKS, common.store_widths(deep, deep.out_size[2])):
+            if only and (blocks, store_bytes) != (only.blocks, only.store_bytes):
+                continue
             widths = _strip_widths(deep, blocks, _store_pixels(deep, store_bytes))
             if deep.layout == "nhwc" and deep.out_size[1] > 1:
                 widths.append(0)
-            for tile_k, row, columns in itertools.product(common.tile_widths(deep.k, deep), team.rows(deep), widths):
+            for tile_k, row, columns in itertools.product(tile_ks, rows, widths):
                 if not _has_registers(team, tile_k, blocks):
                     continue
                 for shared_kib in team.shared_kibs(info):

@@ -13,7 +13,7 @@ from rawconv.kernels.family import Buffers, Candidate, Config, Family, Program, 
 from rawconv.kernels.hopper import common, cost, directions, order, shipped
 from rawconv.kernels.hopper.common import BLOCK_PIXELS, WARPGROUP, Format
 from rawconv.kernels.hopper.im2col_limits import can_read_planes, corners, fits_tma
-from rawconv.kernels.hopper.im2col_schedule import GROUPS, Schedule, Tiling, can_run, tilings
+from rawconv.kernels.hopper.im2col_schedule import GROUPS, Schedule, Tiling, can_run, resized, rough_cost, tilings
 from rawconv.kernels.hopper.operands import Operands, repack_source
 from rawconv.numerics.order import Order
 from rawconv.problems.conv import ConvProblem
@@ -21,6 +21,7 @@ from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.device import Device
 from rawconv.runtime.tensor_maps import TensorMap, im2col_map, tensor_map
 
+_ESTIMATED_QUICKLY = 3
 _PARAMETERS = "CUtensorMap x, CUtensorMap w, Im2colShape shape, Output output"
 
 
@@ -28,6 +29,7 @@ def _planar(problem: ConvProblem) -> Operands | None:
     return Operands.planar(problem) if can_read_planes(problem) else None
 
 
+@lru_cache(maxsize=16)
 def _ways_in(problem: ConvProblem) -> dict[tuple[int, int, int], Operands]:
     """The operands for each possible (pixel_major, folded, transposed)."""
     ways: dict[tuple[int, int, int], Operands | None] = {}
@@ -44,6 +46,8 @@ def _share_of_taps_run(problem: ConvProblem, tile_pixels: int) -> float:
     """Roughly what remains once tiles skip the slowest axis's taps that would read only padding."""
     outputs, taps, stride, dilation = problem.out_size[0], problem.filter[0], problem.stride[0], problem.dilation[0]
     spanned = tile_pixels / math.prod(problem.out_size[1:])
+    if max(problem.pad_left[0], problem.pad_right[0]) <= spanned * stride:
+        return 1.0
     skipped = 0.0
     for tap in range(taps):
         for padding in (problem.pad_left[0], problem.pad_right[0]):
@@ -158,6 +162,21 @@ class Im2colFamily(Family[ConvProblem]):
                 found.append(_candidate(operands, tiling, info))
         return cost.best_first(filter(None, found))
 
+    def quick(self, problem: ConvProblem, info: DeviceInfo, like: Config | None = None) -> Sequence[Candidate]:
+        if common.refusal(problem, info) or directions.forward(problem) is None:
+            return []
+        kernels = [common.tiling_from(Tiling, like)] if like else shipped.for_problem(shipped.IM2COL, problem)
+        found = []
+        for (pixel_major, folded, transposed), operands in _ways_in(problem).items():
+            costs = {}
+            for kernel in kernels:
+                if (kernel.pixel_major, kernel.transposed) == (pixel_major, transposed):
+                    tiling = resized(operands.problem, kernel._replace(folded=folded), info)
+                    costs |= {tiling: rough_cost(operands.problem, tiling, info)} if tiling else {}
+            likeliest = sorted(costs, key=costs.__getitem__)[:_ESTIMATED_QUICKLY]
+            found += [_candidate(operands, tiling, info) for tiling in likeliest]
+        return list(filter(None, found))
+
     def configured(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Candidate | None:
         tiling = common.tiling_of(Tiling, config, problem)
         operands = _ways_in(problem).get((tiling.pixel_major, tiling.folded, tiling.transposed)) if tiling else None
@@ -166,7 +185,7 @@ class Im2colFamily(Family[ConvProblem]):
         return _candidate(operands, tiling, info)
 
     def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
-        tiling = Tiling(**{name: int(value) for name, value in config.items()})
+        tiling = common.tiling_from(Tiling, config)
         operands = _ways_in(problem)[tiling.pixel_major, tiling.folded, tiling.transposed]
         remaining, numbers = operands.problem, operands.numbers(tiling.store_bytes, tiling.tile_k // tiling.cluster)
         assert numbers is not None
@@ -193,7 +212,7 @@ class Im2colFamily(Family[ConvProblem]):
         return Program(source.name, bind, operands.workspace_size + partial_bytes, arrival_bytes)
 
     def order(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Order:
-        tiling = Tiling(**{name: int(value) for name, value in config.items()})
+        tiling = common.tiling_from(Tiling, config)
         remaining = _ways_in(problem)[tiling.pixel_major, tiling.folded, tiling.transposed].problem
         shape = _shape(remaining, tiling, Schedule(remaining, tiling, info), info)
         steps = order.in_steps(remaining, tiling.row, taps_inside=bool(shape["taps_inside"]))

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
@@ -54,6 +55,7 @@ class Tiling(NamedTuple):
             + _MBARRIER_BYTES
         )
 
+    @lru_cache(maxsize=1024)  # noqa: B019
     def source(self, numbers: Format, kernel: str = "im2col") -> Source:
         marks = "_pingpong" * self.pingpong + "_pairs" * (self.cluster > 1) + "_split" * (self.splits > 1)
         marks += "_pixel_major" * self.pixel_major
@@ -107,6 +109,27 @@ def can_run(problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> bool:
     if tiling.cluster not in ((1, 2) if can_pair else (1,)) or tiling.store_bytes not in common.store_widths(problem):
         return False
     return _fits(problem, tiling) and Schedule(problem, tiling, info).steps >= tiling.splits
+
+
+def resized(problem: ConvProblem, kernel: Tiling, info: DeviceInfo) -> Tiling | None:
+    """The tiling that runs the same compiled kernel on the problem, with the splits that just fill the chip."""
+    if kernel.splits > 1:
+        schedule = Schedule(problem, kernel, info)
+        most = min(max(info.multiprocessors // schedule.tiles, 2), schedule.steps // 4)
+        if most < 2 or schedule.tiles > info.multiprocessors:
+            return None
+        kernel = kernel._replace(splits=max(splits for splits in _SPLITS if splits <= most))
+    if problem.groups > 1 and kernel.tile_k not in common.tile_widths(problem.k // problem.groups, problem):
+        return None
+    return kernel if can_run(problem, kernel, info) else None
+
+
+def rough_cost(problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> float:
+    """Enough to tell which few tilings deserve an estimate: the busiest block's products, loads and stores."""
+    schedule, outputs = Schedule(problem, tiling, info), tiling.pixels * tiling.tile_k
+    step = (tiling.row + 32) * (outputs + 48 * (tiling.pixels + tiling.tile_k))
+    store = outputs * (1024 if tiling.splits > 1 else 256 if tiling.pingpong else 512) * (1 + 2 / tiling.store_bytes)
+    return ceil_div(schedule.items, schedule.clusters) * (schedule.steps / tiling.splits * step + store)
 
 
 def tilings(

@@ -1,6 +1,5 @@
 """Getting the input and the weights into the form that TMA reads, repacking them where they are not."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -106,7 +105,7 @@ def _repack_input(problem: ConvProblem) -> tuple[Repack, ConvProblem]:
     strides = tuple(skip * pixel_stride * math.prod(problem.size[axis + 1 :]) for axis, skip in enumerate(skips))
     stride = tuple(stride // skip for stride, skip in zip(problem.stride, skips, strict=True))
     repack = Repack(problem.n, size, problem.c, plane * problem.c, strides, channel_stride, problem.itemsize)
-    return repack, dataclasses.replace(problem, size=size, stride=stride)
+    return repack, problem.restated(size=size, stride=stride)
 
 
 def _repack_weights(problem: ConvProblem, even_first: bool) -> Repack | None:
@@ -182,11 +181,9 @@ class Operands:
         ):
             return None
         (tall, wide), (down, across), size = problem.filter, problem.out_size, problem.itemsize
-        unstrided = dataclasses.replace(problem, stride=(1, 1), pad_right=(0, 0))
+        unstrided = problem.restated(stride=(1, 1), pad_right=(0, 0))
         if problem.layout == "nhwc":
-            strips = dataclasses.replace(
-                unstrided, n=problem.n * down, c=wide * problem.c, size=(tall, across), filter=(tall, 1)
-            )
+            strips = unstrided.restated(n=problem.n * down, c=wide * problem.c, size=(tall, across), filter=(tall, 1))
             return cls.channels_last(strips)
         plane, width, split = math.prod(problem.size), problem.size[1], problem.math == "fp32"
         strides = (tall * width, wide, plane, width)
@@ -194,7 +191,7 @@ class Operands:
         if rows.pixels * rows.row >= INDEX_LIMIT:
             return None
         weights = Repack(problem.k * problem.c * tall, (), wide, wide, (), 1, size, split=split)
-        pointwise = dataclasses.replace(unstrided, c=problem.c * tall * rows.row, size=(down, across), filter=(1, 1))
+        pointwise = unstrided.restated(c=problem.c * tall * rows.row, size=(down, across), filter=(1, 1))
         return cls(pointwise, rows, weights if split or rows.row != wide else None)
 
     def for_gradient(self, gradient: ConvProblem, transposed: int) -> "Operands | None":

@@ -46,11 +46,13 @@ class PatchFamily(TeamFamily[Schedule]):
     def deepened(self, problem: ConvProblem) -> ConvProblem:
         return problem.as_3d()
 
-    def tilings(self, deep: ConvProblem, team: Team, info: DeviceInfo) -> Iterator[tuple[Tiling, Schedule]]:
-        widths = common.tile_widths(deep.k, deep)
-        for blocks in _BLOCKS:
+    def tilings(
+        self, deep: ConvProblem, team: Team, info: DeviceInfo, only: Tiling | None = None
+    ) -> Iterator[tuple[Tiling, Schedule]]:
+        widths, rows = ([only.tile_k], [only.row]) if only else (common.tile_widths(deep.k, deep), team.rows(deep))
+        for blocks in [only.blocks] if only else _BLOCKS:
             patches = list(patch_shapes.shapes(deep, team.groups * blocks * BLOCK_PIXELS))
-            for tile_k, row in itertools.product(widths, team.rows(deep)):
+            for tile_k, row in itertools.product(widths, rows):
                 if not fits_in_registers(Tiling(tile_k, blocks, row, *team), deep.math == "fp32"):
                     continue
                 for patch in patches:
@@ -60,7 +62,8 @@ class PatchFamily(TeamFamily[Schedule]):
                         )
                         if schedule := schedule_for(deep, tiling, patch, info):
                             for store_bytes in _store_widths(deep, patch):
-                                yield tiling._replace(store_bytes=store_bytes), schedule
+                                if only is None or store_bytes == only.store_bytes:
+                                    yield tiling._replace(store_bytes=store_bytes), schedule
                             never_resident = schedule.steps * tile_k * row > info.max_shared // 2
                             if schedule.resident or (never_resident and schedule.weight_slots >= _ENOUGH_WEIGHT_SLOTS):
                                 break

@@ -87,6 +87,8 @@ def shapes(deep: ConvProblem, pixels: int) -> Iterator[PatchShape]:
     flat = _flat(deep, pixels)
     if flat:
         yield flat
+        if flat.run_length <= pixels:  # no rectangle brings in less
+            return
     width = deep.out_size[2]
     widths = {columns for columns in (16, 32, 64, 128) if columns < width}
     widths |= {ceil_div(width, ceil_div(width, columns)) for columns in (24, 32, 48, 64, 128)}

@@ -6,6 +6,7 @@ from typing import TypeVar
 from rawconv.kernels.hopper.common import Format
 from rawconv.kernels.hopper.im2col_schedule import Tiling as Im2col
 from rawconv.kernels.hopper.team import Tiling as Teamed
+from rawconv.problems.conv import ConvProblem
 
 Tiling = TypeVar("Tiling", Im2col, Teamed)
 Table = Mapping[tuple[str, str], Sequence[Tiling]]
@@ -107,6 +108,11 @@ HALO: Table[Teamed] = {
     ("tf32", "nchw"): [Teamed(tile_k=16, blocks=4, row=64, groups=2, loads=32)],
     ("int8", "nhwc"): [Teamed(tile_k=16, blocks=2, row=32, groups=4), Teamed(tile_k=32, blocks=2, row=64, groups=4)],
 }
+
+
+def for_problem(table: Table[Tiling], problem: ConvProblem) -> Sequence[Tiling]:
+    """Those of its type and layout. Its epilogue may still need others."""
+    return table.get(("16-bit" if problem.itemsize == 2 else problem.math, problem.layout), ())
 
 
 def rows(table: Table[Tiling]) -> Iterator[tuple[Format, Tiling]]:

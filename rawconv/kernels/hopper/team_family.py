@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from rawconv.drivers.backend import DeviceInfo
@@ -55,8 +56,10 @@ class TeamFamily(Family[ConvProblem], Generic[Schedule]):
         """The problem in three dimensions."""
 
     @abstractmethod
-    def tilings(self, deep: ConvProblem, team: Team, info: DeviceInfo) -> Iterator[tuple[Tiling, Schedule]]:
-        """Those worth estimating."""
+    def tilings(
+        self, deep: ConvProblem, team: Team, info: DeviceInfo, only: Tiling | None = None
+    ) -> Iterator[tuple[Tiling, Schedule]]:
+        """Those worth estimating; with `only`, those that run its kernel."""
 
     @abstractmethod
     def schedule(self, deep: ConvProblem, tiling: Tiling, info: DeviceInfo) -> Schedule | None:
@@ -92,7 +95,9 @@ class TeamFamily(Family[ConvProblem], Generic[Schedule]):
         if deep.residual and tiling.blocks * tiling.tile_k // 2 > common.MOST_SUMS_WITH_RESIDUAL:
             return None
         work = self.work(deep, tiling, schedule)
-        return cost.candidate(tiling._asdict(), self.source(tiling, numbers), operands, numbers, work)
+        return cost.candidate(
+            tiling._asdict(), _source(self, tiling._replace(columns=0), numbers), operands, numbers, work
+        )
 
     def candidates(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Candidate]:
         found = []
@@ -107,6 +112,26 @@ class TeamFamily(Family[ConvProblem], Generic[Schedule]):
                     if operands:
                         found.append(self._candidate(operands, deep, tiling._replace(transposed=transposed), schedule))
         return cost.best_first(filter(None, found))
+
+    def quick(self, problem: ConvProblem, info: DeviceInfo, like: Config | None = None) -> Sequence[Candidate]:
+        forward = directions.forward(problem)
+        if forward is None or self.limit(forward) or common.refusal(problem, info):
+            return []
+        kernels = [common.tiling_from(Tiling, like)] if like else shipped.for_problem(self.shipped_tilings, problem)
+        widths, found = common.tile_widths(forward.k, forward), []
+        for kernel in kernels:
+            team = kernel.team
+            if kernel.tile_k not in widths or kernel.row not in team.rows(forward) or team not in teams(forward):
+                continue
+            if operands := directions.operands(problem, kernel.transposed, team.operands):
+                deep = self.deepened(operands.problem)
+                works = {each: self.work(deep, *each) for each in self.tilings(deep, team, info, kernel)}
+                if works:
+                    tiling, schedule = min(works, key=lambda each: works[each].rough_cost)
+                    found.append(
+                        self._candidate(operands, deep, tiling._replace(transposed=kernel.transposed), schedule)
+                    )
+        return list(filter(None, found))
 
     def _scheduled(
         self, problem: ConvProblem, tiling: Tiling, info: DeviceInfo
@@ -133,7 +158,7 @@ class TeamFamily(Family[ConvProblem], Generic[Schedule]):
         )
 
     def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
-        tiling = Tiling(**{name: int(value) for name, value in config.items()})
+        tiling = common.tiling_from(Tiling, config)
         found = self._scheduled(problem, tiling, device.info)
         numbers = found[0].numbers(tiling.store_bytes, tiling.tile_k) if found else None
         if found is None or numbers is None:
@@ -164,3 +189,8 @@ class TeamFamily(Family[ConvProblem], Generic[Schedule]):
 
     def prebuilt(self) -> Sequence[Source]:
         return [self.source(tiling, numbers) for numbers, tiling in shipped.rows(self.shipped_tilings)]
+
+
+@lru_cache(maxsize=1024)
+def _source(family: TeamFamily[Any], tiling: Tiling, numbers: Format) -> Source:
+    return family.source(tiling, numbers)

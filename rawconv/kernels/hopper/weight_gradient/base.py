@@ -51,11 +51,14 @@ class GradientFamily(Family[ConvProblem], Generic[Tiling]):
     problem_type = ConvProblem
     directions = ("weights",)
     tiling_type: type[Tiling]
+    shipped_tilings: Sequence[Tiling]
     shape_struct: ClassVar[str]
 
     @abstractmethod
-    def tilings(self, problem: ConvProblem, info: DeviceInfo) -> Iterator[tuple[Tiling, Factors, cost.Work]]:
-        """Those worth estimating."""
+    def tilings(
+        self, problem: ConvProblem, info: DeviceInfo, only: Sequence[Tiling] | None = None
+    ) -> Iterator[tuple[Tiling, Factors, cost.Work]]:
+        """Those worth estimating; with `only`, those that run one of its kernels."""
 
     @abstractmethod
     def scheduled(self, problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> tuple[Factors, cost.Work] | None:
@@ -71,6 +74,11 @@ class GradientFamily(Family[ConvProblem], Generic[Tiling]):
         """The maps of x and y, and the kernel's `shape_struct`."""
 
     def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
+        if (reason := self._limit(problem, info)) or next(self.tilings(problem, info), None):
+            return reason
+        return "no tile of it fits the filter, the stride and the padding"
+
+    def _limit(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
         if reason := common.refusal(problem, info):
             return reason
         if problem.itemsize != 2 or problem.filter_layout:
@@ -82,8 +90,6 @@ class GradientFamily(Family[ConvProblem], Generic[Tiling]):
         y_chunks = common.output_pixels(problem) * ceil_div(problem.k, CHUNK_ELEMENTS)
         if y_chunks >= INDEX_LIMIT or CHUNK_ELEMENTS * math.prod(problem.w_shape) >= INDEX_LIMIT:
             return "y or the weights are too large for it to count"
-        if next(self.tilings(problem, info), None) is None:
-            return "no tile of it fits the filter, the stride and the padding"
         return None
 
     def _candidate(self, tiling: Tiling, factors: Factors, work: cost.Work) -> Candidate:
@@ -93,6 +99,23 @@ class GradientFamily(Family[ConvProblem], Generic[Tiling]):
     def candidates(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Candidate]:
         found = [self._candidate(*each) for each in self.tilings(problem, info)]
         return sorted(found, key=lambda candidate: candidate.estimate_us)
+
+    def quick(self, problem: ConvProblem, info: DeviceInfo, like: Config | None = None) -> Sequence[Candidate]:
+        if self._limit(problem, info):
+            return []
+        kernels = [common.tiling_from(self.tiling_type, like)] if like else self._likeliest(problem)
+        found = [(cost.estimate_us(*each[1:]), each) for each in self.tilings(problem, info, kernels)]
+        return [self._candidate(*min(found, key=lambda pair: pair[0])[1])] if found else []
+
+    def _likeliest(self, problem: ConvProblem) -> list[Tiling]:
+        """The shipped tilings that are not far wider than the filters, nor far narrower."""
+        filters = problem.k // problem.groups
+
+        def waste(tiling: Tiling) -> float:
+            return round_up(filters, tiling.tile_k) * (1 + 48 / tiling.tile_k)
+
+        least = min(map(waste, self.shipped_tilings))
+        return [tiling for tiling in self.shipped_tilings if waste(tiling) <= 1.5 * least]
 
     def _tiling(self, config: Config) -> Tiling | None:
         fields = set(self.tiling_type.__annotations__)

@@ -165,17 +165,25 @@ def _unsplit_tilings(problem: ConvProblem, planar: int, folded: int) -> Iterator
         tiling = tiling._replace(pixels=max(next(fitting, _PIXELS[-1]), _RUN_PIXELS * planar))
         if tiling.is_possible:
             yield tiling
-    yield from (tiling._replace(folded=folded) for tiling in _SHIPPED if tiling.planar == planar)
+    yield from _in_way(_SHIPPED, planar, folded)
+
+
+def _in_way(tilings: Sequence[Tiling], planar: int, folded: int) -> Iterator[Tiling]:
+    return (tiling._replace(folded=folded) for tiling in tilings if tiling.planar == planar)
 
 
 class Im2colGradient(GradientFamily[Tiling]):
     name = "hopper_weights_im2col"
     tiling_type = Tiling
+    shipped_tilings = _SHIPPED
     shape_struct = "Im2colGradientShape"
 
-    def tilings(self, problem: ConvProblem, info: DeviceInfo) -> Iterator[tuple[Tiling, Factors, cost.Work]]:
+    def tilings(
+        self, problem: ConvProblem, info: DeviceInfo, only: Sequence[Tiling] | None = None
+    ) -> Iterator[tuple[Tiling, Factors, cost.Work]]:
         for way, factors in _ways_in(problem).items():
-            for whole in dict.fromkeys(_unsplit_tilings(factors.problem, *way)):
+            wholes = _unsplit_tilings(factors.problem, *way) if only is None else _in_way(only, *way)
+            for whole in dict.fromkeys(wholes):
                 division = _work(factors.problem, whole, info).division
                 for count in splits.split_counts(division.tiles, division.steps, info.multiprocessors):
                     tiling = whole._replace(splits=count)

@@ -123,15 +123,21 @@ def _with_steps(deep: ConvProblem, tiling: Tiling, info: DeviceInfo) -> Schedule
 class PatchGradient(GradientFamily[Tiling]):
     name = "hopper_weights_patch"
     tiling_type = Tiling
+    shipped_tilings = _SHIPPED
     shape_struct = "PatchGradientShape"
 
-    def tilings(self, problem: ConvProblem, info: DeviceInfo) -> Iterator[tuple[Tiling, Factors, cost.Work]]:
+    def tilings(
+        self, problem: ConvProblem, info: DeviceInfo, only: Sequence[Tiling] | None = None
+    ) -> Iterator[tuple[Tiling, Factors, cost.Work]]:
         ways = [*_TRANSPOSERS * _can_transpose(problem), *[(0, 1)] * (math.prod(problem.filter[-2:]) > 1)]
         for loads, loaders in ways:
+            asked = [tile for tile in only or () if (tile.loads, tile.loaders) == (loads, loaders)]
+            if only is not None and not asked:
+                continue
             factors = _factors(problem, loads)
             deep = factors.problem
-            for tile in dict.fromkeys(_tiles(deep, loads, loaders)):
-                if schedule := _with_steps(deep, tile, info):
+            for tile in asked or dict.fromkeys(_tiles(deep, loads, loaders)):
+                if _divides(deep, tile) and (schedule := _with_steps(deep, tile, info)):
                     tiles = _work(deep, schedule.tiling, schedule, info).division.tiles
                     for count in splits.split_counts(tiles, schedule.steps, info.multiprocessors):
                         tiling = schedule.tiling._replace(splits=count)
