@@ -136,7 +136,7 @@ def quick(problem: Problem, info: DeviceInfo, like: Choice | None = None) -> lis
                 found += [Choice(family, form.candidate(candidate, info), form) for candidate in own]
     if like is None:
         found = [choice for choice in found if choice.prebuilt]
-    elif not like.has_sizes:
+    else:
         found = [choice for choice in found if not choice.has_sizes]
     return sorted(found, key=lambda choice: choice.estimate_us)
 

@@ -64,10 +64,12 @@ def _searched(sample: ConvProblem, info: DeviceInfo) -> _Layer:
 
 
 def _at_hand(problem: ConvProblem, info: DeviceInfo, prebuilt: list[Choice]) -> list[Choice] | None:
-    """None if it is no match for what the layer can do."""
+    """None where a full search is due."""
     try:
         layer = _searched(_sample(problem), info)
     except ProblemError:  # the sample is past some limit
+        return None
+    if layer.best.has_sizes:  # the compiler will take far longer than a search
         return None
     own = [] if layer.best.prebuilt else choices.quick(problem, info, like=layer.best)[:1]
     if own and own[0].estimate_us < prebuilt[0].estimate_us and layer.is_obtainable:

@@ -11,7 +11,7 @@ from tests.kernels.checking import H100
 
 SIDES = (24, 28, 40, 56, 64)
 LAYERS = [
-    rc.ConvProblem(32, 128, 128, (28, 28), 3, pad_left=1, layout="nhwc"),
+    rc.ConvProblem(32, 128, 128, (28, 28), 3, pad_left=1, layout="nhwc", activation="silu"),
     rc.ConvProblem(32, 256, 64, (28, 28), 1, dtype="bf16"),
     rc.ConvProblem(32, 64, 128, (28, 28), 3, 2, pad_left=1, layout="nhwc", direction="data"),
     rc.ConvProblem(32, 64, 64, (28, 28), 3, pad_left=1, layout="nhwc", direction="weights"),
@@ -37,7 +37,7 @@ def test_a_new_size_needs_no_search_and_no_second_compilation(layer, monkeypatch
     monkeypatch.setattr(choices, "offered", None)
     chosen = [first, *(at(layer, side) for side in SIDES)]
     compiled = {source for choice in chosen for source in choice.candidate.sources if not sources.is_prebuilt(source)}
-    assert len(compiled) <= 1
+    assert len(compiled) in ([1] if layer.activation else [0, 1])
 
 
 @pytest.mark.parametrize("layer", LAYERS[:2], ids=lambda layer: layer.label)

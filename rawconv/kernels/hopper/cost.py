@@ -115,9 +115,8 @@ class Work(NamedTuple):
     @property
     def rough_cost(self) -> float:
         """Enough to choose among one kernel's shapes of tile."""
-        return self.tiles * (
-            self.steps * self.tile_pixels + self.input_rows * (1 + 16 * bool(self.loads) / self.load_run)
-        )
+        loading = 6 * (1 + 16 / self.load_run) if self.loads else 1
+        return self.tiles * (self.steps * self.tile_pixels + self.input_rows * loading)
 
     @property
     def input_bytes(self) -> float:

@@ -168,11 +168,11 @@ class Im2colFamily(Family[ConvProblem]):
         kernels = [common.tiling_from(Tiling, like)] if like else shipped.for_problem(shipped.IM2COL, problem)
         found = []
         for (pixel_major, folded, transposed), operands in _ways_in(problem).items():
-            costs = {}
+            costs: dict[Tiling, float] = {}
             for kernel in kernels:
-                if (kernel.pixel_major, kernel.transposed) == (pixel_major, transposed):
-                    tiling = resized(operands.problem, kernel._replace(folded=folded), info)
-                    costs |= {tiling: rough_cost(operands.problem, tiling, info)} if tiling else {}
+                is_this_way = (kernel.pixel_major, kernel.transposed) == (pixel_major, transposed)
+                if is_this_way and (tiling := resized(operands.problem, kernel._replace(folded=folded), info)):
+                    costs[tiling] = rough_cost(operands.problem, tiling, info)
             likeliest = sorted(costs, key=costs.__getitem__)[:_ESTIMATED_QUICKLY]
             found += [_candidate(operands, tiling, info) for tiling in likeliest]
         return list(filter(None, found))

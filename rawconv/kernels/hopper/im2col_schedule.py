@@ -19,6 +19,7 @@ _MOST_STAGES = 16
 _MOST_SUMS = {1: 160, 2: 192, 4: 160}  # a thread, by the size of an output: the stores need registers too
 _BLOCKS = (1, 2, 3, 4)
 _SPLITS = (2, 3, 4, 6, 8, 12, 16)
+_SPLIT_STEPS = 8  # roughly what finishing a split tile costs
 
 
 class Tiling(NamedTuple):
@@ -112,13 +113,15 @@ def can_run(problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> bool:
 
 
 def resized(problem: ConvProblem, kernel: Tiling, info: DeviceInfo) -> Tiling | None:
-    """The tiling that runs the same compiled kernel on the problem, with the splits that just fill the chip."""
+    """The tiling that runs the same compiled kernel on the problem, with the splits that suit its size."""
     if kernel.splits > 1:
         schedule = Schedule(problem, kernel, info)
-        most = min(max(info.multiprocessors // schedule.tiles, 2), schedule.steps // 4)
-        if most < 2 or schedule.tiles > info.multiprocessors:
+        rounds = {splits: ceil_div(schedule.tiles * splits, info.multiprocessors) for splits in _SPLITS}
+        worthwhile = [splits for splits in _SPLITS if rounds[splits] <= 3 and schedule.steps >= 4 * splits]
+        if not worthwhile:
             return None
-        kernel = kernel._replace(splits=max(splits for splits in _SPLITS if splits <= most))
+        best = min(worthwhile, key=lambda splits: rounds[splits] * (schedule.steps / splits + _SPLIT_STEPS + splits))
+        kernel = kernel._replace(splits=best)
     if problem.groups > 1 and kernel.tile_k not in common.tile_widths(problem.k // problem.groups, problem):
         return None
     return kernel if can_run(problem, kernel, info) else None
