@@ -127,10 +127,12 @@ class TeamFamily(Family[ConvProblem], Generic[Schedule]):
                 deep = self.deepened(operands.problem)
                 works = {each: self.work(deep, *each) for each in self.tilings(deep, team, info, kernel)}
                 if works:
-                    tiling, schedule = min(works, key=lambda each: works[each].rough_cost)
-                    found.append(
+                    columns = min(works, key=lambda each: works[each].rough_cost)[0].columns
+                    found += [
                         self._candidate(operands, deep, tiling._replace(transposed=kernel.transposed), schedule)
-                    )
+                        for tiling, schedule in works
+                        if tiling.columns == columns
+                    ]
         return list(filter(None, found))
 
     def _scheduled(
