@@ -1,5 +1,6 @@
 """Texture and surface objects, which a kernel takes as `cudaTextureObject_t` and `cudaSurfaceObject_t`."""
 
+import numbers
 from collections.abc import Callable
 from typing import Any, Literal, get_args
 
@@ -37,6 +38,9 @@ class _Object:
     def __repr__(self) -> str:
         texels = self._texels
         return f"<{type(self).__name__} of {texels.shape} x {texels.channels} {texels.dtype} on {self.device}>"
+
+
+numbers.Integral.register(_Object)
 
 
 class Texture(_Object):
