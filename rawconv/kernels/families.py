@@ -3,6 +3,7 @@
 from typing import Any
 
 from rawconv.kernels import direct, hopper, portable
+from rawconv.kernels.direct import gradients
 from rawconv.kernels.family import Family
 
-FAMILIES: tuple[Family[Any], ...] = (*hopper.FAMILIES, *direct.FAMILIES, *portable.FAMILIES)
+FAMILIES: tuple[Family[Any], ...] = (*hopper.FAMILIES, *direct.FAMILIES, *gradients.FAMILIES, *portable.FAMILIES)

@@ -9,6 +9,9 @@
 
 using namespace rc;
 
+static_assert(sizeof(In) == 2 && sizeof(Out) == 2, "planes are moved in pairs of 16-bit pixels");
+static_assert(TILE_W % 2 == 0 && !ANY_FILTER, "a band makes two columns of outputs from the whole filter");
+
 static_assert(sizeof(In) == 2 && sizeof(Out) == 2, "a register holds two neighbouring pixels");
 static_assert(TILE_H == 2 * kQuad && TILE_W % 2 == 0, "a matrix tile's two halves are the upper and lower four rows");
 
@@ -178,7 +181,7 @@ direct_banded(const In* x, const In* w, Out* y, Epilogue epilogue, u32 samples, 
   const int output_at = tiling.output_at + (CHANNELS_LAST ? 0 : misalignment(y + first_plane * outputs));
   const int weights_at = tiling.weights_at + misalignment(w + first_channel * taps);
 
-  // With channels first, a team of warps copies each sample's planes.
+  // 1. Fetch the block's weights and planes. With channels first, a team of warps copies each sample's planes.
   u32 team = thread_index();
   const int team_threads = tiling.team_threads.value, in_team = split(team, tiling.team_threads);
   const int teams = THREADS / team_threads;
@@ -194,6 +197,7 @@ direct_banded(const In* x, const In* w, Out* y, Epilogue epilogue, u32 samples, 
   }
   await_chunks();
 
+  // 2. A warp multiplies each tile of a channel by its band, into shared memory.
   const u32 tiles = part.samples * tiling.tiles_h.value * tiling.tiles_w.value, quad = lane_index() / kQuad;
   RC_ROLLED for (int channel = warp_index(); channel < tiling.block_channels; channel += kWarps) {
     Band band;
@@ -218,6 +222,7 @@ direct_banded(const In* x, const In* w, Out* y, Epilogue epilogue, u32 samples, 
   }
   sync_block();
 
+  // 3. Write the planes.
   if constexpr (CHANNELS_LAST) {
     transpose_out(shape, tiling, part, y);
   } else {

@@ -18,6 +18,7 @@ constexpr int kFilterRun = CHANNELS_LAST ? lesser<int>(kLaneFilters, kChunk / si
 constexpr int kPixels = TILE_H * TILE_W;
 constexpr int kBandWords = BAND_H * FILTER_W * LANE_WORDS, kBandSteps = (kBandWords + 1) / 2;
 
+static_assert(!ANY_FILTER, "a band's taps are unrolled");
 static_assert(CHANNEL_TILES % 2 == 0, "a matrix tile has 16 filters");
 static_assert(CHANNELS_LAST || kWordLength <= 2, "bytes are not transposed");
 
@@ -63,7 +64,7 @@ class Window {
     const int channel = block * kInputs + lane_index() % kQuad * kLaneInputs;
     const int top = at.row * STRIDE_H + split(band, tiling.slice_bands) * DILATION_H - shape.pad_h;
     const int depth = at.depth * shape.stride_d + band * shape.dilation_d - shape.pad_d;
-    const int left = at.column * STRIDE_W - PAD_W, corner = depth * plane + top * shape.in_w + left;
+    const int left = window_left(shape, at.column, 0), corner = depth * plane + top * shape.in_w + left;
     x += i64(at.sample) * (channels * shape.in_d * plane);
     x += CHANNELS_LAST ? corner * channels + channel : channel * shape.in_d * plane + corner - kLead;
     const u32 rows = wanted && within(depth, shape.in_d) ? rows_inside(top, shape.in_h) : 0;
@@ -228,7 +229,7 @@ RC_KERNEL(THREADS, MIN_BLOCKS)
 direct_blocks(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles, Shape shape, BlocksTiling tiling) {
   FIX_SIZES
   await_earlier_work();
-  // Warps side by side take neighbouring blocks of channels, and then the next tiles.
+  // 1. Warps side by side take neighbouring blocks of channels, and then the next tiles.
   u32 team = warp_index(), rest = block_x();
   const int own_block = split(team, tiling.warp_blocks);
   const int block = split(rest, tiling.slabs) * tiling.warp_blocks.value + own_block;
@@ -240,11 +241,14 @@ direct_blocks(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles, Sh
     const u32 tile = first + loaded_tile();
     window.load(shape, tiling, x, place_of(tiling, tile), tile < tiles, block, band);
   };
-  // Each window is requested early, to arrive while the weights are kept or the last tiles are stored.
+  // 2. Keep the weights. Each window is requested early, to arrive while the weights are kept or the last tiles are
+  // stored.
   u32 first = (rest * teams + team) * kQuads;
   load(first, 0);
   keep_weights(shape, tiling, w, block, first_step, team, teams);
   sync_block();
+
+  // 3. Sum and store each tile.
   RC_ROLLED for (; first < tiles; first += advance) {
     Sums sums;
     RC_ROLLED for (int band = 0; band < bands(shape); ++band) {

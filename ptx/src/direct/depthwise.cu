@@ -33,9 +33,10 @@ RC_DEVICE void add_band(const Shape& shape, const In* plane, int top, int left, 
   u32 words[kWindowH][kWindowW][words_in(kVectorBytes)];
   RC_UNROLL for (int row = 0; row < kWindowH; ++row) {
     RC_UNROLL for (int column = 0; column < kWindowW; ++column) {
-      const bool wanted = within(top + row, shape.in_h) && (WHOLE_ROW || within(left + column, shape.in_w));
+      const int down = row * row_step(shape), across = column * column_step(shape);
+      const bool wanted = within(top + down, shape.in_h) && (WHOLE_ROW || within(left + across, shape.in_w));
       if (!is_padding(column)) {
-        load_global(words[row][column], corner + (row * shape.in_w + column) * channels, kVectorBytes, wanted);
+        load_global(words[row][column], corner + (down * shape.in_w + across) * channels, kVectorBytes, wanted);
       }
     }
   }
@@ -90,6 +91,7 @@ RC_DEVICE void store_tile(const Shape& shape, const Epilogue& epilogue, const Su
 RC_KERNEL(THREADS, MIN_BLOCKS)
 direct_depthwise(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles, Shape shape, DepthwiseTiling tiling) {
   FIX_SIZES
+  // 1. Keep the slab's weights.
   await_earlier_work();
   u32 block = block_x(), slot = thread_index();
   const int first_channel = split(block, tiling.slabs) * tiling.lanes.value * VECTOR;
@@ -97,6 +99,7 @@ direct_depthwise(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles,
   keep_weights(tiling, w + first_channel * tiling.filter_weights.value);
   sync_block();
 
+  // 2. Sum and store each of the thread's tiles.
   const u32 slots = quotient(THREADS, tiling.lanes), first_tile = block * tiling.block_tiles;
   if (slot >= slots) return;
   const int channels = shape.groups * GROUP, plane = shape.in_h * shape.in_w * channels, pitch = weight_pitch(tiling);
@@ -111,10 +114,14 @@ direct_depthwise(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles,
       const int in_depth = depth * shape.stride_d + slice * shape.dilation_d - shape.pad_d;
       if (!within(in_depth, shape.in_d)) continue;
       RC_ROLLED for (int band = 0; band < shape.filter_h; band += BAND_H) {
-        const int top = row * STRIDE_H + band * DILATION_H - shape.pad_h;
-        if (top + kWindowH <= 0 || top >= shape.in_h) continue;
-        const int weights_at = (slice * shape.filter_h + band) * FILTER_W * GROUP * pitch + lane * sizeof(Weights);
-        add_band(shape, image + in_depth * plane, top, column * STRIDE_W - PAD_W, weights_at, pitch, sums);
+        const int top = window_top(shape, row, band);
+        if (top + (kWindowH - 1) * row_step(shape) < 0 || top >= shape.in_h) continue;
+#pragma unroll 2
+        for (int tap = 0; tap < filter_width(shape); tap += FILTER_W) {
+          const int first_tap = (slice * shape.filter_h + band) * filter_width(shape) + tap;
+          const int weights_at = first_tap * GROUP * pitch + lane * sizeof(Weights);
+          add_band(shape, image + in_depth * plane, top, window_left(shape, column, tap), weights_at, pitch, sums);
+        }
       }
     }
     const int outputs = shape.out_d * shape.out_h * shape.out_w * channels;

@@ -155,6 +155,7 @@ direct_gather(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles, Sh
     Patch(shape, tiling, Tile(shape, tiling, index, group), x, buffer).fetch();
   };
 
+  // 1. Start on the first patch, and keep the weights, the taps' offsets and the epilogue's values.
   fetch(block_x(), 0);
   keep_weights(tiling, w + i64(first_filter) * tiling.runs * tiling.run_length, channels);
   build_tap_table(shape, tiling);
@@ -163,6 +164,7 @@ direct_gather(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles, Sh
     shared_at<Affine>(tiling.affine_at + channel * sizeof(Affine)) = affine;
   }
 
+  // 2. For each tile, fetch the next patch, then multiply and store a pass of pixels by each slab of filters.
   const int warp = warp_index();
   const int plane = shape.out_h * shape.out_w, volume = shape.out_d * plane;
   int buffer = 0;

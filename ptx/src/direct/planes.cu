@@ -16,9 +16,10 @@ RC_DEVICE void add_band(const Shape& shape, const In* plane, int top, int left, 
   RowWords rows[kWindowH];
   const In* corner = plane + (top * shape.in_w + left - kLead);
   RC_UNROLL for (int row = 0; row < kWindowH; ++row) {
-    load_row<STAGED>(shape, corner + row * shape.in_w, left - kLead, within(top + row, shape.in_h), rows[row]);
+    const int down = row * row_step(shape);
+    load_row<STAGED>(shape, corner + down * shape.in_w, left - kLead, within(top + down, shape.in_h), rows[row]);
   }
-  const int filter_length = shape.c * shape.filter_d * shape.filter_h * FILTER_W;
+  const int filter_length = shape.c * shape.filter_d * shape.filter_h * filter_width(shape);
   f32 weights[FILTERS][BAND_H * FILTER_W];
   RC_UNROLL for (int filter = 0; filter < FILTERS; ++filter) {
     RC_UNROLL for (int tap = 0; tap < BAND_H * FILTER_W; ++tap) {
@@ -98,7 +99,7 @@ RC_DEVICE void compute_item(const Shape& shape, const PlanesTiling& tiling, cons
   u32 sample = first_image + item;
   const int group = split(sample, tiling.groups);
 
-  const int plane = shape.in_h * shape.in_w, slice_taps = shape.filter_h * FILTER_W;
+  const int plane = shape.in_h * shape.in_w, slice_taps = shape.filter_h * filter_width(shape);
   x += Offset(item) * (shape.c * shape.in_d * plane);
   w += ((STAGED ? item : group) * shape.k + filter) * (shape.c * shape.filter_d * slice_taps);
   Sums sums = {};
@@ -107,9 +108,11 @@ RC_DEVICE void compute_item(const Shape& shape, const PlanesTiling& tiling, cons
       const int in_depth = depth * shape.stride_d + slice * shape.dilation_d - shape.pad_d;
       if (!within(in_depth, shape.in_d)) continue;
       RC_ROLLED for (int band = 0; band < shape.filter_h; band += BAND_H) {
-        const int top = row * STRIDE_H + band * DILATION_H - shape.pad_h;
-        add_band(shape, x + (channel * shape.in_d + in_depth) * plane, top, column * STRIDE_W - PAD_W,
-                 w + band * FILTER_W, sums);
+#pragma unroll 4
+        for (int tap = 0; tap < filter_width(shape); tap += FILTER_W) {
+          add_band(shape, x + (channel * shape.in_d + in_depth) * plane, window_top(shape, row, band),
+                   window_left(shape, column, tap), w + band * filter_width(shape) + tap, sums);
+        }
       }
     }
   }
@@ -125,6 +128,7 @@ direct_planes(const In* x, const In* w, Out* y, Epilogue epilogue, u32 images, S
   await_earlier_work();
   const u32 image_items = tiling.tiles_w.value * tiling.tiles_h.value * tiling.out_d.value * tiling.filter_sets.value;
 #if STAGED
+  // 1. Fetch whole groups, and their weights as fp32.
   const u32 first_image = block_x() * tiling.block_groups;
   const int count = lesser<u32>(images - first_image, tiling.block_groups);
   const int inputs = shape.c * shape.in_d * shape.in_h * shape.in_w;
@@ -145,11 +149,14 @@ direct_planes(const In* x, const In* w, Out* y, Epilogue epilogue, u32 images, S
   }
   await_chunks();
 
+  // 2. Sum from shared memory into shared memory.
   const int output_at = tiling.output_at + misalignment(y);
   RC_ROLLED for (u32 item = thread_index(); item < count * image_items; item += THREADS) {
     compute_item(shape, tiling, epilogue, &shared_at<In>(input_at), &shared_at<f32>(0), &shared_at<Out>(output_at),
                  first_image, item);
   }
+
+  // 3. Write the outputs as one run.
   sync_block();
   store_run(y, output_at, count * outputs, thread_index(), THREADS);
 #else

@@ -9,6 +9,8 @@ constexpr int kLead = (LOAD - PAD_W % LOAD) % LOAD;
 constexpr int kLoads = (kLead + kWindowW + LOAD - 1) / LOAD;
 constexpr int kLoadBytes = LOAD * sizeof(In), kLoadWords = words_in(kLoadBytes);
 
+static_assert(!ANY_FILTER || LOAD == 1, "a tap may start anywhere");
+
 using RowWords = u32[kLoads][kLoadWords];
 
 // The bytes of one load that are worth reading: its first or last 4 or 8, or all of it.
@@ -31,8 +33,8 @@ RC_DEVICE void load_row(const Shape& shape, const In* row, int column, bool insi
   RC_UNROLL for (int load = 0; load < kLoads; ++load) {
     if (is_padding(load * LOAD - kLead)) continue;
     const Span span = span_of(load);
-    const char* source = reinterpret_cast<const char*>(row + load * LOAD) + span.offset;
-    const bool wanted = inside && (WHOLE_ROW || within(column + load * LOAD, shape.in_w));
+    const char* source = reinterpret_cast<const char*>(row + load * LOAD * column_step(shape)) + span.offset;
+    const bool wanted = inside && (WHOLE_ROW || within(column + load * LOAD * column_step(shape), shape.in_w));
     if constexpr (FromShared) {
       RC_UNROLL for (int i = 0; i < kLoadWords; ++i) words[load][i] = 0;
       if (wanted) load_bytes(words[load] + span.offset / 4, source, span.bytes);

@@ -132,6 +132,8 @@ direct_scatter(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles, S
     const int left = split(sample, tiling.tiles_w) * tiling.tile_w.value;
     const int top = split(sample, tiling.tiles_h) * tiling.tile_h.value;
     const In* image = x + i64(sample) * (shape.c * shape.in_h * shape.in_w);
+
+    // 1. Multiply each pixel of the patch by every tap, and keep those partial sums.
     sync_block();
     RC_ROLLED for (int unit = warp_index() * kUnit; unit < tiling.patch_pixels; unit += kWarps * kUnit) {
       Sources sources;
@@ -151,6 +153,8 @@ direct_scatter(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles, S
       }
       keep_partials(shape, tiling, sums, unit);
     }
+
+    // 2. Each output adds up its own.
     sync_block();
     add_partials(shape, tiling, epilogue, y + i64(sample) * (shape.k * shape.out_h * shape.out_w), top, left);
   }

@@ -3,12 +3,12 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels.arguments import ceil_div, round_up
-from rawconv.kernels.direct.base import CHUNK, By, DirectFamily, Layout, Variant
+from rawconv.kernels.direct.base import CHUNK, By, Layout, Variant
 from rawconv.kernels.direct.cost import (
     LINE,
     QUAD,
@@ -23,8 +23,8 @@ from rawconv.kernels.direct.cost import (
     store_traffic,
 )
 from rawconv.kernels.direct.shape import Shape
-from rawconv.kernels.direct.stencil import Window
-from rawconv.kernels.family import Source
+from rawconv.kernels.direct.stencil import Window, square
+from rawconv.kernels.direct.tabled import TabledFamily
 from rawconv.problems.conv import ConvProblem
 
 _ITEM = 2  # bytes
@@ -34,7 +34,7 @@ _MOST_STEPS = 16  # each takes two registers of weights
 _MOST_LOADED = 64  # registers of input
 _BLOCK_CHANNELS = (1, 2, 4, 8, 16, 32, 64)
 _SHARED_LIMIT = 112 * 1024  # leaves two blocks on a multiprocessor
-_REGISTERS = 96
+_REGISTERS = 96  # enough where sizes are compiled in
 
 
 class _Kernel(NamedTuple):
@@ -43,17 +43,30 @@ class _Kernel(NamedTuple):
     load: int
     store: int
     warps: int
+    registers: int = _REGISTERS
 
     def variant(self) -> Variant:
         tag = f"{'nhwc' if self.channels_last else 'nchw'}_{self.window.tag}_v{self.load}x{self.store}_w{self.warps}"
-        defines = self.window.defines() | launch_bounds(self.warps * WARP, _REGISTERS)
+        tag += f"_r{self.registers}" * (self.registers != _REGISTERS)
+        defines = self.window.defines() | launch_bounds(self.warps * WARP, self.registers)
         defines |= {"CHANNELS_LAST": int(self.channels_last), "LOAD": self.load, "STORE": self.store}
         return Variant("banded", tag, tuple(defines.items()))
 
 
-class Banded(DirectFamily):
+# Chosen with tools/choose_prebuilt.py.
+_SHIPPED = (
+    _Kernel(False, square(5, tile=(_TILE_H, 14)), load=1, store=1, warps=4, registers=168),
+    _Kernel(False, square(5, tile=(_TILE_H, 8), dilation=2), load=1, store=1, warps=4, registers=168),
+    _Kernel(False, square(7, tile=(_TILE_H, 14)), load=2, store=2, warps=4, registers=168),
+    _Kernel(False, square(7, tile=(_TILE_H, 8)), load=1, store=1, warps=4, registers=168),
+    _Kernel(True, square(7, tile=(_TILE_H, 8)), load=1, store=1, warps=8),
+)
+
+
+class Banded(TabledFamily[_Kernel]):
     name = "direct_banded"
     tiling_struct = "BandedTiling"
+    table = _SHIPPED
 
     def shape_refusal(self, problem: ConvProblem, shape: Shape) -> str | None:
         if (shape.c, shape.k, problem.itemsize, problem.out_itemsize) != (1, 1, _ITEM, _ITEM):
@@ -64,20 +77,30 @@ class Banded(DirectFamily):
             return "the filter's band does not fit in registers"
         return None
 
-    def layouts(self, problem: ConvProblem, shape: Shape, info: DeviceInfo) -> Iterator[Layout]:
-        channels_last = problem.layout == "nhwc"
-        fewest = CHUNK // _ITEM if channels_last else 1
-        slabs = [channels for channels in _BLOCK_CHANNELS if channels >= fewest and problem.c % channels == 0]
-        for window, channels, warps in itertools.product(_windows(shape), slabs, (4, 8, 16)):
-            kernel = _Kernel(channels_last, window, math.gcd(shape.in_w, 2), math.gcd(shape.out_w, 2), warps)
-            plane_tiles = ceil_div(shape.out_h, _TILE_H) * ceil_div(shape.out_w, window.tile_w)
-            filling = {max(1, QUADS // plane_tiles), QUADS // math.gcd(QUADS, plane_tiles)}
-            for samples in sorted({min(n * rounds, problem.n) for n in filling for rounds in (1, 2)}):
-                if layout := _layout(problem, shape, info, kernel, channels, samples):
-                    yield layout
+    def kernels(self, problem: ConvProblem, shape: Shape) -> Iterator[_Kernel]:
+        for window, warps in itertools.product(_windows(shape), (4, 8, 16)):
+            yield _Kernel(problem.layout == "nhwc", window, math.gcd(shape.in_w, 2), math.gcd(shape.out_w, 2), warps)
 
-    def prebuilt(self) -> Sequence[Source]:
-        return ()
+    def serves(self, kernel: _Kernel, problem: ConvProblem, shape: Shape) -> bool:
+        window = kernel.window
+        is_aligned = shape.in_w % kernel.load == shape.out_w % kernel.store == 0
+        has_filter = window.serves(shape) and (window.band_h, window.pad_w) == (shape.filter_h, shape.pad_w)
+        return kernel.channels_last == (problem.layout == "nhwc") and is_aligned and has_filter
+
+    def variant(self, kernel: _Kernel, math: str) -> Variant:
+        return kernel.variant()
+
+    def kernel_layouts(
+        self, problem: ConvProblem, shape: Shape, info: DeviceInfo, kernel: _Kernel, specialize: int
+    ) -> Iterator[Layout]:
+        fewest = CHUNK // _ITEM if kernel.channels_last else 1
+        slabs = [channels for channels in _BLOCK_CHANNELS if channels >= fewest and problem.c % channels == 0]
+        plane_tiles = ceil_div(shape.out_h, _TILE_H) * ceil_div(shape.out_w, kernel.window.tile_w)
+        filling = {max(1, QUADS // plane_tiles), QUADS // math.gcd(QUADS, plane_tiles)}
+        batches = sorted({min(n * rounds, problem.n) for n in filling for rounds in (1, 2)})
+        for channels, samples in itertools.product(slabs, batches):
+            if layout := _layout(problem, shape, info, kernel, channels, samples, specialize):
+                yield layout
 
 
 def _steps(shape: Shape) -> tuple[int, int]:
@@ -139,7 +162,7 @@ def _planes(
 
 
 def _layout(
-    problem: ConvProblem, shape: Shape, info: DeviceInfo, kernel: _Kernel, channels: int, samples: int
+    problem: ConvProblem, shape: Shape, info: DeviceInfo, kernel: _Kernel, channels: int, samples: int, specialize: int
 ) -> Layout | None:
     if samples * channels * (shape.in_pixels + shape.out_pixels) * _ITEM > _SHARED_LIMIT or channels < kernel.warps / 2:
         return None
@@ -173,18 +196,18 @@ def _layout(
         "channels": channels,
         "samples": samples,
         "warps": kernel.warps,
-        "specialize": 1,
+        "specialize": specialize,
     }
 
     steps, loads, stores = math.prod(_steps(shape)), _loads(shape, window), 2 * window.tile_w // kernel.store
     rounds, matrix = ceil_div(samples * tiles_h * tiles_w, QUADS), steps * window.tile_w // 2
-    per_channel = 12 * steps + rounds * (4 * matrix + 2 * loads + 3 * stores + 50)
+    per_channel = 12 * steps + rounds * (4 * matrix + (2 * loads + 3 * stores + 50) * (1 if specialize else 1.6))
     wavefronts = 4 * steps + rounds * (loads * inputs.passes + stores * outputs.passes)
     copies = problem.tensor_bytes / (WARP * CHUNK)
     segment = channels * _ITEM * (1 if kernel.channels_last else shape.out_pixels)
     copy_passes = 4 + WARP * CHUNK / min(segment, LINE)
     input_traffic = math.prod(problem.x_shape) * _ITEM * max(1, SECTOR / segment)
-    resident = min(resident_blocks(info, threads, _REGISTERS, shared), ceil_div(blocks, info.multiprocessors))
+    resident = min(resident_blocks(info, threads, kernel.registers, shared), ceil_div(blocks, info.multiprocessors))
     work = Work(
         memory_bytes=problem.min_bytes * (in_flight_penalty(resident * shared) if kernel.channels_last else 1),
         cache_bytes=input_traffic + store_traffic(problem, segment, segment % SECTOR == 0),

@@ -4,8 +4,8 @@ import hashlib
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from typing import ClassVar
+from functools import cached_property
+from typing import Any, ClassVar
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.errors import ProblemError
@@ -31,7 +31,7 @@ class By(int):
     """A tiling's field that the kernel divides by."""
 
 
-Tiling = Mapping[str, int]
+Tiling = Mapping[str, Any]  # ints, and the tilings of nested structs
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Variant:
     def source(self, dtype: str, out_dtype: str, activation: str | None = None, ties_away: bool = False) -> Source:
         """`dtype` may be "tf32"."""
         compiled_activation = _COMPILED_ACTIVATIONS.get(activation or "")
-        words = ["direct", self.file, dtype]
+        words = ["direct", *self.file.split("/"), dtype]
         words += [f"to_{out_dtype}"] * (TYPES[dtype].c != TYPES[out_dtype].c)
         words += [str(activation)] * bool(compiled_activation) + ["away"] * ties_away + [self.tag]
         defines = (
@@ -77,6 +77,8 @@ class DirectFamily(Family[ConvProblem]):
     algorithm = "direct"
     problem_type = ConvProblem
     tiling_struct: ClassVar[str]
+    headers: ClassVar[tuple[str, ...]] = ("common/arguments.h", "direct/arguments.h")
+    tensors: ClassVar[str] = "const void* x, const void* w, void* y"
 
     @abstractmethod
     def shape_refusal(self, problem: ConvProblem, shape: Shape) -> str | None:
@@ -86,7 +88,20 @@ class DirectFamily(Family[ConvProblem]):
     def layouts(self, problem: ConvProblem, shape: Shape, info: DeviceInfo) -> Iterator[Layout]:
         """Every way to run it, whether or not the device has room."""
 
+    def layouts_like(
+        self, problem: ConvProblem, shape: Shape, info: DeviceInfo, like: Config | None
+    ) -> Iterator[Layout]:
+        """At least those that run the kernel of `like`, or with None those that may ship. The fewer, the quicker."""
+        return self.layouts(problem, shape, info)
+
     def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
+        if reason := self.design_refusal(problem, info):
+            return reason
+        if not any(fits(layout, info) for layout in self.layouts(problem, shape_of(problem), info)):
+            return "no tile of it fits the device"
+        return None
+
+    def design_refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
         if sources.sm_number(info) < _OLDEST_SM:
             return f"it needs an NVIDIA GPU of sm_{_OLDEST_SM} or later"
         if problem.has_ops or problem.vector > 1 or problem.filter_layout:
@@ -95,11 +110,7 @@ class DirectFamily(Family[ConvProblem]):
             return "a sample or the weights take 1 GiB or more"
         if problem.n * problem.groups >= _OFFSET_LIMIT:
             return "it has 2^30 samples and groups or more"
-        if reason := self.shape_refusal(problem, shape_of(problem)):
-            return reason
-        if not self.fitting(problem, info):
-            return "no tile of it fits the device"
-        return None
+        return self.shape_refusal(problem, shape_of(problem))
 
     def candidates(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Candidate]:
         room = {True: _OFFERED_PREBUILT, False: _OFFERED}
@@ -108,39 +119,51 @@ class DirectFamily(Family[ConvProblem]):
         for estimate, layout, ships in sorted(offered, key=lambda offer: offer[0]):
             if room[ships]:
                 room[ships] -= 1
-                candidates.append(Candidate(layout.config, estimate, (self.source_of(problem, layout, info),), CHUNK))
+                candidates.append(self.candidate(problem, layout, info, estimate))
         return candidates
 
+    def quick(self, problem: ConvProblem, info: DeviceInfo, like: Config | None = None) -> Sequence[Candidate]:
+        if self.design_refusal(problem, info):
+            return []
+        specialize = like.get("specialize", 0) if like else 0
+        found = [
+            (estimate_us(layout.work, info, False, bool(specialize)), layout)
+            for layout in self.layouts_like(problem, shape_of(problem), info, like)
+            if layout.config.get("specialize", 0) == specialize and fits(layout, info)
+        ]
+        best = [layout for _, layout in sorted(found, key=lambda pair: pair[0])[:_OFFERED_PREBUILT]]
+        return [self.candidate(problem, layout, info, self._offer(problem, layout, info)[0]) for layout in best]
+
     def configured(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Candidate | None:
-        layout = next((layout for layout in self.fitting(problem, info) if layout.config == config), None)
-        if layout is None:
-            return None
-        estimate, _, _ = self._offer(problem, layout, info)
+        layout = self.layout_of(problem, info, config)
+        return self.candidate(problem, layout, info, self._offer(problem, layout, info)[0]) if layout else None
+
+    def layout_of(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Layout | None:
+        layouts = self.layouts_like(problem, shape_of(problem), info, config)
+        return next((layout for layout in layouts if layout.config == config and fits(layout, info)), None)
+
+    def candidate(self, problem: ConvProblem, layout: Layout, info: DeviceInfo, estimate: float) -> Candidate:
         return Candidate(layout.config, estimate, (self.source_of(problem, layout, info),), CHUNK)
 
     def _offer(self, problem: ConvProblem, layout: Layout, info: DeviceInfo) -> tuple[float, Layout, bool]:
         """With its estimate, and whether it ships."""
-        general = None if layout.config["specialize"] else self.source_of(problem, layout, info)
-        overlaps = _overlaps(general) if general else sources.sm_number(info) >= _OVERLAP_SM
-        return estimate_us(layout.work, info, overlaps, general is None), layout, general in self.shipped
+        general = None if layout.config.get("specialize") else self.source_of(problem, layout, info)
+        early = overlaps(general) if general else sources.sm_number(info) >= _OVERLAP_SM
+        return estimate_us(layout.work, info, early, general is None), layout, general in self.shipped
 
     def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
         wanted = {name: value for name, value in config.items() if name != "family"}
-        layout = next((layout for layout in self.fitting(problem, device.info) if layout.config == wanted), None)
+        layout = self.layout_of(problem, device.info, wanted)
         if layout is None:
             raise ProblemError(f"{self.name} has no configuration {wanted} for {problem.label}")
         return self.program(problem, device, layout)
 
     def program(self, problem: ConvProblem, device: Device, layout: Layout) -> Program:
         source = self.source_of(problem, layout, device.info)
-        prototype = (
-            sources.declarations("common/arguments.h", "direct/arguments.h")
-            + "const void* x, const void* w, void* y, Epilogue epilogue, unsigned count, Shape shape, "
-            + f"{self.tiling_struct} tiling"
-        )
-        kernel = sources.load(device, source, prototype)
-        launcher = kernel.launcher(layout.grid, layout.threads, layout.shared, overlap=_overlaps(source))
-        sizes = (layout.count, layout.shape._asdict(), _tiling_fields(layout.tiling))
+        parameters = f"{self.tensors}, Epilogue epilogue, unsigned count, Shape shape, {self.tiling_struct} tiling"
+        kernel = sources.load(device, source, sources.declarations(*self.headers) + parameters)
+        launcher = kernel.launcher(layout.grid, layout.threads, layout.shared, overlap=overlaps(source))
+        sizes = (layout.count, layout.shape._asdict(), tiling_fields(layout.tiling))
 
         def bind(buffers: Buffers) -> Sequence[Step]:
             tensors = map(arguments.pointer, (buffers.x, buffers.w, buffers.y))
@@ -155,35 +178,36 @@ class DirectFamily(Family[ConvProblem]):
     def source_of(self, problem: ConvProblem, layout: Layout, info: DeviceInfo) -> Source:
         ties_away = problem.rounding == "away" and problem.out_dtype.startswith("int")
         source = layout.variant.source(problem.math, problem.out_dtype, problem.activation, ties_away)
-        if layout.config["specialize"]:
+        if layout.config.get("specialize"):
             source = _specialized(source, problem, layout)
+        return self.for_device(source, info)
+
+    def for_device(self, source: Source, info: DeviceInfo) -> Source:
         twin = overlapping(source)
         usable = sources.sm_number(info) >= _OVERLAP_SM and (twin in self.shipped or source not in self.shipped)
         return twin if usable else source
 
     def fitting(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Layout]:
-        return _fitting(self, problem, info)
+        return [layout for layout in self.layouts(problem, shape_of(problem), info) if fits(layout, info)]
 
 
-@lru_cache(maxsize=16)
-def _fitting(family: DirectFamily, problem: ConvProblem, info: DeviceInfo) -> Sequence[Layout]:
-    """Remembered, as one plan asks three times."""
-    return [
-        layout
-        for layout in family.layouts(problem, shape_of(problem), info)
-        if all(blocks <= most for blocks, most in zip(layout.grid, info.max_grid, strict=False))
-        and layout.shared <= info.max_shared
-        and layout.count < _OFFSET_LIMIT
-    ]
+def fits(layout: Layout, info: DeviceInfo) -> bool:
+    in_grid = all(blocks <= most for blocks, most in zip(layout.grid, info.max_grid, strict=False))
+    return in_grid and layout.shared <= info.max_shared and layout.count < _OFFSET_LIMIT
 
 
-def specializations(problem: ConvProblem, ships: bool) -> tuple[int, ...]:
-    """Sizes at run time are slower, so they are offered only where that may save compiling."""
-    return (0, 1) if ships and problem.dtype == problem.out_dtype and problem.dtype in SHIPPED_TYPES else (1,)
+def specializations(ships: bool) -> tuple[int, ...]:
+    """Sizes at run time are slower, so only the kernels that ship have them, in the types that do not ship too."""
+    return (0, 1) if ships else (1,)
 
 
-def _tiling_fields(tiling: Tiling) -> dict[str, int | dict[str, int]]:
-    return {name: arguments.divisor(int(value)) if isinstance(value, By) else value for name, value in tiling.items()}
+def tiling_fields(tiling: Tiling) -> dict[str, Any]:
+    def field(value: Any) -> Any:
+        if isinstance(value, By):
+            return arguments.divisor(int(value))
+        return value if isinstance(value, int) else tiling_fields(value)
+
+    return {name: field(value) for name, value in tiling.items()}
 
 
 def overlapping(source: Source) -> Source:
@@ -192,7 +216,7 @@ def overlapping(source: Source) -> Source:
     return replace(source, name=f"{source.name}_overlap", target=f"sm_{_OVERLAP_SM}", defines=defines)
 
 
-def _overlaps(source: Source) -> bool:
+def overlaps(source: Source) -> bool:
     return source.target == f"sm_{_OVERLAP_SM}"
 
 
@@ -200,7 +224,7 @@ def _specialized(source: Source, problem: ConvProblem, layout: Layout) -> Source
     epilogue = arguments.epilogue(problem, Buffers(0, 0, 0))
     fixed = {f"epilogue.{name}": epilogue[name] for name in ("plain", "activation")}
     fixed |= {f"shape.{name}": value for name, value in layout.shape._asdict().items()}
-    for name, value in _tiling_fields(layout.tiling).items():
+    for name, value in tiling_fields(layout.tiling).items():
         if isinstance(value, dict):
             fixed |= {f"tiling.{name}.{part}": f"{number}u" for part, number in value.items()}
         else:

@@ -2,22 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels.arguments import ceil_div
 from rawconv.kernels.direct import stencil
-from rawconv.kernels.direct.base import (
-    CHUNK,
-    SHIPPED_TYPES,
-    By,
-    DirectFamily,
-    Layout,
-    Variant,
-    overlapping,
-    specializations,
-)
+from rawconv.kernels.direct.base import CHUNK, By, Layout, Variant
 from rawconv.kernels.direct.cost import (
     LINE,
     QUAD,
@@ -31,8 +22,8 @@ from rawconv.kernels.direct.cost import (
 )
 from rawconv.kernels.direct.reduction import step_weight_bytes
 from rawconv.kernels.direct.shape import Shape
-from rawconv.kernels.direct.stencil import Window
-from rawconv.kernels.family import Source
+from rawconv.kernels.direct.stencil import Window, square
+from rawconv.kernels.direct.tabled import TabledFamily
 from rawconv.numerics.types import TYPES
 from rawconv.problems.conv import ConvProblem
 
@@ -64,6 +55,8 @@ class _Kernel(NamedTuple):
 
     def registers(self, math: str) -> int | None:
         window = self.window
+        if self.matrix_instructions(math) > _MOST_UNROLLED:
+            return None
         sums = 2 * window.outputs * self.channel_tiles * (2 if math == "fp32" else 1)
         transposed = not self.channels_last and TYPES[math].size < 4
         held = window.height * (window.width + 2 * transposed * (window.filter_w > 1)) * self.lane_words
@@ -81,18 +74,32 @@ class _Kernel(NamedTuple):
         return Variant("blocks", tag, tuple(defines.items()))
 
 
-# For up to 16 channels in and out, through 1 x 1 and 3 x 3 filters that keep the size.
+# Chosen with tools/choose_prebuilt.py.
+_TWINNED = (
+    _Kernel(True, square(1, tile=(4, 1)), lane_words=2, channel_tiles=2),
+    _Kernel(True, square(3, tile=(8, 1)), lane_words=2, channel_tiles=2),
+    _Kernel(False, square(1, tile=(1, 8)), lane_words=2, channel_tiles=2, load=8, store=8),
+    _Kernel(False, square(3, tile=(2, 8)), lane_words=2, channel_tiles=2, load=8, store=8),
+)
 _SHIPPED = (
-    _Kernel(True, Window(4, 1, 1, 1), 2, 2),
-    _Kernel(True, Window(8, 1, 3, 3, pad_w=1), 2, 2),
-    _Kernel(False, Window(1, 8, 1, 1), 2, 2, 8, 8),
-    _Kernel(False, Window(2, 8, 3, 3, pad_w=1), 2, 2, 8, 8),
+    *_TWINNED,
+    _Kernel(True, square(3, tile=(4, 2)), lane_words=2, channel_tiles=2, mixed=True),
+    _Kernel(True, square(3, tile=(4, 2), stride=2), lane_words=2, channel_tiles=2, mixed=True),
+    _Kernel(True, square(3, tile=(4, 2), stride=2), lane_words=2, channel_tiles=2),
+    _Kernel(False, square(3, tile=(7, 1)), lane_words=2, channel_tiles=2),
+    _Kernel(False, square(3, tile=(7, 1)), lane_words=2, channel_tiles=2, mixed=True),
+    _Kernel(False, square(3, tile=(4, 2)), lane_words=2, channel_tiles=2, load=2, store=2),
+    _Kernel(False, square(3, tile=(4, 4)), lane_words=2, channel_tiles=2, load=4, store=4, mixed=True),
+    _Kernel(False, square(3, tile=(2, 1), stride=2), lane_words=2, channel_tiles=2),
+    _Kernel(False, square(3, tile=(4, 1), stride=2), lane_words=2, channel_tiles=2, mixed=True),
 )
 
 
-class Blocks(DirectFamily):
+class Blocks(TabledFamily[_Kernel]):
     name = "direct_blocks"
     tiling_struct = "BlocksTiling"
+    table = _SHIPPED
+    twinned = _TWINNED
 
     def shape_refusal(self, problem: ConvProblem, shape: Shape) -> str | None:
         if problem.layout == "nchw" and problem.dtype == "int8":
@@ -101,26 +108,43 @@ class Blocks(DirectFamily):
             return "it is for up to 64 bytes of aligned channels, or groups that divide them with as many in as out"
         return None
 
-    def layouts(self, problem: ConvProblem, shape: Shape, info: DeviceInfo) -> Iterator[Layout]:
-        if problem.layout == "nhwc":
-            shape = shape.in_rows_of(QUADS)
-        for kernel in _kernels(problem, shape):
-            registers = kernel.registers(problem.math)
-            if registers is None or kernel.matrix_instructions(problem.math) > _MOST_UNROLLED:
-                continue
+    def kernels(self, problem: ConvProblem, shape: Shape) -> Iterator[_Kernel]:
+        return _kernels(problem, _in_rows(problem, shape))
+
+    def serves(self, kernel: _Kernel, problem: ConvProblem, shape: Shape) -> bool:
+        shape = _in_rows(problem, shape)
+        if kernel.channels_last != (problem.layout == "nhwc") or not kernel.window.serves(shape, kernel.load):
+            return False
+        is_aligned = shape.in_w % kernel.load == shape.out_w % kernel.store == 0
+        if max(kernel.load * problem.itemsize, kernel.store * problem.out_itemsize) > CHUNK:
+            return False
+        has_bands = not kernel.one_band or kernel.window.bands(shape) == 1
+        has_channels = (kernel.lane_words, kernel.channel_tiles) in _channel_blocks(problem, shape)
+        return (
+            is_aligned and has_bands and has_channels and kernel.mixed == _is_mixed(problem, shape, kernel.lane_words)
+        )
+
+    def variant(self, kernel: _Kernel, math: str) -> Variant | None:
+        registers = kernel.registers(math)
+        return kernel.variant(registers) if registers else None
+
+    def kernel_layouts(
+        self, problem: ConvProblem, shape: Shape, info: DeviceInfo, kernel: _Kernel, specialize: int
+    ) -> Iterator[Layout]:
+        if registers := kernel.registers(problem.math):
+            shape = _in_rows(problem, shape)
             can_stack = shape.filter_h > 1 and shape.out_w > QUADS * kernel.window.tile_w
-            modes = specializations(problem, kernel in _SHIPPED)
-            for stacked, rounds, specialize in itertools.product((0, 1) if can_stack else (0,), _ROUNDS, modes):
+            for stacked, rounds in itertools.product((0, 1) if can_stack else (0,), _ROUNDS):
                 if layout := _layout(problem, shape, info, kernel, registers, stacked, rounds, specialize):
                     yield layout
 
-    def prebuilt(self) -> Sequence[Source]:
-        shipped = [
-            kernel.variant(registers).source(dtype, dtype)
-            for kernel, dtype in itertools.product(_SHIPPED, SHIPPED_TYPES)
-            if (registers := kernel.registers(dtype))
-        ]
-        return [*shipped, *map(overlapping, shipped)]
+
+def _in_rows(problem: ConvProblem, shape: Shape) -> Shape:
+    return shape.in_rows_of(QUADS) if problem.layout == "nhwc" else shape
+
+
+def _is_mixed(problem: ConvProblem, shape: Shape, lane_words: int) -> bool:
+    return shape.groups > 1 and shape.c < _inputs(problem, lane_words)
 
 
 def _inputs(problem: ConvProblem, lane_words: int) -> int:
@@ -157,7 +181,7 @@ def _kernels(problem: ConvProblem, shape: Shape) -> Iterator[_Kernel]:
             continue
         load = 1 if channels_last else math.gcd(shape.in_w, window.tile_w * shape.stride_w, CHUNK // problem.itemsize)
         store = 1 if channels_last else math.gcd(shape.out_w, window.tile_w, CHUNK // problem.out_itemsize)
-        mixed = shape.groups > 1 and shape.c < _inputs(problem, lane_words)
+        mixed = _is_mixed(problem, shape, lane_words)
         one_band = shape.filter_d * shape.filter_h == window.band_h
         yield _Kernel(channels_last, window, lane_words, tiles, load, store, mixed, one_band)
 
@@ -201,9 +225,7 @@ def _layout(
         "group_filters": By(shape.k),
     }
     config = {
-        "tile_h": window.tile_h,
-        "tile_w": window.tile_w,
-        "band_h": window.band_h,
+        **window.config(),
         "lane_words": kernel.lane_words,
         "stacked": stacked,
         "rounds": rounds,

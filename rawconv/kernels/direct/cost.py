@@ -15,7 +15,7 @@ SECTOR = 32  # bytes, as is LINE
 LINE = 128
 _REGISTERS = 65536  # a multiprocessor's
 _MAX_THREADS = 2048
-_RESERVED_SHARED = 1024  # for each block
+RESERVED_SHARED = 1024  # for each block
 
 # Measured on an H100, for one of its 132 multiprocessors.
 _CYCLES_PER_US = 1755.0
@@ -52,7 +52,7 @@ def launch_bounds(threads: int, registers: int) -> dict[str, int]:
 
 
 def resident_blocks(info: DeviceInfo, threads: int, registers: int, shared: int) -> int:
-    by_shared = (info.max_shared + _RESERVED_SHARED) // (shared + _RESERVED_SHARED)
+    by_shared = (info.max_shared + RESERVED_SHARED) // (shared + RESERVED_SHARED)
     return min(_MAX_THREADS // threads, _REGISTERS // (threads * registers), by_shared)
 
 

@@ -2,17 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels.arguments import ceil_div
 from rawconv.kernels.direct import stencil
-from rawconv.kernels.direct.base import CHUNK, SHIPPED_TYPES, By, DirectFamily, Layout, Variant, specializations
+from rawconv.kernels.direct.base import CHUNK, By, Layout, Variant
 from rawconv.kernels.direct.cost import LINE, SECTOR, WARP, Work, launch_bounds, resident_blocks
 from rawconv.kernels.direct.shape import Shape
-from rawconv.kernels.direct.stencil import Window
-from rawconv.kernels.family import Source
+from rawconv.kernels.direct.stencil import Window, any_filter, row, square
+from rawconv.kernels.direct.tabled import TabledFamily
 from rawconv.numerics.types import TYPES
 from rawconv.problems.conv import ConvProblem
 
@@ -28,6 +28,8 @@ class _Kernel(NamedTuple):
 
     def registers(self, itemsize: int) -> int | None:
         window = self.window
+        if self.vector * self.group * window.products > stencil.MOST_UNROLLED:
+            return None
         loaded = window.height * window.loaded_width * ceil_div(self.vector * itemsize, 4)
         widened = window.loaded_width * self.vector // self.group
         return stencil.register_cap(self.vector * (window.outputs + 2) + 0.7 * loaded + widened + 20)
@@ -38,13 +40,25 @@ class _Kernel(NamedTuple):
         return Variant("depthwise", f"g{self.group}_{self.window.tag}_v{self.vector}", tuple(defines.items()))
 
 
-# For 3 x 3 filters with a padding of 1.
-_SHIPPED = (_Kernel(Window(4, 2, 3, 3, pad_w=1), 4), _Kernel(Window(2, 2, 3, 3, 2, 2, pad_w=1), 4))
+# Chosen with tools/choose_prebuilt.py. Those for rows and for any filter are for what image networks lack.
+_SHIPPED = (
+    _Kernel(square(3, tile=(4, 2)), vector=4),
+    _Kernel(square(3, tile=(2, 7)), vector=2),
+    _Kernel(square(3, tile=(2, 2), stride=2), vector=4),
+    _Kernel(square(3, tile=(1, 7), stride=2), vector=2),
+    _Kernel(square(5, tile=(2, 7)), vector=2),
+    _Kernel(square(5, tile=(2, 4), stride=2), vector=2),
+    _Kernel(Window(1, 8, band_h=1, filter_w=5, dilation_h=2, dilation_w=2, pad_w=4), vector=4),
+    _Kernel(row(4, tile_w=8), vector=4),
+    _Kernel(row(7, tile_w=8), vector=4),
+    *(_Kernel(any_filter(tile=(1, 4)), vector) for vector in (8, 2, 1)),
+)
 
 
-class Depthwise(DirectFamily):
+class Depthwise(TabledFamily[_Kernel]):
     name = "direct_depthwise"
     tiling_struct = "DepthwiseTiling"
+    table = _SHIPPED
 
     def shape_refusal(self, problem: ConvProblem, shape: Shape) -> str | None:
         if problem.layout != "nhwc":
@@ -53,23 +67,25 @@ class Depthwise(DirectFamily):
             return f"it is for groups of 1, 2, 4 or 8 channels, as many in as out, in at most {CHUNK} bytes"
         return stencil.depth_refusal(problem)
 
-    def layouts(self, problem: ConvProblem, shape: Shape, info: DeviceInfo) -> Iterator[Layout]:
+    def kernels(self, problem: ConvProblem, shape: Shape) -> Iterator[_Kernel]:
         vectors = [v for v in _VECTORS if v % shape.c == 0 and problem.c % v == 0 and v <= _widest_vector(problem)]
         for window, vector in itertools.product(stencil.windows(shape, (1, 2, 4), (1, 2, 4, 7, 8)), vectors[-3:]):
-            kernel = _Kernel(window, vector, shape.c)
-            registers = kernel.registers(problem.itemsize)
-            if registers is None or vector * shape.c * window.products > stencil.MOST_UNROLLED:
-                continue
-            modes = specializations(problem, kernel in _SHIPPED)
-            for lanes, rounds, specialize in itertools.product(_lanes(problem.c // vector), _ROUNDS, modes):
-                yield _layout(problem, shape, info, kernel, registers, lanes, rounds, specialize)
+            yield _Kernel(window, vector, shape.c)
 
-    def prebuilt(self) -> Sequence[Source]:
-        return [
-            kernel.variant(registers).source(dtype, dtype)
-            for kernel, dtype in itertools.product(_SHIPPED, SHIPPED_TYPES)
-            if (registers := kernel.registers(TYPES[dtype].size))
-        ]
+    def serves(self, kernel: _Kernel, problem: ConvProblem, shape: Shape) -> bool:
+        has_vectors = problem.c % kernel.vector == 0 and kernel.vector <= _widest_vector(problem)
+        return kernel.group == shape.c and has_vectors and kernel.window.serves(shape)
+
+    def variant(self, kernel: _Kernel, math: str) -> Variant | None:
+        registers = kernel.registers(TYPES[math].size)
+        return kernel.variant(registers) if registers else None
+
+    def kernel_layouts(
+        self, problem: ConvProblem, shape: Shape, info: DeviceInfo, kernel: _Kernel, specialize: int
+    ) -> Iterator[Layout]:
+        if registers := kernel.registers(problem.itemsize):
+            for lanes, rounds in itertools.product(_lanes(problem.c // kernel.vector), _ROUNDS):
+                yield _layout(problem, shape, info, kernel, registers, lanes, rounds, specialize)
 
 
 def _widest_vector(problem: ConvProblem) -> int:
@@ -108,9 +124,7 @@ def _layout(
         "block_tiles": block_tiles,
     }
     config = {
-        "tile_h": window.tile_h,
-        "tile_w": window.tile_w,
-        "band_h": window.band_h,
+        **window.config(),
         "vector": kernel.vector,
         "lanes": lanes,
         "rounds": rounds,
@@ -134,7 +148,7 @@ def _work(
     """Instruction counts are read off the disassembly."""
     window, vector = kernel.window, kernel.vector
     warp_tiles = blocks * rounds * ceil_div(_THREADS // lanes * lanes, WARP)
-    bands = shape.filter_d * shape.filter_h // window.band_h
+    bands = window.bands(shape)
     loads = window.height * window.loaded_width
     weight_loads = window.band_h * window.filter_w * kernel.group
     per_band: float = vector * kernel.group * window.products + weight_loads * window.tile_h + 15

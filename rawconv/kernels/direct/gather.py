@@ -30,7 +30,7 @@ from rawconv.kernels.direct.reduction import (
     step_weight_bytes,
 )
 from rawconv.kernels.direct.shape import Shape
-from rawconv.kernels.family import Source
+from rawconv.kernels.family import Config, Source
 from rawconv.problems.conv import ConvProblem
 
 _MOST_CHANNELS = 64  # beyond, and from _ALIGNED_CHANNELS on if rows are aligned, a tiled product is always faster
@@ -116,15 +116,24 @@ class Gather(DirectFamily):
         return None
 
     def layouts(self, problem: ConvProblem, shape: Shape, info: DeviceInfo) -> Iterator[Layout]:
-        for reduction in reductions(problem, shape):
-            for kernel in _kernels(problem, shape, reduction):
-                modes = specializations(problem, kernel in _SHIPPED)
-                for tiles, specialize in itertools.product(_tilings(problem, shape, kernel), modes):
-                    if layout := _layout(problem, shape, info, kernel, reduction, tiles, specialize):
-                        yield layout
+        return _layouts(problem, shape, info, (0, 1))
+
+    def layouts_like(
+        self, problem: ConvProblem, shape: Shape, info: DeviceInfo, like: Config | None
+    ) -> Iterator[Layout]:
+        return _layouts(problem, shape, info, (1,) if like and like.get("specialize") else (0,))
 
     def prebuilt(self) -> Sequence[Source]:
         return [kernel.variant(math).source(math, math) for kernel in _SHIPPED for math in SHIPPED_TYPES]
+
+
+def _layouts(problem: ConvProblem, shape: Shape, info: DeviceInfo, wanted: Sequence[int]) -> Iterator[Layout]:
+    for reduction in reductions(problem, shape):
+        for kernel in _kernels(problem, shape, reduction):
+            modes = [mode for mode in specializations(kernel in _SHIPPED) if mode in wanted]
+            for tiles, specialize in itertools.product(_tilings(problem, shape, kernel) if modes else (), modes):
+                if layout := _layout(problem, shape, info, kernel, reduction, tiles, specialize):
+                    yield layout
 
 
 def _kernels(problem: ConvProblem, shape: Shape, reduction: Reduction) -> Iterator[_Kernel]:

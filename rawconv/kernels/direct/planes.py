@@ -1,27 +1,17 @@
 """Channels-first planes with few filters each, by multiply-adds: ptx/src/direct/planes.cu."""
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels.arguments import ceil_div, round_up
 from rawconv.kernels.direct import stencil
-from rawconv.kernels.direct.base import (
-    CHUNK,
-    SHIPPED_TYPES,
-    By,
-    DirectFamily,
-    Layout,
-    Variant,
-    overlapping,
-    specializations,
-)
+from rawconv.kernels.direct.base import CHUNK, By, Layout, Variant
 from rawconv.kernels.direct.cost import LINE, SECTOR, WARP, Work, launch_bounds, resident_blocks, store_traffic
 from rawconv.kernels.direct.shape import Shape
-from rawconv.kernels.direct.stencil import Window
-from rawconv.kernels.family import Source
+from rawconv.kernels.direct.stencil import Window, any_filter, row, square
+from rawconv.kernels.direct.tabled import TabledFamily
 from rawconv.numerics.types import TYPES
 from rawconv.problems.conv import ConvProblem
 
@@ -45,6 +35,8 @@ class _Kernel(NamedTuple):
 
     def registers(self, itemsize: int) -> int | None:
         window = self.window
+        if self.filters * window.products > stencil.MOST_UNROLLED:
+            return None
         held = self.filters * (window.outputs + window.band_h * window.filter_w) + window.loaded_width
         return stencil.register_cap(
             held + window.height * self.row_words(itemsize) * (0.3 if self.staged else 0.7) + 17
@@ -63,17 +55,31 @@ class _Kernel(NamedTuple):
         return Variant("planes", tag + "_staged" * self.staged, tuple(defines.items()))
 
 
-# For 3 x 3 filters that keep an even image's size.
+# Chosen with tools/choose_prebuilt.py. Those for rows and for any filter are for what image networks lack.
+_TWINNED = (
+    _Kernel(square(3, tile=(8, 2)), filters=4, load=2, store=2, channels_last=True),
+    _Kernel(square(3, tile=(4, 4)), filters=4, load=4, store=4),
+    _Kernel(square(3, tile=(4, 4)), filters=1, load=4, store=4),
+)
 _SHIPPED = (
-    _Kernel(Window(8, 2, 3, 3, pad_w=1), 4, 2, 2, channels_last=True),
-    _Kernel(Window(4, 4, 3, 3, pad_w=1), 4, 4, 4),
-    _Kernel(Window(4, 4, 3, 3, pad_w=1), 1, 4, 4),
+    *_TWINNED,
+    _Kernel(square(3, tile=(7, 1)), filters=1, load=1, store=1),
+    _Kernel(square(3, tile=(4, 2), stride=2), filters=1, load=4, store=2),
+    _Kernel(square(3, tile=(7, 1), stride=2), filters=1, load=1, store=1),
+    _Kernel(square(5, tile=(7, 1)), filters=1, load=1, store=1),
+    _Kernel(square(5, tile=(7, 1), stride=2), filters=1, load=1, store=1),
+    _Kernel(square(7, tile=(4, 1)), filters=1, load=1, store=1),
+    _Kernel(row(4, tile_w=4), filters=1, load=1, store=1, staged=True),
+    _Kernel(any_filter(tile=(4, 1)), filters=1, load=1, store=1),
+    _Kernel(any_filter(tile=(1, 4)), filters=1, load=1, store=1),
 )
 
 
-class Planes(DirectFamily):
+class Planes(TabledFamily[_Kernel]):
     name = "direct_planes"
     tiling_struct = "PlanesTiling"
+    table = _SHIPPED
+    twinned = _TWINNED
 
     def shape_refusal(self, problem: ConvProblem, shape: Shape) -> str | None:
         if max(shape.c, shape.k) > _MOST_CHANNELS:
@@ -82,37 +88,39 @@ class Planes(DirectFamily):
             return "with channels last it takes one input channel"
         return stencil.depth_refusal(problem)
 
-    def layouts(self, problem: ConvProblem, shape: Shape, info: DeviceInfo) -> Iterator[Layout]:
-        for kernel in _kernels(problem, shape):
-            registers = kernel.registers(problem.itemsize)
-            if registers is None or kernel.filters * kernel.window.products > stencil.MOST_UNROLLED:
-                continue
-            modes = specializations(problem, kernel in _SHIPPED)
-            for rounds, specialize in itertools.product(_STAGED_ROUNDS if kernel.staged else (1,), modes):
+    def kernels(self, problem: ConvProblem, shape: Shape) -> Iterator[_Kernel]:
+        channels_last = problem.layout == "nhwc" and shape.k > 1
+        filters = shape.k if channels_last else max(n for n in range(1, _MOST_FILTERS + 1) if shape.k % n == 0)
+        if channels_last and CHUNK % (filters * problem.out_itemsize):
+            return
+        widest_store = CHUNK // (problem.out_itemsize * (filters if channels_last else 1))
+        for window in stencil.windows(shape, (1, 2, 4, 7, 8), (1, 2, 4, 8)):
+            between_tiles = 0 if window.whole_row else window.tile_w * shape.stride_w
+            load = math.gcd(shape.in_w, between_tiles, CHUNK // problem.itemsize)
+            store = math.gcd(shape.out_w, window.tile_w, widest_store)
+            for staged in (False, True):
+                yield _Kernel(window, filters, load, store, channels_last, staged)
+
+    def serves(self, kernel: _Kernel, problem: ConvProblem, shape: Shape) -> bool:
+        if kernel.channels_last != (problem.layout == "nhwc" and shape.k > 1):
+            return False
+        has_filters = shape.k == kernel.filters if kernel.channels_last else shape.k % kernel.filters == 0
+        is_aligned = shape.in_w % kernel.load == shape.out_w % kernel.store == 0
+        stored = kernel.store * (kernel.filters if kernel.channels_last else 1) * problem.out_itemsize
+        is_narrow = max(kernel.load * problem.itemsize, stored) <= CHUNK
+        return has_filters and is_aligned and is_narrow and kernel.window.serves(shape, kernel.load)
+
+    def variant(self, kernel: _Kernel, math: str) -> Variant | None:
+        registers = kernel.registers(TYPES[math].size)
+        return kernel.variant(registers) if registers else None
+
+    def kernel_layouts(
+        self, problem: ConvProblem, shape: Shape, info: DeviceInfo, kernel: _Kernel, specialize: int
+    ) -> Iterator[Layout]:
+        if registers := kernel.registers(problem.itemsize):
+            for rounds in _STAGED_ROUNDS if kernel.staged else (1,):
                 if layout := _layout(problem, shape, info, kernel, registers, rounds, specialize):
                     yield layout
-
-    def prebuilt(self) -> Sequence[Source]:
-        shipped = [
-            kernel.variant(registers).source(dtype, dtype)
-            for kernel, dtype in itertools.product(_SHIPPED, SHIPPED_TYPES)
-            if (registers := kernel.registers(TYPES[dtype].size))
-        ]
-        return [*shipped, *map(overlapping, shipped)]
-
-
-def _kernels(problem: ConvProblem, shape: Shape) -> Iterator[_Kernel]:
-    channels_last = problem.layout == "nhwc" and shape.k > 1
-    filters = shape.k if channels_last else max(n for n in range(1, _MOST_FILTERS + 1) if shape.k % n == 0)
-    if channels_last and CHUNK % (filters * problem.out_itemsize):
-        return
-    widest_store = CHUNK // (problem.out_itemsize * (filters if channels_last else 1))
-    for window in stencil.windows(shape, (1, 2, 4, 7, 8), (1, 2, 4, 8)):
-        between_tiles = 0 if window.whole_row else window.tile_w * shape.stride_w
-        load = math.gcd(shape.in_w, between_tiles, CHUNK // problem.itemsize)
-        store = math.gcd(shape.out_w, window.tile_w, widest_store)
-        for staged in (False, True):
-            yield _Kernel(window, filters, load, store, channels_last, staged)
 
 
 def _layout(
@@ -148,9 +156,7 @@ def _layout(
         "output_at": output_at,
     }
     config = {
-        "tile_h": window.tile_h,
-        "tile_w": window.tile_w,
-        "band_h": window.band_h,
+        **window.config(),
         "staged_rounds": rounds * kernel.staged,
         "specialize": specialize,
     }
@@ -164,7 +170,7 @@ def _work(
 ) -> Work:
     """Instruction counts are read off the disassembly."""
     window = kernel.window
-    bands = shape.c * shape.filter_d * shape.filter_h // window.band_h
+    bands = shape.c * window.bands(shape)
     loads = window.height * (ceil_div(window.loaded_width - 1, kernel.load) + 1)
     weights = kernel.filters * window.band_h * window.filter_w
     results = kernel.filters * window.outputs

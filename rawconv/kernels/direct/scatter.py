@@ -69,7 +69,7 @@ class Scatter(DirectFamily):
         aligned = 1 if channels_last else CHUNK // problem.itemsize
         for tile, warps, at_once in itertools.product(_tiles(shape, aligned), (4, 8, 12, 16), (2, 4)):
             kernel = _Kernel(channels_last, ceil_div(shape.k * shape.taps, 8), warps, at_once)
-            for specialize in specializations(problem, kernel in _SHIPPED):
+            for specialize in specializations(kernel in _SHIPPED):
                 if layout := _layout(problem, shape, info, kernel, tile, specialize):
                     yield layout
 

@@ -27,6 +27,24 @@ class Window(NamedTuple):
     dilation_w: int = 1
     pad_w: int = 0
     whole_row: int = 0
+    any_filter: int = 0
+
+    def serves(self, shape: Shape, load: int = 1) -> bool:
+        """With sizes at run time. Rows are loaded `load` aligned elements at a time, which ties them to a padding."""
+        if self.any_filter:
+            return True
+        across = (shape.filter_w, shape.stride_w, shape.dilation_w, shape.stride_h, shape.dilation_h)
+        is_same = across == (self.filter_w, self.stride_w, self.dilation_w, self.stride_h, self.dilation_h)
+        covers_rows = self.band_h == shape.filter_h or self.band_h == self.tile_h == 1
+        return is_same and covers_rows and (shape.pad_w - self.pad_w) % load == 0
+
+    def bands(self, shape: Shape) -> int:
+        """How often it is loaded for one tile and one input channel."""
+        return shape.taps // (self.band_h * self.filter_w)
+
+    def config(self) -> dict[str, int]:
+        """What a configuration says of it. One that takes any filter has a band of 0 rows there."""
+        return {"tile_h": self.tile_h, "tile_w": self.tile_w, "band_h": 0 if self.any_filter else self.band_h}
 
     @property
     def height(self) -> int:
@@ -58,12 +76,28 @@ class Window(NamedTuple):
 
     @property
     def tag(self) -> str:
+        if self.any_filter:
+            return f"t{self.tile_h}x{self.tile_w}_any"
         tag = f"t{self.tile_h}x{self.tile_w}_f{self.band_h}x{self.filter_w}_s{self.stride_h}x{self.stride_w}"
         tag += f"_d{self.dilation_h}x{self.dilation_w}" * (self.dilation_h * self.dilation_w > 1)
         return tag + f"_p{self.pad_w}" + f"_row{self.whole_row}" * bool(self.whole_row)
 
     def defines(self) -> dict[str, int]:
         return {name.upper(): value for name, value in self._asdict().items()}
+
+
+def square(taps: int, *, tile: tuple[int, int], stride: int = 1, dilation: int = 1) -> Window:
+    """For a whole square filter, padded so that it keeps the size at a stride of 1."""
+    return Window(*tile, taps, taps, stride, stride, dilation, dilation, pad_w=taps // 2 * dilation)
+
+
+def row(taps: int, *, tile_w: int) -> Window:
+    """For filters of that width and any height, one row at a time."""
+    return Window(1, tile_w, 1, taps, pad_w=taps // 2)
+
+
+def any_filter(*, tile: tuple[int, int]) -> Window:
+    return Window(*tile, 1, 1, any_filter=1)
 
 
 def windows(shape: Shape, heights: Sequence[int], widths: Sequence[int], whole_rows: bool = True) -> Iterator[Window]:

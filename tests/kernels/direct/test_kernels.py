@@ -6,6 +6,7 @@ import pytest
 import rawconv as rc
 from rawconv.cpu.ptx.instructions import cp_async
 from rawconv.kernels import direct, sources
+from rawconv.kernels.direct.base import overlapping
 from rawconv.kernels.family import Buffers
 from tests.kernels.checking import KINDS, Case, family_named
 from tests.kernels.direct.drawing import TYPES, configs, draw, takes
@@ -26,11 +27,17 @@ COMMON_LAYERS = [
     {"c": 3, "k": 58, "size": (9, 22), "filter": 3, "stride": 2},
     {"c": 3, "k": 35, "size": (11, 20), "filter": 3, "stride": 2},
     {"c": 1, "k": 4, "size": (9, 24), "filter": 3, "pad_left": 1},
-    {"c": 16, "k": 16, "groups": 16, "size": (9, 12), "filter": 3, "pad_left": 1},
-    {"c": 16, "k": 16, "groups": 16, "size": (9, 12), "filter": 3, "pad_left": 1, "stride": 2},
     {"c": 16, "k": 16, "size": (9, 72), "filter": 3, "pad_left": 1},
+    {"c": 16, "k": 16, "size": (9, 16), "filter": 3, "pad_left": 1, "stride": 2},
     {"c": 16, "k": 16, "size": (9, 24), "filter": 1},
     {"c": 40, "k": 3, "size": (9, 24), "filter": 3, "pad_left": 1},
+    *(
+        {"c": 32, "k": 32, "groups": groups, "size": (9, 12), "filter": taps, "pad_left": taps // 2, "stride": stride}
+        for groups, taps in [(32, 3), (32, 5), (32, 7), (8, 3)]
+        for stride in (1, 2)
+    ),
+    {"c": 16, "k": 16, "groups": 16, "size": (9, 11), "filter": 5, "pad_left": 4, "dilation": 2},
+    {"c": 16, "k": 16, "groups": 16, "size": (21,), "filter": 4, "pad_left": 3, "pad_right": 0},
 ]
 
 
@@ -64,11 +71,23 @@ def test_shipped_gather_kernels_take_any_shape(device, layout, seed):
         Case(problem, kind, seed).check(device, "direct_gather", config)
 
 
+@pytest.mark.parametrize("name", ["direct_depthwise", "direct_planes", "direct_blocks"])
+@pytest.mark.parametrize("seed", range(8))
+def test_shipped_kernels_take_any_size_and_padding(device, name, seed):
+    dtype, layout = ("fp16", "bf16")[seed % 2], "nhwc" if name == "direct_depthwise" or seed % 4 > 2 else "nchw"
+    draws = (draw(name, 1000 * seed + attempt, device.info, dtype, layout, fused=False) for attempt in range(1000))
+    problem, rng = next(each for each in draws if configs(name, each[0], device.info, shipped=True))
+    Case(problem, KINDS[seed % 3], seed).check(
+        device, name, rng.choice(configs(name, problem, device.info, shipped=True))
+    )
+
+
 @pytest.mark.parametrize("family", direct.FAMILIES, ids=lambda family: family.name)
 def test_every_shipped_object_runs(device, family):
     overlaps = sources.sm_number(device.info) >= 90
     twins = {source for source in family.shipped if source.target == "sm_90"}
-    left = twins if overlaps and twins else set(family.shipped - twins)
+    replaced = {source for source in family.shipped if overlapping(source) in twins}
+    left = set(family.shipped - (replaced if overlaps else twins))
     for layer in COMMON_LAYERS:
         for dtype, layout in {(dtype, layout) for dtype in TYPES for layout in ("nhwc", "nchw")}:
             problem = rc.ConvProblem(n=2, dtype=dtype, layout=layout, **layer)

@@ -69,12 +69,14 @@ def test_a_window_counts_the_products_that_fall_inside_a_whole_row():
 
 
 @pytest.mark.parametrize(("name", "layout"), [("direct_depthwise", "nhwc"), ("direct_planes", "nchw")])
-def test_a_window_too_wide_to_unroll_is_refused(name, layout):
+def test_a_window_too_wide_to_unroll_is_taken_a_tap_at_a_time(name, layout):
     def dilated(by):
         return rc.ConvProblem(64, 256, 256, (8,), (3,), dilation=by, pad_left=by, groups=256, layout=layout)
 
-    assert family_named(name).refusal(dilated(64), H100) is None
-    assert "no tile" in family_named(name).refusal(dilated(4096), H100)
+    def band_rows(by):
+        return {each.config["band_h"] for each in family_named(name).fitting(dilated(by), H100)}
+
+    assert (band_rows(64), band_rows(4096)) == ({0, 1}, {0})
 
 
 def test_a_shipped_kernel_is_always_offered():

@@ -1,0 +1,125 @@
+// The data gradient of a strided depthwise layer, by multiply-adds. A thread takes a chunk of channels at one stride.
+#include "direct/gradients/phases.h"
+
+using namespace rc;
+
+using Weights = Pack<f32, kChunkChannels / 2>;
+using Sums = f32[kSetPhases][kChunkChannels];
+
+constexpr int kRunChannels = kChunk / sizeof(Out);
+
+// Weights lie as [tap][half of a chunk][chunk], so that neighbouring threads read neighbouring bytes.
+RC_DEVICE int weights_at(const PhasesTiling& tiling, int tap, int half, int chunk) {
+  return tiling.weights_at + ((tap * 2 + half) * tiling.y.chunks.value + chunk) * sizeof(Weights);
+}
+
+RC_DEVICE void keep_weights(const PhasesTiling& tiling, const In* w, int first_channel) {
+#pragma unroll 4
+  for (u32 index = thread_index(); index < tiling.y.chunks.value * kChunkChannels * tiling.taps.value;
+       index += kThreads) {
+    u32 channel = index, word;
+    const int tap = split(channel, tiling.taps);
+    load_global(&word, w + first_channel * tiling.taps.value + index, sizeof(In),
+                first_channel + channel < tiling.y.channels);
+    const int place = weights_at(tiling, tap, channel / 4 % 2, channel / kChunkChannels);
+    shared_at<f32>(place + channel % 4 * sizeof(f32)) = element_of<In>(&word, 0);
+  }
+}
+
+RC_DEVICE void add_reach(const PhasesTiling& tiling, int set, int chunk, int first_pixel, Sums& sums) {
+  RC_ROLLED for (int pixel = 0; pixel < tiling.reach; ++pixel) {
+    const Reached reached = shared_at<Reached>(reached_at(tiling, set, pixel));
+    const Chunk y = shared_at<Chunk>(first_pixel + reached.offset + chunk * kChunk);
+    f32 values[kChunkChannels];
+    RC_UNROLL for (int i = 0; i < kChunkChannels; ++i) values[i] = element_of<In>(y.at, i);
+    RC_UNROLL for (int phase = 0; phase < kSetPhases; ++phase) {
+      if (reached.taps[phase] == kNoTap) continue;
+      RC_UNROLL for (int half = 0; half < 2; ++half) {
+        const Weights weights = shared_at<Weights>(weights_at(tiling, reached.taps[phase], half, chunk));
+        RC_UNROLL for (int i = 0; i < 4; ++i) {
+          sums[phase][4 * half + i] = multiply_add(values[4 * half + i], weights.at[i], sums[phase][4 * half + i]);
+        }
+      }
+    }
+  }
+}
+
+// `pixels` are those of the set's phases, and `x` their sample.
+RC_DEVICE void store_set(const Shape& shape, const Staging& y, const Epilogue& epilogue, const Sums& sums,
+                         const int (&pixels)[kSetPhases], int channel, Out* x) {
+  u32 results[kSetPhases][kChunkChannels];
+  RC_UNROLL for (int i = 0; i < kChunkChannels; ++i) {
+    RC_UNROLL for (int phase = 0; phase < kSetPhases; ++phase) results[phase][i] = plain_result(sums[phase][i]);
+  }
+  if (!epilogue.plain) {
+    RC_UNROLL for (int i = 0; i < kChunkChannels; ++i) {
+      const int own = lesser(channel + i, y.channels - 1);
+      const Affine affine = affine_of(epilogue, own);
+      RC_UNROLL for (int phase = 0; phase < kSetPhases; ++phase) {
+        results[phase][i] = result_of(epilogue, sums[phase][i], own, affine);
+      }
+    }
+  }
+
+  const int plane = shape.in_d * shape.in_h * shape.in_w, channels = y.channels - channel;
+  if (CHANNELS_LAST && y.loads == kWholeChunks) {
+    RC_UNROLL for (int phase = 0; phase < kSetPhases; ++phase) {
+      RC_UNROLL for (int i = 0; i < kChunkChannels; i += kRunChannels) {
+        Packed<Out, kRunChannels>(&results[phase][i])
+            .store_global(x + pixels[phase] * y.channels + channel + i, pixels[phase] >= 0 && channels > 0);
+      }
+    }
+  } else if (!CHANNELS_LAST && shape.stride_w % 2 == 0 && shape.in_w % 2 == 0) {
+    RC_UNROLL for (int phase = 0; phase < kSetPhases; phase += 2) {
+      RC_UNROLL for (int i = 0; i < kChunkChannels; ++i) {
+        const u32 pair[] = {results[phase][i], results[phase + 1][i]};
+        Packed<Out, 2>(pair).store_global(x + (channel + i) * plane + pixels[phase],
+                                          pixels[phase] >= 0 && i < channels);
+      }
+    }
+  } else {
+    RC_UNROLL for (int phase = 0; phase < kSetPhases; ++phase) {
+      RC_UNROLL for (int i = 0; i < kChunkChannels; ++i) {
+        const int at = CHANNELS_LAST ? pixels[phase] * y.channels + channel + i : (channel + i) * plane + pixels[phase];
+        Packed<Out, 1>(&results[phase][i]).store_global(x + at, pixels[phase] >= 0 && i < channels);
+      }
+    }
+  }
+}
+
+RC_KERNEL(kThreads, MIN_BLOCKS)
+direct_depthwise_data(Out* x, const In* w, const In* y, Epilogue epilogue, u32 tiles, Shape shape,
+                      PhasesTiling tiling) {
+  // 1. Keep the slab's weights and the table of taps.
+  u32 first_tile = block_x();
+  const Slab slab = {0, int(split(first_tile, tiling.slabs) * tiling.y.chunks.value)};
+  fill_reach(shape, tiling);
+  await_earlier_work();
+  keep_weights(tiling, w, slab.first_chunk * kChunkChannels);
+
+  // 2. In each tile, neighbouring threads write neighbouring bytes.
+  for_each_box(shape, tiling, y, slab, first_tile, tiles, [&](const Corner& corner, int stage) {
+    const u32 strides = tiling.tiles.height * tiling.tiles.width.value;
+    Out* sample = x + i64(corner.sample) * (shape.in_d * shape.in_h * shape.in_w * tiling.y.channels);
+    RC_ROLLED for (u32 task = thread_index(); task < strides * tiling.y.chunks.value; task += kThreads) {
+      u32 stride = task, chunk;
+      if (CHANNELS_LAST) {
+        chunk = split(stride, tiling.y.chunks);
+      } else {
+        u32 row = task;
+        const int column = split(row, tiling.tiles.width);
+        chunk = split(row, tiling.y.chunks);
+        stride = row * tiling.tiles.width.value + column;
+      }
+      RC_ROLLED for (int set = 0; set < tiling.phase_sets.value; ++set) {
+        Sums sums = {};
+        add_reach(tiling, set, chunk, stage + stride_in_box(tiling, stride), sums);
+        int pixels[kSetPhases];
+        RC_UNROLL for (int i = 0; i < kSetPhases; ++i) {
+          pixels[i] = pixel_of(shape, tiling, corner, stride, set * kSetPhases + i);
+        }
+        store_set(shape, tiling.y, epilogue, sums, pixels, (slab.first_chunk + chunk) * kChunkChannels, sample);
+      }
+    }
+  });
+}
