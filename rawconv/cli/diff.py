@@ -1,5 +1,7 @@
 """`rawconv diff`."""
 
+import contextlib
+
 import click
 
 from rawconv.cli import common, header_options
@@ -57,7 +59,10 @@ def command(
     before, after = side(old, old_header or header), side(new, new_header or header)
     if header and not old_header and not new_header:
         common.note("note: one header for both cannot show a field that moved: see --old-header and --new-header")
-    result = diff(before, after, kernel=kernel, old_target=old_target, new_target=new_target)
+    with common.progress() if header or old_header or new_header else contextlib.nullcontext() as start:
+        if start:
+            start("compiling the headers")
+        result = diff(before, after, kernel=kernel, old_target=old_target, new_target=new_target)
     if as_json:
         common.print_json(result.as_dict())
     else:

@@ -96,6 +96,11 @@ def command(
     if header:
         code_object, keywords = _with_header(code_object, symbols, kernel, prototype, header, include_dirs, defines)
         prototype = None
+        with common.progress() as start:  # CUTLASS's headers take half a minute
+            for image in code_object.images:
+                for symbol in sorted(set(symbols).intersection(image.kernels)):
+                    start(f"compiling the header for {image.target}")
+                    image.kernels.get(symbol)
 
     if emit:
         _emit(code_object, symbols, kernel, prototype, keywords, emit, output, as_json)

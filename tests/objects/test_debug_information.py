@@ -90,6 +90,17 @@ def test_a_launch_by_fields(device):
         device.load(code).kernel("run", "struct J { float* out; long n; char rest[16]; }; J job, void* more")
 
 
+def test_a_guard_and_a_capture_see_the_pointer_inside(tmp_path):
+    device = rc.Device("cpu")
+    source = 'struct P { int n; float* y; }; extern "C" __global__ void k(P p) { p.y[p.n] = 1; }'
+    launch, y = device.load(building.described("ptx", source)).kernel()[1, 1], device.zeros(4)
+    with pytest.warns(UserWarning, match=r"p\.y .* is a raw address"):
+        report = rc.guard(launch, struct.pack("i4xQ", 4, y.address), check=False)
+    assert not report and "p.y" in str(report)
+    rc.capture(tmp_path / "k.rcap", launch, {"n": 3, "y": y})
+    assert rc.replay(tmp_path / "k.rcap", device=device)
+
+
 def test_explain_sees_inside_and_says_what_it_cannot():
     packed = struct.pack("i4xQ2fhBxiQ", 1, 0x1234, 0, 0, -4, 1, 0, 0)
     result = rc.explain(only_kernel(building.described("cubin")), packed)
