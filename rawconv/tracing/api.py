@@ -57,6 +57,9 @@ class _IntoTrace:
     def recorder(self, kernel: TracedKernel) -> Callable[[TracedLaunch], None]:
         return self._launches.append
 
+    def lister(self, kernel: TracedKernel, numbers: Iterator[int]) -> None:
+        return None
+
     def remark(self, remark: Remark) -> None:
         self._launches._remarks.append(remark)
 

@@ -39,11 +39,12 @@ def take(launch: TracedLaunch, code: CodeObject, limit: int) -> Snapshot:
     missing = _add_variables(launch, code, memory)
     pointers = []
     for word in words.of(launch):
-        if reach.may_be_address(word.value) and memory.follow(word.value, word.title):
+        is_pointer = isinstance(word.type, Pointer)
+        if reach.may_be_address(word.value, is_typed=is_pointer) and memory.follow(word.value, word.title):
             pointers.append(word)
-        elif isinstance(word.type, Pointer) and reach.may_be_address(word.value):
+        elif is_pointer and reach.may_be_address(word.value, is_typed=True):
             missing.append(f"{word.title} is {word.value:#x}, which is not in device memory")
-        elif not isinstance(word.type, Pointer) and word.value in function.handles:
+        elif not is_pointer and word.value in function.handles:
             missing.append(f"{word.title} may be a {function.handles[word.value]} object, which is not saved")
     contents = memory.read_all()
     pieces = [piece for piece, _ in contents]

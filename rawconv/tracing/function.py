@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 from rawconv.abi.mangled import demangled_name
@@ -10,6 +11,8 @@ from rawconv.drivers.backend import Backend
 from rawconv.objects.image import CodeObject
 
 Values = Sequence[bytes]  # one for each parameter that the driver knows
+
+Lister = Callable[[Sequence[int], int, Values, FrameType | None], None]  # the shape, the stream, the values, the caller
 
 
 class Description(NamedTuple):
@@ -33,6 +36,7 @@ class Function:
         self.variable = variable  # the address and size of one of its module's, where they can be asked for
         self.handles: Mapping[int, str] = {}  # the live textures and surfaces, which look like small numbers
         self.watchers: list[Any] | None = None  # the hub's; None until it has asked the tracers
+        self.lister: Lister | None = None  # the hub's too: a quicker way for a plain launch, if it is only listed
         self._describe = describe
 
     @functools.cached_property

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
-from rawconv.tracing.function import Function, Request
+from rawconv.tracing.function import Function, Lister, Request
 
 Finish = Callable[[str | None], None]  # called once the work is queued, with why the driver refused it, if it did
 
@@ -23,6 +23,8 @@ _SECONDS_TO_RETURN = 0.005
 
 class Watcher(Protocol):
     """A tracer's interest in one kernel."""
+
+    lister: Lister | None
 
     def see(self, request: Request, stream: int, caller: FrameType | None) -> Finish | None: ...
 
@@ -38,7 +40,7 @@ class Listener(Protocol):
     def note(self, text: str) -> None:
         """Something that could not be seen."""
 
-    def refused(self, name: str, reason: str) -> None: ...
+    def refused(self, reason: str) -> None: ...
 
 
 listeners: list[Listener] = []
@@ -63,16 +65,20 @@ def ask_again() -> None:
     global checking
     checking = any(listener.checks for listener in listeners)
     for function in list(_functions):
-        function.watchers = None
+        function.watchers = function.lister = None
 
 
 def watchers_of(function: Function) -> list[Watcher]:
-    if function.watchers is None:
-        function.watchers = []  # so that an error is met once
+    watchers = function.watchers
+    if watchers is None:
         _functions.add(function)
-        with undisturbed():
-            function.watchers = [watcher for listener in listeners if (watcher := listener.watch(function))]
-    return function.watchers
+        watchers = []
+        try:
+            with undisturbed():
+                watchers += filter(None, (listener.watch(function) for listener in listeners))
+        finally:  # so that an error is met once
+            function.watchers, function.lister = watchers, watchers[0].lister if len(watchers) == 1 else None
+    return watchers
 
 
 def announce(request: Request, stream: int, caller: FrameType | None) -> list[Finish]:
@@ -83,10 +89,10 @@ def announce_graph(number: int, nodes: Sequence[Request], stream: int, caller: F
     return [finish for listener in listeners if (finish := listener.see_graph(number, nodes, stream, caller))]
 
 
-def conclude(finishes: Sequence[Finish], name: str, refusal: str | None) -> None:
+def conclude(finishes: Sequence[Finish], refusal: str | None) -> None:
     if refusal:
         for listener in listeners:
-            listener.refused(name, refusal)
+            listener.refused(refusal)
     for finish in finishes:
         finish(refusal)
 

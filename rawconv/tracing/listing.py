@@ -1,20 +1,22 @@
 """A launch as one line. A program may launch every few microseconds, so each kernel's format is worked out once."""
 
 import functools
+import itertools
+import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
 
 from rawconv.abi.signature import Signature
 from rawconv.abi.types import Array, Integer, Opaque, Pointer, Scalar, Struct, TensorMapType, Type, Vector, members
 from rawconv.objects.explain import values as argument_values
-from rawconv.text import printable, shortened
+from rawconv.text import counted, printable, shortened
 from rawconv.tracing.function import PLAIN, Extras, Values
 
 _LONGEST_NAME = 160
 _LONGEST_VALUE = 600
 _ITEMS_SHOWN = 16
 _WORDS_SHOWN = 4
-_REMEMBERED_VALUES = 32
+_REMEMBERED_VALUES = 16  # of each parameter
 _LARGEST_PLAIN_NUMBER = 1 << 24  # untyped bytes above this are more likely a float or an address
 
 Show = Callable[[bytes], str]
@@ -22,21 +24,21 @@ Show = Callable[[bytes], str]
 
 class Format:
     def __init__(self, device: str, signature: Signature) -> None:
-        self._head = f"{device} {shortened(signature.short_name, _LONGEST_NAME)}"
-        self._shown = [(number, param) for number, param in enumerate(signature.explicit) if not param.is_automatic]
-        self._writers = [(number, _writer(param.type)) for number, param in self._shown]
-        slots = (f"{printable(param.name).replace('%', '%%')}=%s" if param.name else "%s" for _, param in self._shown)
-        self._template = f"({', '.join(slots)})"
+        self._is_shown = [not param.is_automatic for param in signature.explicit]
+        self._params = list(itertools.compress(signature.explicit, self._is_shown))
+        self._writers = [functools.lru_cache(_REMEMBERED_VALUES)(_writer(param.type)) for param in self._params]
+        names = (f"{printable(param.name)}=" if param.name else "" for param in self._params)
+        head = f"{device} {shortened(signature.short_name, _LONGEST_NAME)}".replace("%", "%%")
+        self._template = f"{head}[%s]({', '.join(name.replace('%', '%%') + '%s' for name in names)})"
 
     def line(self, shape: Sequence[int], stream: int, values: Values, extras: Extras) -> str:
-        settings = _settings(*shape, stream)
+        settings, shown = _settings(*shape, stream), itertools.compress(values, self._is_shown)
         if extras is not PLAIN:
             settings += _rare_settings(*extras[:4])
-        if extras.labels:
-            shown = [_show(param.type, values[number], extras.labels) for number, param in self._shown]
-        else:
-            shown = [write(values[number]) for number, write in self._writers]
-        return f"{self._head}[{settings}]{self._template % tuple(shown)}"
+            if extras.labels:
+                pairs = zip(self._params, shown, strict=True)
+                return self._template % (settings, *(_show(param.type, value, extras.labels) for param, value in pairs))
+        return self._template % (settings, *map(operator.call, self._writers, shown))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -58,7 +60,7 @@ def _writer(kind: Type) -> Show:
     if type(kind) is Scalar and kind.dtype.startswith(("int", "uint")):
         signed = kind.dtype.startswith("int")
         return lambda data: str(int.from_bytes(data, "little", signed=signed))
-    return functools.lru_cache(_REMEMBERED_VALUES)(lambda data: shortened(_show(kind, data, {}), _LONGEST_VALUE))
+    return lambda data: shortened(_show(kind, data, {}), _LONGEST_VALUE)
 
 
 def _pointer(data: bytes) -> str:
@@ -86,12 +88,12 @@ def _untyped_writer(kind: Opaque | Integer | TensorMapType) -> Show:
         return _integer
     if isinstance(kind, TensorMapType):
         return lambda data: f"tensor map of {_pointer(data[:8])}"
-    if kind.size in (1, 2, 4, 8):
+    if kind.size in (1, 2, 4, 8) and not kind.name:
         return _unknown_number
     width = next(width for width in (8, 4, 2, 1) if kind.size % width == 0)
     count = min(kind.size // width, _WORDS_SHOWN)
     unpack = struct.Struct(f"<{count}{'QIHB'[(8, 4, 2, 1).index(width)]}").unpack_from
-    template = f"<{kind.size} bytes{' %#x' * count}{' ...' * (count * width < kind.size)}>"
+    template = f"<{counted(kind.size, 'byte')}{' %#x' * count}{' ...' * (count * width < kind.size)}>"
     return lambda data: template % unpack(data)
 
 

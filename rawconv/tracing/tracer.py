@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Protocol
 
@@ -13,7 +13,7 @@ from rawconv.drivers.backend import Backend
 from rawconv.errors import DeviceError, Error
 from rawconv.tracing import callers, hub
 from rawconv.tracing.checks import Checker
-from rawconv.tracing.function import Function, Request
+from rawconv.tracing.function import Function, Lister, Request
 from rawconv.tracing.record import TracedKernel, TracedLaunch
 from rawconv.tracing.settings import Settings
 from rawconv.tracing.summary import Kind, Remark
@@ -29,6 +29,9 @@ _NUMBERS = re.compile(r"(?<=[ (])(?<!argument )(?<!byte )-?#?\d[\w.+-]*")
 class Report(Protocol):
     def recorder(self, kernel: TracedKernel) -> Callable[[TracedLaunch], None]:
         """What takes this kernel's launches, before each runs."""
+
+    def lister(self, kernel: TracedKernel, numbers: Iterator[int]) -> Lister | None:
+        """What does the same without making records, if the report can."""
 
     def remark(self, remark: Remark) -> None: ...
 
@@ -84,7 +87,7 @@ class Tracer:
     def note(self, text: str) -> None:
         self.say("note", text)
 
-    def refused(self, name: str, reason: str) -> None:
+    def refused(self, reason: str) -> None:
         if not self.faulted and not self.checks:
             self.say("note", f"a launch failed: {reason}.\nIf an earlier kernel faulted, --check names it.")
 
@@ -124,6 +127,7 @@ class _Watcher:
         self.tracer, self._kernel = tracer, TracedKernel(function, signature)
         self._record = tracer.report.recorder(self._kernel)
         self._only_lists = not tracer.checks and not tracer.settings.capture
+        self.lister = tracer.report.lister(self._kernel, tracer.numbers) if self._only_lists else None
 
     @functools.cached_property
     def _identity(self) -> object:

@@ -25,8 +25,9 @@ def stored_cache(monkeypatch):
     monkeypatch.setattr(storage, "cache_key", lambda *parts: "entry")
 
 
-def test_a_capture_replays():
-    assert rc.replay(FIXTURES / "capture-v1.rcap", device="cpu")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_capture_replays(version):
+    assert rc.replay(FIXTURES / f"capture-v{version}.rcap", device="cpu").comparisons
 
 
 def test_a_problem_file_gives_the_same_problems():

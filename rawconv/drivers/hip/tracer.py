@@ -39,6 +39,14 @@ class Call(IntEnum):
     hipDrvLaunchKernelEx = 420
 
 
+class NodeType(IntEnum):
+    """hipGraphNodeType, without that prefix."""
+
+    Kernel = 0
+    Graph = 4
+    MemAlloc = 10
+
+
 # Each pointer among a call's arguments is followed by a copy of what it points to, which these skip.
 MODULE_LAUNCH = struct.Struct("<Q7I4xQQ8xQ")  # f, the grid, the block, sharedMemBytes, stream, kernelParams, extra
 EXT_MODULE_LAUNCH = struct.Struct("<Q6IQQQ8xQ")  # the same, with the grid in threads

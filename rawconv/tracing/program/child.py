@@ -4,10 +4,14 @@ import contextlib
 import fcntl
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from types import FrameType
+from typing import Any
 
 from rawconv.tracing import attaching, hub, trace_file
+from rawconv.tracing.callers import source_line
+from rawconv.tracing.function import PLAIN, Lister, Values
 from rawconv.tracing.program import ledger
 from rawconv.tracing.record import TracedKernel, TracedLaunch
 from rawconv.tracing.settings import Settings
@@ -19,7 +23,7 @@ _LOWEST_DESCRIPTOR = 200  # out of the way of those that a program counts on
 
 
 class _Report:
-    def __init__(self, folder: Path, run: dict) -> None:  # type: ignore[type-arg]
+    def __init__(self, folder: Path, run: dict[str, Any]) -> None:
         self._folder, self._quiet = folder, run["quiet"]
         self._tally = ledger.Tally(folder)
         self._prefix = "rawconv: " if run["command"] == os.getppid() else f"rawconv[{os.getpid()}]: "
@@ -40,6 +44,19 @@ class _Report:
                 write(self._json, trace_file.line("launch", launch.to_json()))
 
         return record
+
+    def lister(self, kernel: TracedKernel, numbers: Iterator[int]) -> Lister | None:
+        if self._json or self._quiet:
+            return None
+        place = self._tally.place_of(kernel.function.short_name)
+        counts, prefix, lines, line = self._tally.counts, self._prefix, self._lines, kernel.format.line
+
+        def list_it(shape: Sequence[int], stream: int, values: Values, caller: FrameType | None) -> None:
+            counts[place] += 1
+            text, source = f"{prefix}#{next(numbers)} {line(shape, stream, values, PLAIN)}", source_line(caller)
+            os.write(lines, (f"{text} at {source}\n" if source else f"{text}\n").encode())
+
+        return list_it
 
     def remark(self, remark: Remark) -> None:
         ledger.append(self._folder / ledger.REMARKS, remark)

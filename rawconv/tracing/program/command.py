@@ -50,7 +50,7 @@ def run(command: Sequence[str], settings: Settings, *, json_path: str | None, qu
         process = subprocess.Popen(command, env=_environment(folder, settings), close_fds=False)
         with _signals_passed_to(process):
             status = _relay_until_its_end(process, folder / ledger.LINES)
-        counts, remarks = ledger.read(folder)
+        counts, remarks = ledger.read(folder, crashed=-status in (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS))
     has_problems = any(remark.kind == "problem" for remark in remarks)
     return Ending(status, summarise(counts, remarks, checked=settings.check), has_problems)
 

@@ -13,6 +13,7 @@ import os
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from rawconv.tracing.summary import Remark
 
@@ -63,7 +64,7 @@ class Tally:
         self.counts = self._page[_AWAITING:].cast("Q")
 
 
-def read(folder: Path) -> tuple[collections.Counter[str], list[Remark]]:
+def read(folder: Path, *, crashed: bool) -> tuple[collections.Counter[str], list[Remark]]:
     counts: collections.Counter[str] = collections.Counter()
     remarks = [Remark(*record) for record in _records(folder / REMARKS)]
     for path in sorted(folder.glob("*.kernels"), key=os.path.getmtime):
@@ -72,10 +73,12 @@ def read(folder: Path) -> tuple[collections.Counter[str], list[Remark]]:
             page = file.read(_AWAITING + len(names) * _COUNT)
         counts.update(dict(zip(names, memoryview(page)[_AWAITING:].cast("Q"), strict=True)))
         if running := page[:_AWAITING].partition(b"\0")[0].decode(errors="replace"):
-            remarks.append(Remark("problem", f"its process ended while this was running: {running}"))
+            remarks.append(
+                Remark("problem" if crashed else "note", f"a process ended while this was running: {running}")
+            )
     return counts, remarks
 
 
-def _records(path: Path) -> Iterator:  # type: ignore[type-arg]
+def _records(path: Path) -> Iterator[Any]:
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []  # a last line may be cut short
     return map(json.loads, lines)

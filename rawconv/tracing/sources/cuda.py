@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
 from threading import get_ident
 from types import FrameType
+from typing import Any
 
 from rawconv.drivers.cuda import api, cupti, library
 from rawconv.drivers.cuda.api import LaunchAttributeId, NodeType
@@ -24,8 +25,12 @@ _STATUS = struct.Struct("<I")
 _TWO_WORDS = struct.Struct("<QQ")
 _THREE_WORDS = struct.Struct("<QQQ")
 _COOPERATIVE = Extras(cooperative=True)
+_PLAIN_LAUNCH = int(Call.cuLaunchKernel)
+_UNKNOWN: tuple[Any, Any] = None, None
+_read_data, _read_launch = cupti.CALLBACK_DATA.unpack_from, cupti.LAUNCH_KERNEL.unpack_from
+_read_status = _STATUS.unpack_from
 
-Started = tuple[Sequence[hub.Finish], str]  # what to call afterwards, and the name of what was launched
+Started = Sequence[hub.Finish]
 Before = Callable[[int, int, int, FrameType | None], Started | None]  # the call's parameters, its context and stream 0
 
 
@@ -47,24 +52,43 @@ class CudaSource:
         self._subscription.end()
 
     def _callback(self, _: int | None, domain: int, call: int, data: int) -> None:
-        thread = get_ident()
-        leaving, params, result, context = cupti.CALLBACK_DATA.unpack_from(MEMORY, data)
-        launching = self._before.get(call)
-        if launching and (thread in hub.busy or (leaving and thread not in self._started)):
-            return
+        """The two cases that it answers itself are nearly all calls, and each costs the program its time."""
+        leaving, params, result, context = _read_data(MEMORY, data)
         try:
-            if not launching:
-                if leaving and not _STATUS.unpack_from(MEMORY, result)[0]:
-                    with hub.undisturbed():
-                        self._after[call](params, context)
-            elif leaving:
-                (finishes, name), (status,) = self._started.pop(thread), _STATUS.unpack_from(MEMORY, result)
-                if finishes or status:
-                    hub.conclude(finishes, name, self._driver.describe(status) if status else None)
-            elif started := launching[0](params, context, launching[1], sys._getframe().f_back):
-                self._started[thread] = started
+            if call == _PLAIN_LAUNCH:
+                if leaving:
+                    if not (self._started or _read_status(MEMORY, result)[0]):
+                        return
+                else:
+                    fields = _read_launch(MEMORY, params)
+                    function, reader = self._functions.known.get((fields[0], context), _UNKNOWN)
+                    if function and function.watchers == []:
+                        return
+                    if function and function.lister and fields[9] and not hub.busy:
+                        if not (fields[8] and self._records_graph(fields[8])):
+                            caller = sys._getframe().f_back
+                            function.lister(fields[1:8], fields[8], reader.from_pointers(fields[9]), caller)
+                        return
+            self._handle(call, leaving, params, result, context, sys._getframe().f_back)
         except Exception:
             hub.report_error()
+
+    def _handle(
+        self, call: int, leaving: int, params: int, result: int, context: int, caller: FrameType | None
+    ) -> None:
+        thread, status = get_ident(), leaving and _read_status(MEMORY, result)[0]
+        if call in self._after:
+            if leaving and not status:
+                with hub.undisturbed():
+                    self._after[call](params, context)
+        elif thread in hub.busy:
+            pass
+        elif leaving:
+            hub.conclude(self._started.pop(thread, ()), self._driver.describe(status) if status else None)
+        else:
+            handler, default_stream = self._before[call]
+            if finishes := handler(params, context, default_stream, caller):
+                self._started[thread] = finishes
 
     # Launches
 
@@ -85,7 +109,7 @@ class CudaSource:
         self, params: int, context: int, default: int, caller: FrameType | None, extras: Extras = PLAIN
     ) -> Started | None:
         fields = cupti.LAUNCH_KERNEL.unpack_from(MEMORY, params)
-        known = self._functions.known.get((fields[0], context)) or self._functions.find(fields[0], context)
+        known = self._functions.find(fields[0], context)
         if not known or not hub.watchers_of(known[0]):
             return None
         extra = 0 if fields[9] or extras.cooperative else word(params + cupti.LAUNCH_KERNEL.size)
@@ -93,7 +117,7 @@ class CudaSource:
 
     def _launch_ex(self, params: int, context: int, default: int, caller: FrameType | None) -> Started | None:
         config, handle, table, extra = cupti.LAUNCH_KERNEL_EX.unpack_from(MEMORY, params)
-        known = self._functions.known.get((handle, context)) or self._functions.find(handle, context)
+        known = self._functions.find(handle, context)
         if not config or not known or not hub.watchers_of(known[0]):
             return None
         fields = cupti.LAUNCH_CONFIG.unpack_from(MEMORY, config)
@@ -107,11 +131,14 @@ class CudaSource:
     def _announce(self, request: Request, stream: int, caller: FrameType | None) -> Started | None:
         if stream and self._records_graph(stream):
             return None
-        return hub.announce(request, stream, caller), request.function.name
+        if (lister := request.function.lister) and request.extras is PLAIN:
+            lister(request.shape, stream, request.values, caller)
+            return None
+        return hub.announce(request, stream, caller)
 
     def _launch_graph(self, params: int, context: int, default: int, caller: FrameType | None) -> Started | None:
         executable, stream = _TWO_WORDS.unpack_from(MEMORY, params)
-        return self._graphs.launched(executable, stream or default, caller), "a graph"
+        return self._graphs.launched(executable, stream or default, caller)
 
     def _records_graph(self, stream: int) -> bool:
         state = c_int()

@@ -12,7 +12,7 @@ from rawconv import text
 from rawconv.abi.signature import Signature
 from rawconv.drivers.hip import api, tracer
 from rawconv.drivers.hip.backend import HipBackend
-from rawconv.drivers.hip.tracer import Call
+from rawconv.drivers.hip.tracer import Call, NodeType
 from rawconv.errors import Error, LoadError
 from rawconv.objects import reader
 from rawconv.objects.image import CodeObject
@@ -22,7 +22,6 @@ from rawconv.tracing.sources import describing, process
 from rawconv.tracing.sources.graphs import Contents, Graphs
 from rawconv.tracing.sources.process import MEMORY, ArgumentReader, Loaded, word
 
-_KERNEL_NODE, _CHILD_GRAPH, _ALLOCATION_NODE = 0, 4, 10  # hipGraphNodeType
 _COOPERATIVE = Extras(cooperative=True)
 _LOADS: dict[Call, Callable[[int], Loaded]] = {Call.hipModuleLoad: process.loaded_from}
 _LOADS |= dict.fromkeys((Call.hipModuleLoadData, Call.hipModuleLoadDataEx), process.loaded_at)
@@ -47,7 +46,7 @@ class HipSource:
         self._functions: dict[tuple[int, int], Function] = {}  # by function or stub, and device
         self._backends: dict[int, HipBackend] = {}
         self._graphs = Graphs()
-        self._started: dict[int, tuple[Sequence[hub.Finish], str, int]] = {}  # by thread
+        self._started: dict[int, tuple[Sequence[hub.Finish], int]] = {}  # by thread
         hub.pass_on_interrupts(self._enter, self._leave)
         self._subscription = tracer.Subscription(self._api.library, self._enter, self._leave, frozenset(Call))
 
@@ -58,8 +57,9 @@ class HipSource:
         if get_ident() in hub.busy:
             return
         try:
-            if started := self._launching(call, data + tracer.ARGUMENTS, sys._getframe().f_back):
-                self._started[get_ident()] = *started, self._last_error()
+            finishes = self._launching(call, data + tracer.ARGUMENTS, sys._getframe().f_back)
+            if finishes is not None:
+                self._started[get_ident()] = finishes, self._last_error()
         except Exception:
             hub.report_error()
 
@@ -67,12 +67,10 @@ class HipSource:
         """The hook is not told a call's result. After a failure we call nothing that would replace the last error."""
         try:
             if started := self._started.pop(get_ident(), None):
-                finishes, name, before = started
+                finishes, before = started
                 status = self._last_error()
                 failed = status and status != before
-                hub.conclude(
-                    finishes, name, self._api.functions["hipGetErrorName"](status).decode() if failed else None
-                )
+                hub.conclude(finishes, self._api.functions["hipGetErrorName"](status).decode() if failed else None)
             else:
                 with hub.undisturbed():
                     self._note(call, data + tracer.ARGUMENTS)
@@ -96,10 +94,10 @@ class HipSource:
         elif call in _INSTANTIATES and result and word(result):
             self._graphs.made(word(result), self._contents(origin))
 
-    def _launching(self, call: int, arguments: int, caller: FrameType | None) -> tuple[list[hub.Finish], str] | None:
+    def _launching(self, call: int, arguments: int, caller: FrameType | None) -> list[hub.Finish] | None:
         extra = 0
         if call == Call.hipGraphLaunch:
-            return self._graphs.launched(word(arguments), word(arguments + 8), caller), "a graph"
+            return self._graphs.launched(word(arguments), word(arguments + 8), caller)
         if call in _BY_STUB:
             handle, *shape, table, shared, stream = _BY_STUB[Call(call)].unpack_from(MEMORY, arguments)
         elif call in _BY_FUNCTION:
@@ -119,7 +117,7 @@ class HipSource:
         is_cooperative = call in (Call.hipLaunchCooperativeKernel, Call.hipModuleLaunchCooperativeKernel)
         extras = _COOPERATIVE if is_cooperative else PLAIN
         request = _request(function, (*shape, shared), table, 0 if is_cooperative else extra, extras)
-        return hub.announce(request, stream, caller), function.name
+        return hub.announce(request, stream, caller)
 
     def _function(self, handle: int, *, is_stub: bool) -> Function | None:
         index = self._api.get("hipGetDevice")
@@ -151,12 +149,12 @@ class HipSource:
         library.hipGraphGetNodes(c_void_p(graph), nodes, byref(count))
         for node in nodes:
             library.hipGraphNodeGetType(c_void_p(node), byref(kind))
-            contents.owns_memory |= kind.value == _ALLOCATION_NODE
-            if kind.value == _CHILD_GRAPH:
+            contents.owns_memory |= kind.value == NodeType.MemAlloc
+            if kind.value == NodeType.Graph:
                 child = c_void_p()
                 library.hipGraphChildGraphNodeGetGraph(c_void_p(node), byref(child))
                 contents.nodes[node] = self._contents(child.value or 0).requests()
-            elif kind.value == _KERNEL_NODE:
+            elif kind.value == NodeType.Kernel:
                 description = ctypes.create_string_buffer(2 * tracer.KERNEL_NODE.size)
                 library.hipGraphKernelNodeGetParams(c_void_p(node), description)
                 fields = tracer.KERNEL_NODE.unpack_from(description)

@@ -42,7 +42,7 @@ class OurSource:
                 return []
             return hub.announce(request_of(launch), launch.stream, sys._getframe())
 
-        return _announced(announce, launch.kernel.name)
+        return _announced(announce)
 
     def _graph(self, graph: object, launches: list[observers.Launch], stream: int) -> AbstractContextManager[None]:
         number = self._graphs.get(graph) or self._graphs.setdefault(graph, next(self._numbers))
@@ -51,11 +51,11 @@ class OurSource:
             nodes = [node._replace(extras=node.extras._replace(graph=number)) for node in map(request_of, launches)]
             return hub.announce_graph(number, nodes, stream, sys._getframe())
 
-        return _announced(announce, "a graph")
+        return _announced(announce)
 
 
 @contextlib.contextmanager
-def _announced(announce: Callable[[], list[hub.Finish]], name: str) -> Iterator[None]:
+def _announced(announce: Callable[[], list[hub.Finish]]) -> Iterator[None]:
     """The driver's source leaves the launch inside alone."""
     finishes, refusal = [], None
     try:
@@ -71,7 +71,7 @@ def _announced(announce: Callable[[], list[hub.Finish]], name: str) -> Iterator[
     finally:
         hub.busy.discard(get_ident())
         try:
-            hub.conclude(finishes, name, refusal)
+            hub.conclude(finishes, refusal)
         except Exception:
             hub.report_error()
 

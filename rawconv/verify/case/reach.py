@@ -13,6 +13,7 @@ from rawconv.verify.case import POINTER_SIZE, Bytes
 
 DEFAULT_LIMIT = 1 << 30
 _LOWEST_ADDRESS, _ADDRESS_LIMIT = 1 << 32, 1 << 57
+_TWO_INTEGERS = 1 << 40
 _NEIGHBOURHOOD_BITS = 36  # in bulk data, a word counts only if it lies about this near to memory that is known
 _USUAL_MAPPINGS = range(0x7000 << 32, 0x8000 << 32)  # or where Linux puts mappings
 _GRAIN_BITS = 8  # allocations are aligned to this, so one question answers for its words
@@ -30,8 +31,9 @@ class Piece:
         return self.start + self.size
 
 
-def may_be_address(word: int) -> bool:
-    return _LOWEST_ADDRESS <= word < _ADDRESS_LIMIT
+def may_be_address(word: int, *, is_typed: bool = False) -> bool:
+    """CUDA's pools lie so low that two small integers can spell an address there, so more is asked of those."""
+    return _LOWEST_ADDRESS <= word < _ADDRESS_LIMIT and (is_typed or word >= _TWO_INTEGERS or not word % 4)
 
 
 def words_of(data: Bytes, start: int) -> tuple[NDArray[np.uint64], int]:

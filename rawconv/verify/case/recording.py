@@ -164,7 +164,7 @@ class _Recorder:
         """Of any library. Where a framework's pool holds it, that is the one array, so that canaries can touch it."""
         if ours := self._device.allocation_at(address):
             return ours
-        whole = reach.may_be_address(address) and self._device.backend.allocation_at(address)
+        whole = reach.may_be_address(address, is_typed=True) and self._device.backend.allocation_at(address)
         found = whole and (pools.block_at(address) or whole)
         return found if found and found[1] <= reach.DEFAULT_LIMIT else None
 
