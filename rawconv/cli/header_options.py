@@ -1,4 +1,4 @@
-"""--header, -I and -D, which `inspect`, `diff` and `run` share."""
+"""--header, -I and -D, which `inspect`, `diff`, `run` and `trace` share."""
 
 from collections.abc import Callable
 from typing import Any

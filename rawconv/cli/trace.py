@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from rawconv.cli import common
+from rawconv.cli import common, header_options
 from rawconv.tracing.api import settings_for
 from rawconv.tracing.program import command as program
 from rawconv.tracing.settings import DEFAULT_CAPTURE_LIMIT
@@ -29,6 +29,7 @@ _MIB = 1 << 20
 )
 @click.option("--json", "json_path", metavar="FILE", help="Write a record for each launch, for `rawconv diff`.")
 @click.option("-q", "--quiet", is_flag=True, help="Print findings and the summary, but no line for each launch.")
+@header_options.options
 @click.pass_context
 def command(ctx: click.Context, /, words: tuple[str, ...], **options: Any) -> None:
     """Run PROGRAM, and list its kernel launches on standard error.
@@ -39,8 +40,10 @@ def command(ctx: click.Context, /, words: tuple[str, ...], **options: Any) -> No
       rawconv trace -- python train.py
       rawconv trace --check --capture cases --kernel '*gemm*' -- ./app
     """
+    header = options["header"], options["include_dirs"], options["defines"]
+    header_options.check_used(*header)
     limit = options["capture_limit"] * _MIB
-    settings = settings_for(options["kernel"], options["check"], options["capture"], limit, None, (), None)
+    settings = settings_for(options["kernel"], options["check"], options["capture"], limit, *header)
     ending = program.run(words, settings, json_path=options["json_path"], quiet=options["quiet"])
     common.note("\n".join(f"rawconv: {line}" for line in ending.summary.splitlines()))
     if settings.check and ending.has_problems:

@@ -74,7 +74,7 @@ def trace(
     check: bool = False,
     capture: StrPath | None = None,
     capture_limit: int = DEFAULT_CAPTURE_LIMIT,
-    header: StrPath | None = None,
+    header: StrPath | Iterable[StrPath] | None = None,
     include_dirs: Iterable[StrPath] = (),
     defines: Mapping[str, Any] | None = None,
 ) -> Iterator[Trace]:
@@ -97,12 +97,16 @@ def trace(
         warnings.warn(f"rc.trace: {note.removeprefix('note: ')}", stacklevel=3)
 
 
+def _paths(given: StrPath | Iterable[StrPath] | None) -> tuple[str, ...]:
+    return tuple(map(os.path.abspath, [given] if isinstance(given, str | os.PathLike) else given or ()))
+
+
 def settings_for(
     kernel: str | Iterable[str] | None,
     check: bool,
     capture: StrPath | None,
     capture_limit: int,
-    header: StrPath | None,
+    header: StrPath | Iterable[StrPath] | None,
     include_dirs: Iterable[StrPath],
     defines: Mapping[str, Any] | None,
 ) -> Settings:
@@ -112,20 +116,20 @@ def settings_for(
         raise ArgumentError(f"got {kernel!r} as the kernel, expected a name, a pattern or a list of them")
     if not isinstance(capture_limit, int) or capture_limit < 1:
         raise ArgumentError(f"got {capture_limit!r} as the capture's limit, expected a number of bytes")
-    if header is not None and not os.path.isfile(header):
-        raise ArgumentError(f"there is no header {os.fspath(header)}")
+    headers, folders = _paths(header), _paths(include_dirs)
+    if absent := [path for path in headers if not os.path.isfile(path)]:
+        raise ArgumentError(f"there is no header {absent[0]}")
     if capture is not None:
         try:
             Path(capture).mkdir(0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise ArgumentError(f"cannot make the folder {os.fspath(capture)}: {error.strerror}") from None
-    folders = [include_dirs] if isinstance(include_dirs, str | os.PathLike) else include_dirs
     return Settings(
         kernels=tuple(filter(None, patterns)),
         check=bool(check),
         capture=None if capture is None else os.path.abspath(capture),
         capture_limit=capture_limit,
-        header=None if header is None else os.path.abspath(header),
-        include_dirs=tuple(map(os.path.abspath, folders)),
+        headers=headers,
+        include_dirs=folders,
         defines=dict(defines or {}),
     )

@@ -1,15 +1,18 @@
 """What `--check` finds in a launch before it runs. A problem is certain; a warning is only a sign."""
 
 import ctypes
+import functools
 import os
 import re
 from collections.abc import Iterator
 
+from rawconv.abi import specialisation
 from rawconv.abi.types import Opaque, Pointer, Scalar, TensorMapType
+from rawconv.objects import needs
 from rawconv.objects.explain import values as argument_values
 from rawconv.objects.explain.buffer import explain_buffer
 from rawconv.tracing import words
-from rawconv.tracing.record import TracedLaunch
+from rawconv.tracing.record import TracedKernel, TracedLaunch
 from rawconv.tracing.words import Word
 
 _USUAL_MAPPINGS = range(0x7000 << 32, 0x8000 << 32)
@@ -31,7 +34,7 @@ class Checker:
         if launch.extras.buffer_size is None:
             signs = explain_buffer(launch.signature, launch.data).problems
             warnings += [sign for sign in signs if sign not in problems]
-        launch.problems, launch.warnings = tuple(problems), (*warnings, *_too_wide(launch))
+        launch.problems, launch.warnings = tuple(problems), (*warnings, *_too_wide(launch), *_forgotten(launch))
 
     def _pointer(self, launch: TracedLaunch, word: Word) -> tuple[bool, str] | None:
         """Whether what is wrong with it is certain, and what that is. A struct may hold stale bytes that go unread."""
@@ -61,6 +64,28 @@ def _certain(launch: TracedLaunch) -> Iterator[str]:
     given, size = launch.extras.buffer_size, launch.signature.size
     if given is not None:
         yield f"its argument buffer has {given} bytes, but the kernel takes {size}"
+    else:
+        yield from specialisation.broken(launch.signature, launch.data)
+    if (triton := launch.signature.triton) and launch.shared < triton.shared:
+        yield f"it has {launch.shared} bytes of dynamic shared memory, and Triton compiled it for {triton.shared}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _needs(kernel: TracedKernel) -> tuple[bool, bool]:
+    """Whether its code shows that it uses dynamic shared memory, and that it synchronises its grid."""
+    code, signature = kernel.function.description.code, kernel.signature
+    if code is None:
+        return False, False
+    image = code.images[0]
+    return needs.dynamic_shared(image, signature) == "yes", needs.cooperative(image, signature, quickly=True) == "yes"
+
+
+def _forgotten(launch: TracedLaunch) -> Iterator[str]:
+    uses_shared, synchronises = _needs(launch.of)
+    if uses_shared and not launch.shared and not launch.signature.triton:
+        yield "it has no dynamic shared memory, and its code declares some"
+    if synchronises and not launch.extras.cooperative:
+        yield "its code synchronises the grid, and the launch is not cooperative"
 
 
 def _too_wide(launch: TracedLaunch) -> Iterator[str]:

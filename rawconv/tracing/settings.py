@@ -12,7 +12,7 @@ class Settings:
     check: bool = False
     capture: str | None = None  # a folder
     capture_limit: int = DEFAULT_CAPTURE_LIMIT  # bytes of device memory in one capture
-    header: str | None = None
+    headers: tuple[str, ...] = ()
     include_dirs: tuple[str, ...] = ()
     defines: dict[str, str | None] = field(default_factory=dict)
 

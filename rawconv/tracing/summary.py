@@ -41,8 +41,8 @@ def summarise(counts: Mapping[str, int], remarks: Iterable[Remark], *, checked: 
     lines += [str(remark).partition("\n")[0] for remark in by_kind["note"]]
     if unjudged := {remark.kernel for remark in by_kind["unjudged"]}:
         lines.append(
-            f"{counted(len(unjudged), 'kernel')} had arguments of unknown type, whose values were not judged: "
-            "give their header, or build them with debug information"
+            f"not judged: the bytes of unknown type in the arguments of {counted(len(unjudged), 'kernel')}. "
+            "To judge them, give --header, or build with debug information"
         )
     if checked or by_kind["problem"]:
         lines += map(str, by_kind["problem"])

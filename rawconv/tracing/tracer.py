@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Protocol
 
+from rawconv.abi import coverage
 from rawconv.abi.signature import Signature
 from rawconv.drivers.backend import Backend
 from rawconv.errors import DeviceError, Error
@@ -119,13 +120,26 @@ class Tracer:
         return True
 
     def _signature(self, function: Function) -> Signature:
-        return function.description.signature
+        signature, settings = function.description.signature, self.settings
+        if not settings.headers or all(param.type_source == "prototype" for param in signature.params):
+            return signature
+        from rawconv.runtime import headers  # which brings a compiler
+
+        code = function.description.code
+        target = code.images[0].target if code else function.backend.info.target
+        try:
+            given = headers.Headers.of(settings.headers, settings.include_dirs, settings.defines)
+            return headers.if_defined(given, target, signature).as_stated()
+        except Error as error:
+            self.note(f"{function.short_name} is listed without the header's types: {error}")
+            return signature
 
 
 class _Watcher:
     def __init__(self, tracer: Tracer, function: Function, signature: Signature) -> None:
         self.tracer, self._kernel = tracer, TracedKernel(function, signature)
         self._record = tracer.report.recorder(self._kernel)
+        self._is_judged = not tracer.checks or not coverage.unjudged(signature)
         self._only_lists = not tracer.checks and not tracer.settings.capture
         self.lister = tracer.report.lister(self._kernel, tracer.numbers) if self._only_lists else None
 
@@ -165,6 +179,9 @@ class _Watcher:
             tracer.checker.examine(launch)
         finally:
             self._record(launch)
+        if not self._is_judged:
+            self._is_judged = True
+            tracer.say("unjudged", coverage.in_words(coverage.unjudged(launch.signature)), launch)
         for problem in launch.problems:
             tracer.say("problem", problem, launch)
         for warning in launch.warnings:

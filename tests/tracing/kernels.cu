@@ -1,10 +1,10 @@
 __device__ float gain = 1;
 struct Job {
   int n;
-  float **rows;
-  float *sums;
+  float** rows;
+  float* sums;
 };
-__global__ void scale(float a, float *x, int n) {
+__global__ void scale(float a, float* x, int n) {
   if (threadIdx.x < n) x[threadIdx.x] *= a * gain;
 }
 __global__ void gather(Job job) {

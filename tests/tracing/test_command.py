@@ -99,7 +99,7 @@ def test_kernels_can_be_left_out(rig, tmp_path):
 
 
 def test_an_error_of_ours_is_reported_and_the_program_goes_on(rig, tmp_path):
-    code = f"from rawconv.tracing import callers\ncallers.source_line = None\n{SCALE}print(values(x, '2f'))"
+    code = f"from rawconv.tracing import callers\ncallers._shown = None\n{SCALE}print(values(x, '2f'))"
     done = rig.python(tmp_path, code, "--")
     assert (done.returncode, done.stdout) == (0, "(2.5, 5.0)\n")
     assert "an error in rawconv left a call untraced" in done.stderr and "TypeError" in done.stderr
@@ -108,8 +108,8 @@ def test_an_error_of_ours_is_reported_and_the_program_goes_on(rig, tmp_path):
 @pytest.mark.parametrize(("name", "status"), [("SIGINT", 3), ("SIGTERM", 4)])
 def test_a_signal_inside_a_callback_still_reaches_the_program(rig, tmp_path, name, status):
     code = f"""import signal, sys, time
-from rawconv.tracing import callers
-callers.source_line = lambda frame: signal.raise_signal(signal.{name})
+from rawconv.tracing.program import child
+child.source_line = lambda frame: signal.raise_signal(signal.{name})
 signal.signal(signal.SIGINT, signal.default_int_handler), signal.signal(signal.SIGTERM, lambda *_: sys.exit(4))
 try:
     scale_by(1, 0, 0)
@@ -149,6 +149,31 @@ scale_by(1, ctypes.addressof(ctypes.create_string_buffer(8)), 0)"""
     assert "warning: #1 scale: argument #3 is 1106247680, which has the bits of the float 30.0" in done.stderr
     assert re.search("warning: #2 scale: argument 1 takes 4 bytes .* the double 2.5", done.stderr)
     assert re.search("warning: #3 scale: argument 2 is .* the host's memory", done.stderr)
+
+
+def test_a_header_names_a_structs_fields_and_has_them_judged(rig, tmp_path):
+    code = "launch(gather, table(iQQ=[0, 0x1234, 0]))"
+    assert (
+        "not judged: the bytes of unknown type in the arguments of 1 kernel"
+        in rig.python(tmp_path, code, "--check").stderr
+    )
+    done = rig.python(tmp_path, code, "--check", "--header", HERE / "kernels.cu")
+    assert "(job={n=0, rows=0x1234, sums=null})" in done.stderr and "not judged" not in done.stderr
+    assert "warning: #1 gather: argument job.rows is 0x1234, which is in no allocation" in done.stderr
+
+
+def test_a_broken_specialisation_of_tritons_is_a_problem(rig, tmp_path):
+    entry = ".visible .entry add(.param .u64 .ptr .global .align 1 add_param_0, .param .u32 add_param_1)"
+    ptx = f".version 8.4\n.target sm_80\n.address_size 64\n{entry}\n.reqntid 32\n{{ ret; }}\n"
+    ttir = "tt.func public @add(%x: !tt.ptr<f32> {tt.divisibility = 16 : i32}, %n: i32 {tt.divisibility = 16 : i32}) {"
+    folder = tmp_path / "cache" / "KEY"
+    folder.mkdir(parents=True)
+    (folder / "add.ptx").write_text(ptx), (folder / "add.ttir").write_text(ttir)
+    code = f"""add = made("cuModuleGetFunction", made("cuModuleLoadDataEx", {ptx.encode()}, 0, None, None), b"add")
+launch(add, table(Q=[array("32x")], i=[32])), launch(add, table(Q=[array("32x")], i=[33]))"""
+    done = rig.python(tmp_path, code, "--check", TRITON_CACHE_DIR=str(folder.parent))
+    assert done.returncode == 1 and "1 problem, 0 warnings" in done.stderr, done.stderr
+    assert "#2 add: argument n is 33, expected a multiple of 16" in done.stderr
 
 
 def test_pointers_to_nothing_are_problems(rig, tmp_path):

@@ -33,7 +33,7 @@ def test_a_capture_takes_what_a_table_points_to(device, gather, tmp_path):
 def test_a_guard_leaves_the_real_addresses_in_a_table(device, gather):
     x, sums = device.array([1, 2, 3], "float32"), device.zeros(1)
     rows = device.array([x.address], "uint64")
-    assert rc.guard(gather, job(1, rows.address, sums.address))
+    assert "no type is known for 24 bytes: #1 (0 to 23)" in str(rc.guard(gather, job(1, rows.address, sums.address)))
     assert (rows.numpy().tolist(), sums.numpy().tolist()) == ([x.address + 4], [1])
 
 

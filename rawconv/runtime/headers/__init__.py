@@ -21,7 +21,7 @@ from rawconv.runtime.headers.files import Headers, Paths
 from rawconv.runtime.headers.probing import PROBE, Probed, probe
 from rawconv.text import shortened
 
-__all__ = ["Headers", "describe", "with_header"]
+__all__ = ["Headers", "describe", "if_defined", "with_header"]
 
 _ANONYMOUS = "(anonymous namespace)::"
 _STAND_INS = "template <int N> struct rawconv_bytes { char bytes[N]; }; template <class T> using rawconv_same = T;"
@@ -43,11 +43,11 @@ def with_header(
     A kernel is worked out when it is first asked for. One whose types the header lacks stays as it was, with a note.
     """
     headers, code = Headers.of(header, include_dirs, defines), read(source)
-    images = [described(image, functools.partial(_if_defined, headers, image.target)) for image in code.images]
+    images = [described(image, functools.partial(if_defined, headers, image.target)) for image in code.images]
     return replace(code, images=tuple(images))
 
 
-def _if_defined(headers: Headers, target: str, signature: Signature) -> Signature:
+def if_defined(headers: Headers, target: str, signature: Signature) -> Signature:
     try:
         return describe(signature, target, headers)
     except CompileError:

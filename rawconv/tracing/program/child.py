@@ -60,7 +60,7 @@ class _Report:
 
     def remark(self, remark: Remark) -> None:
         ledger.append(self._folder / ledger.REMARKS, remark)
-        if self._json and remark.kind in ("problem", "note"):
+        if self._json and remark.kind in ("problem", "note", "unjudged"):
             os.write(self._json, trace_file.line(remark.kind, {"number": remark.number, "text": remark.text}))
         if remark.kind != "unjudged":
             with contextlib.suppress(OSError):

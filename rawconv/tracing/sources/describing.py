@@ -43,8 +43,7 @@ def from_code(name: str, target: str, code: CodeObject) -> Description:
     images = tuple(image for image in code.images if name in image.kernels)
     if not images:
         raise LoadError("the code that was loaded does not list it")
-    first_unit = CodeObject(tuple(image for image in images if image.unit == images[0].unit), code.origin)
-    code = CodeObject(images, code.origin) if code.origin.startswith("<") else first_unit
+    code = CodeObject(tuple(image for image in images if image.unit == images[0].unit), code.origin)
     image = selection.best_images(code, target)[0]
     signature = (_tritons(name, image) or image).kernels[name]
     if "cupy" in sys.modules and not name.startswith(("cupy_", "_Z")):
@@ -54,20 +53,25 @@ def from_code(name: str, target: str, code: CodeObject) -> Description:
 
 @functools.lru_cache(maxsize=_REMEMBERED_MODULES)
 def read(loaded: Loaded, target: str) -> CodeObject:
-    data = loaded()
+    data = loaded.fetch()
+    if loaded.path:  # for what Triton saves beside it, if the file is still the same
+        with contextlib.suppress(FormatError):
+            if (code := reader.read(loaded.path)).images[0].data == data:
+                return code
     if data.startswith(fatbin.MAGIC) and len(data) > _READ_WHOLE:
         sm = int(target.removeprefix("sm_"))
         parts = fatbin.fatbin_parts(memoryview(data))
         fitting = [p for p in parts if p.build and p.build[0] == _CUBIN and sm // 10 * 10 <= p.build[1] <= sm]
         with contextlib.suppress(FormatError):
             if images := tuple(image for part in fitting for image in reader.read(part.unpack()).images):
-                return CodeObject(images)
+                return CodeObject(tuple(dataclasses.replace(image, unit=0) for image in images))
     return reader.read(data)
 
 
 def _tritons(name: str, image: Image) -> Image | None:
     """The same object in Triton's cache, where its names, types and specialisations lie beside it."""
-    if "triton" not in sys.modules or name.startswith("_Z"):
+    signature = image.kernels[name]
+    if signature.triton or name.startswith("_Z") or not ("triton" in sys.modules or signature.required_block):
         return None
     for folder in _triton_caches():
         for path in glob.glob(os.path.join(folder, "*", f"{glob.escape(name)}.{image.format}")):

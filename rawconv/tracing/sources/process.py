@@ -4,6 +4,7 @@ import ctypes
 import os
 import struct
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from rawconv.objects.formats import elf
 from rawconv.objects.formats.containers import bundle, fatbin
@@ -24,7 +25,12 @@ _LENGTHS: dict[bytes, Callable[[memoryview], int]] = {
 }
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2  # the keys of a launch's `extra`, for both vendors
 
-Loaded = Callable[[], bytes]
+
+class Loaded(NamedTuple):
+    """What a load was given."""
+
+    fetch: Callable[[], bytes]
+    path: str | None = None
 
 
 class _DlInfo(ctypes.Structure):
@@ -37,12 +43,12 @@ def word(address: int) -> int:
 
 
 def loaded_at(address: int) -> Loaded:
-    """The code that a load was given. A wrapper points into the program's own file, so that copy can wait."""
+    """A wrapper points into the program's own file, so that copy can wait."""
     magic, wrapped = _WRAPPER.unpack_from(MEMORY, address)
     if magic in _WRAPPER_MAGICS:
-        return lambda: _copy(wrapped)
+        return Loaded(lambda: _copy(wrapped))
     data = _copy(address)
-    return lambda: data
+    return Loaded(lambda: data)
 
 
 def _copy(address: int) -> bytes:
@@ -51,9 +57,10 @@ def _copy(address: int) -> bytes:
 
 
 def loaded_from(path_address: int) -> Loaded:
-    with open(ctypes.string_at(path_address), "rb") as file:
+    path = os.path.abspath(os.fsdecode(ctypes.string_at(path_address)))
+    with open(path, "rb") as file:
         data = file.read()
-    return lambda: data
+    return Loaded(lambda: data, path)
 
 
 def file_at(address: int) -> str | None:

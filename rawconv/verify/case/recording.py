@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+from rawconv.abi import coverage
 from rawconv.abi.addresses import places
 from rawconv.objects.image import CodeObject
 from rawconv.runtime import tensor_maps
@@ -53,6 +54,20 @@ class Recording:
 
     def download(self) -> tuple[Bytes, ...]:
         return tuple(home.numpy() for home in self.homes)
+
+    def unjudged(self) -> list[str]:
+        """A note for each kernel that has bytes of unknown type, where the call gave no array."""
+        arrays = {buffer.position for buffer in self.case.buffers if not buffer.private}
+        notes = []
+        for kernel in dict.fromkeys(self.kernels or ()):
+            given = {kernel.params[at].offset for at in arrays if at is not None and at < len(kernel.params)}
+            spans = [s for s in coverage.unjudged(kernel.signature) if s.size >= POINTER_SIZE and s.offset not in given]
+            if spans:
+                notes.append(
+                    f"no type is known for {coverage.in_words(spans)}. Words there that point into device memory "
+                    f"were followed, but nothing else was judged: {coverage.ADVICE}"
+                )
+        return notes
 
     def write_back(self, results: Sequence[Bytes], cast: Sequence[Role]) -> None:
         """Put what a run wrote where it was allowed to into the real buffers."""

@@ -85,7 +85,7 @@ def guard(
     for note in case.notes:
         warnings.warn(f"{case.name}: {note}", stacklevel=2)
     comparisons = expectations.judge(case, outcome.results, wanted, tolerances, outcome.written)
-    report = job.report(outcome, comparisons, (*case.notes, *alias_notes))
+    report = job.report(outcome, comparisons, (*case.notes, *recorded.unjudged(), *alias_notes))
     if check and not report:
         raise failure(report, FaultyKernelError if set(report.kinds) & set(watch.KINDS) else VerificationError)
     if check and any(comparison.inconclusive for comparison in comparisons.values()):
