@@ -3,6 +3,7 @@
 import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -251,6 +252,10 @@ class Backend(ABC):
     def allocation_at(self, address: int) -> tuple[int, int] | None:
         """The start and size of the live allocation that holds the address, whichever library made it."""
         return None
+
+    def beside_captures(self) -> AbstractContextManager[None]:
+        """Inside it, this thread may wait and allocate without spoiling a graph that another is capturing."""
+        return nullcontext()
 
     def stream_done(self, stream: int) -> bool:
         """Whether the stream is idle, without waiting where the back end can tell."""

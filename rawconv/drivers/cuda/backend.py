@@ -155,6 +155,9 @@ class CudaBackend(Backend):
     def synchronize_stream(self, stream: int) -> None:
         self._context.call("cuStreamSynchronize", stream)
 
+    def beside_captures(self) -> contextlib.AbstractContextManager[None]:
+        return self._context.beside_captures()
+
     def stream_done(self, stream: int) -> bool:
         with self._context.beside_captures():
             status = self._context.status("cuStreamQuery", stream)

@@ -106,8 +106,7 @@ class HipBackend(Backend):
             return int(self._api.get(name, *args, doing=doing) or 0)
 
     @contextlib.contextmanager
-    def _beside_captures(self) -> Iterator[None]:
-        """Allocate or release without spoiling a graph that a framework is capturing, as the collector might."""
+    def beside_captures(self) -> Iterator[None]:
         exchange = self._api.functions.get("hipThreadExchangeStreamCaptureMode", lambda mode: 0)
         mode = c_int(Constant.hipStreamCaptureModeRelaxed)
         exchange(byref(mode))
@@ -117,7 +116,7 @@ class HipBackend(Backend):
             exchange(byref(mode))
 
     def _release(self, name: str, handle: int) -> None:
-        with self._beside_captures():
+        with self.beside_captures():
             self._call(name, handle)
 
     def free_memory(self) -> int:
@@ -125,7 +124,7 @@ class HipBackend(Backend):
 
     def allocate(self, size: int) -> int:
         try:
-            with self._beside_captures():
+            with self.beside_captures():
                 return self._get("hipMalloc", min(size, _MAX_ALLOCATION), doing=f"allocating {size:,} bytes")
         except OutOfMemoryError:
             raise OutOfMemoryError(
@@ -145,7 +144,7 @@ class HipBackend(Backend):
 
     def allocate_pinned(self, size: int) -> int:
         doing = f"allocating {size:,} bytes of pinned memory"
-        with self._beside_captures():
+        with self.beside_captures():
             return self._get("hipHostMalloc", min(size, _MAX_ALLOCATION), Constant.hipHostMallocPortable, doing=doing)
 
     def free_pinned(self, address: int) -> None:
@@ -176,7 +175,7 @@ class HipBackend(Backend):
         self._call("hipStreamSynchronize", stream)
 
     def stream_done(self, stream: int) -> bool:
-        with self._current(), self._beside_captures():
+        with self._current(), self.beside_captures():
             return self._is_done("hipStreamQuery", stream)
 
     def wait_event(self, stream: int, event: int) -> None:
@@ -246,7 +245,7 @@ class HipBackend(Backend):
         if image.format != "hsaco":
             raise LoadError(f"{self.info.name} runs HSACO for {self.info.target}, not {image.format}")
         doing = f"loading a version {image.version} code object for {image.target} with HIP {self.info.driver}"
-        with self._beside_captures():
+        with self.beside_captures():
             module = self._get("hipModuleLoadData", image.data, doing=doing)
         self._images[module] = image.data
         return module

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rawconv.drivers.hip import library as hip_library
-from rawconv.errors import ArgumentError, CompileError
+from rawconv.errors import ArgumentError, Error
 from rawconv.tracing.program import ledger, native
 from rawconv.tracing.settings import Settings
 from rawconv.tracing.summary import Remark, summarise
@@ -65,7 +65,7 @@ def _environment(folder: Path, settings: Settings) -> dict[str, str]:
         variables.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
     try:
         variables |= native.environment(folder, for_hip=hip_library.may_be_used())
-    except CompileError as error:
+    except Error as error:
         ledger.append(folder / ledger.REMARKS, Remark("note", f"processes other than Python's are not traced: {error}"))
     return variables
 

@@ -9,14 +9,17 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from rawconv.errors import CompileError
+from rawconv.errors import CompileError, DeviceError
 
+_SHIM = "rawconv_shim.so"
 _SOURCE = Path(__file__).with_name("shim.c")
 
 
 def environment(folder: Path, *, for_hip: bool) -> dict[str, str]:
-    """CompileError if the shim cannot be built."""
-    shim = _build(folder / "shim.so")
+    """An Error says why there can be none."""
+    if (other := os.environ.get("CUDA_INJECTION64_PATH")) and Path(other).name != _SHIM:
+        raise DeviceError(f"another tool has CUDA_INJECTION64_PATH, for {other}")
+    shim = _build(folder / _SHIM)
     variables = {"CUDA_INJECTION64_PATH": shim, "RAWCONV_TRACE_PYTHON": sys.executable}
     if library := _libpython():
         variables["RAWCONV_TRACE_LIBPYTHON"] = library
@@ -34,6 +37,10 @@ def _build(shim: Path) -> str:
     done = subprocess.run([*compiler, "-shared", "-fPIC", _SOURCE, "-o", shim, "-ldl"], capture_output=True, text=True)
     if done.returncode:
         raise CompileError(f"{compiler[0]} did not build {_SOURCE}: {done.stderr.strip()}")
+    try:
+        ctypes.CDLL(str(shim))  # the driver would pass over it in silence
+    except OSError as error:
+        raise DeviceError(f"{error}; set TMPDIR to a folder where code may run") from None
     return str(shim)
 
 

@@ -12,8 +12,8 @@
 #define PYTHON(result, name, ...) ((result (*)(__VA_ARGS__))dlsym(RTLD_DEFAULT, #name))
 
 static const char start[] =
-    "import os, sys\n"
-    "sys.path += [p for p in os.environ['RAWCONV_TRACE_PATH'].split(os.pathsep) if p not in sys.path]\n"
+    "__import__('sys').path += [path for path in __import__('os').environ['RAWCONV_TRACE_PATH'].split(':')\n"
+    "                           if path not in __import__('sys').path]\n"
     "__import__('importlib').import_module('rawconv.tracing.program.child').start()\n";
 
 static int load_python(void) {

@@ -101,11 +101,12 @@ class Reach:
     def read(self, piece: Piece) -> Bytes:
         data = np.empty(piece.size, np.uint8)
         sources = sorted((p for p in self.pieces if p.variable == piece.variable), key=lambda p: p.start)
-        for part in sources:  # a copy may not span allocations
-            if piece.start <= part.start and part.end <= piece.end:
-                to = data.ctypes.data + part.start - piece.start
-                self._backend.download(to, part.start, part.size, self._stream)
-        self._backend.synchronize_stream(self._stream)
+        with self._backend.beside_captures():
+            for part in sources:  # a copy may not span allocations
+                if piece.start <= part.start and part.end <= piece.end:
+                    to = data.ctypes.data + part.start - piece.start
+                    self._backend.download(to, part.start, part.size, self._stream)
+            self._backend.synchronize_stream(self._stream)
         return data
 
     def _room(self) -> int:

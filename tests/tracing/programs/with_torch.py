@@ -1,4 +1,4 @@
-"""cuBLAS, cuDNN in both directions, attention, cuFFT, Triton with TMA, and a graph. Given a path, it profiles itself."""
+"""cuBLAS, cuDNN both ways, attention, cuFFT, Triton with TMA, and a graph. Given a path, it profiles itself."""
 
 import contextlib
 import hashlib
