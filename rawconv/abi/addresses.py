@@ -6,6 +6,8 @@ from typing import NamedTuple
 from rawconv.abi.types import Array, Integer, Opaque, Pointer, Scalar, Struct, TensorMapType, Type, members
 
 WORD = 8
+ADDRESSES = range(1 << 32, 1 << 57)  # no driver maps memory lower, and five-level paging ends there
+USUAL_MAPPINGS = range(0x7000 << 32, 0x8000 << 32)  # where Linux puts mappings, and so most device memory
 
 
 class Place(NamedTuple):

@@ -10,7 +10,15 @@ from rawconv.text import printable
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_INSTALLED = ("site-packages", "dist-packages", "torchinductor_", "<frozen ", "<rawconv ", "<eval_with_key>")
+_INSTALLED = (
+    "site-packages",
+    "dist-packages",
+    "torchinductor_",
+    "<frozen ",
+    "<rawconv ",
+    "<eval_with_key>",
+    "<string>",
+)
 _WAITING_FOR_AUTOGRAD = ("_engine_run_backward", "backward", "grad")
 _MOST_FILES = 4096
 
@@ -31,15 +39,16 @@ _shown = _UsersFiles()
 
 
 def source_line(frame: FrameType | None) -> str | None:
-    """The innermost line that is no library's, from `frame` outwards; else the innermost."""
+    """The innermost line that is no library's, from `frame` outwards; else that of `python -c`, or the innermost."""
     if frame is None:
         frame = _behind_autograd()
-    innermost = frame
+    innermost = outermost = frame
     while frame is not None:
         if name := _shown[frame.f_code.co_filename]:
             return f"{name}:{frame.f_lineno}"
-        frame = frame.f_back
-    return innermost and f"{printable(innermost.f_code.co_filename)}:{innermost.f_lineno}"
+        outermost, frame = frame, frame.f_back
+    frame = outermost if outermost and outermost.f_code.co_filename == "<string>" else innermost
+    return frame and f"{printable(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
 def _behind_autograd() -> FrameType | None:

@@ -14,6 +14,7 @@ from rawconv.errors import LoadError
 from rawconv.numerics import dtypes
 from rawconv.objects.image import CodeObject
 from rawconv.objects.symbols import symbols_of
+from rawconv.text import shortened
 from rawconv.tracing import words
 from rawconv.tracing.record import TracedLaunch
 from rawconv.tracing.words import Word
@@ -60,7 +61,7 @@ def take(launch: TracedLaunch, code: CodeObject, limit: int) -> Snapshot:
     extras = launch.extras
     config = LaunchConfig(launch.grid, launch.block, launch.shared, extras.cluster, extras.cooperative, extras.overlap)
     case = Case(
-        name=launch.kernel,
+        name=shortened(launch.kernel),
         device=function.backend.info.name,
         codes=(Code(code.origin, tuple(image.data for image in code.images)),),
         steps=(Step(0, launch.name, config, tuple(map(bytes, values)), addresses),),

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 
 from rawconv.abi import specialisation
+from rawconv.abi.addresses import USUAL_MAPPINGS
 from rawconv.abi.types import Opaque, Pointer, Scalar, TensorMapType
 from rawconv.objects import needs
 from rawconv.objects.explain import values as argument_values
@@ -15,7 +16,6 @@ from rawconv.tracing import words
 from rawconv.tracing.record import TracedKernel, TracedLaunch
 from rawconv.tracing.words import Word
 
-_USUAL_MAPPINGS = range(0x7000 << 32, 0x8000 << 32)
 _MOST_ALLOCATIONS = 4096
 _FUNCTION_POINTER = re.compile(r"\(\*+\) ?\(")
 
@@ -55,7 +55,7 @@ class Checker:
         users = [number for (start, size), number in self._seen.copy().items() if start <= word.value < start + size]
         if users:
             return word.is_argument, f"in memory that was freed after launch #{max(users)} was given it"
-        if is_pointer or word.value in _USUAL_MAPPINGS:
+        if is_pointer or word.value in USUAL_MAPPINGS:
             return is_pointer and word.is_argument, "which is in no allocation: it is wild, or its memory was freed"
         return None
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from rawconv.abi.signature import Dim3, Signature
+from rawconv.abi.signature import Dim3, Param, Signature
 from rawconv.abi.spelling import spell
 from rawconv.objects import bytemap
 from rawconv.objects.explain import values as argument_values
@@ -93,9 +93,9 @@ class TracedLaunch:
     @property
     def arguments(self) -> dict[str, Any]:
         """By name, or as "#1": numbers, lists and dicts of fields, and bytes where the type is unknown."""
-        return {label: argument_values.decode(param.type, value) for label, param, value in self.labelled()}
+        return {label: argument_values.decode(param.type, value) for label, param, value in self._labelled()}
 
-    def labelled(self) -> list[tuple[str, Any, bytes]]:
+    def _labelled(self) -> list[tuple[str, Param, bytes]]:
         """Each parameter but the pads, with its label and its bytes."""
         pairs = zip(bytemap.labels(self.signature), self.signature.params, strict=True)
         explicit = [(label, param) for label, param in pairs if not param.hidden]
@@ -104,7 +104,7 @@ class TracedLaunch:
     def to_json(self) -> dict[str, Any]:
         arguments = [
             {"name": label, "type": spell(param.type), "value": _plain(argument_values.decode(param.type, value))}
-            for label, param, value in self.labelled()
+            for label, param, value in self._labelled()
         ]
         listed = ("number", "device", "kernel", "name", "grid", "block", "shared", "cluster", "stream", "graph")
         return {

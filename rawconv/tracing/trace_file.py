@@ -4,22 +4,24 @@ import collections
 import itertools
 import json
 import os
-import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from rawconv.abi.addresses import ADDRESSES, WORD
 from rawconv.errors import FormatError
+from rawconv.objects.explain.values import written_real
 from rawconv.text import counted, printable, shortened
 from rawconv.tracing.settings import Settings
 
 VERSION = 1
 _START = b'{"version":'
 _HEAD = 64
-_ADDRESSES = range(1 << 32, 1 << 57)
-_USUAL_MAPPINGS = range(0x5000 << 32, 0x8000 << 32)  # the heap, the stack and the drivers' memory
+_IN_A_PROCESS = range(0x5000 << 32, 0x8000 << 32)  # the heap, the stack and the drivers' memory
+_IN_A_POOL = range(1 << 33, 1 << 40)  # of cudaMallocAsync
 _SETTINGS = ("grid", "block", "shared", "cluster", "cooperative")
-_LARGEST_NUMBER = 8  # bytes
+_SMALL = _IN_A_PROCESS.start >> 32  # below the upper half of any address
+_A_NUMBER = "number"
 
 Record = dict[str, Any]
 
@@ -143,6 +145,8 @@ def _differences(old: Record | None, new: Record | None) -> tuple[list[str], lis
     doubtful: list[str] = []
     for before, after in zip(old["arguments"], new["arguments"], strict=True):
         spelling = str(before["type"])
+        if spelling.endswith(("byte", "bytes")) and not str(old["name"]).startswith("_Z"):  # C takes few structs
+            spelling = _A_NUMBER
         for is_certain, text in _changes(f"argument {before['name']}", before["value"], after["value"], spelling):
             (certain if is_certain else doubtful).append(text)
     return certain, doubtful
@@ -171,15 +175,31 @@ def _bytes_of(value: Any) -> bytes | None:
 
 
 def _changed_bytes(name: str, old: bytes, new: bytes, spelling: str) -> Iterator[tuple[bool, str]]:
-    is_number = len(old) <= _LARGEST_NUMBER and spelling.endswith(("byte", "bytes"))  # no struct's name is known
-    padded = (data.ljust(-(-len(data) // 8) * 8, b"\0") for data in (old, new))
-    for place, ((before,), (after,)) in enumerate(
-        zip(*(struct.iter_unpack("<Q", each) for each in padded), strict=True)
-    ):
-        if before != after and not _are_addresses(before, after, is_pointer=False):
-            yield is_number, f"{name}{'' if is_number else f' (byte {8 * place})'}: {before:#x} became {after:#x}"
+    """Padding holds what lay on the stack, and what differs there between runs is pieces of addresses."""
+    is_number = spelling == _A_NUMBER and len(old) <= WORD
+    for at in range(0, len(old), WORD):
+        before, after = old[at : at + WORD], new[at : at + WORD]
+        numbers = [int.from_bytes(each, "little") for each in (before, after)]
+        if before == after or _are_addresses(*numbers, is_pointer=False):
+            continue
+        place = name if len(old) <= WORD else f"{name} (byte {at})"
+        halves = [(before[half : half + 4], after[half : half + 4]) for half in (0, 4)]
+        meant = [
+            f"{place}: {readings[0]} became {readings[1]}"
+            for pair in ((before, after), *halves)
+            if pair[0] != pair[1] and all(readings := [_as_written(each) for each in pair])
+        ]
+        yield is_number or bool(meant), meant[0] if meant else f"{place}: {numbers[0]:#x} became {numbers[1]:#x}"
+
+
+def _as_written(data: bytes) -> str | None:
+    """The value, if it is one such as a person or a program's sizes would give."""
+    number = int.from_bytes(data, "little", signed=True)
+    return str(number) if len(data) >= 4 and abs(number) < _SMALL else written_real(data)
 
 
 def _are_addresses(old: Any, new: Any, *, is_pointer: bool) -> bool:
-    likely = _ADDRESSES if is_pointer else _USUAL_MAPPINGS
-    return all(type(value) is int and value in likely for value in (old, new))
+    def is_likely(value: int) -> bool:
+        return value in ADDRESSES if is_pointer else value in _IN_A_PROCESS or (value in _IN_A_POOL and not value % 16)
+
+    return all(type(value) is int and is_likely(value) for value in (old, new))

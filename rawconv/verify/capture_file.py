@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from rawconv import host_memory
+from rawconv.abi.addresses import ADDRESSES
 from rawconv.abi.signature import Dim3
 from rawconv.drivers.backend import LaunchConfig
 from rawconv.errors import FormatError
@@ -49,7 +50,6 @@ _SECTION = struct.Struct("<QQ")
 _DIGEST_SIZE = hashlib.sha256().digest_size
 _FAST_COMPRESSION = 1
 _LONGEST_FILE_NAME = 80
-_ADDRESS_LIMIT = 1 << 57
 
 
 def path_in(folder: str | os.PathLike[str], number: int, kernel: str) -> Path:
@@ -199,7 +199,7 @@ def _build(entry: Any, blobs: Sequence[Bytes]) -> Case:
             blob(region["data"]),
             _number(region["misalignment"], 0, ALIGNMENT - 1),
             None if (found := region["variable"]) is None else (_index(found[0], codes), str(found[1])),
-            _number(region.get("origin", 0), 0, _ADDRESS_LIMIT),
+            _number(region.get("origin", 0), 0, ADDRESSES.stop),
         )
         for region in entry["regions"]
     )

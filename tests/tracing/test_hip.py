@@ -48,9 +48,8 @@ def rawconv(folder, *words, **options):
 
 
 def launches(done):
-    return [
-        re.sub("0x[0-9a-f]{12}", "X", line) for line in re.findall(r"(?m)^rawconv: #\d+ (.*?\)\]\(.*\))", done.stderr)
-    ]
+    lines = re.findall(r"(?m)^rawconv: #\d+ (.*\))", done.stderr)
+    return [re.sub("0x[0-9a-f]{8,}", "X", line) for line in lines]
 
 
 def test_module_launches_are_listed_checked_captured_and_replayed(tmp_path, hsaco):
@@ -91,8 +90,8 @@ def test_a_native_program_with_chevrons_and_a_graph(tmp_path, hsaco):
     assert launches(done) == [
         "hip:0 scale[grid=(1, 1, 1), block=(64, 1, 1), shared=16](2.5, X, 2)",
         "hip:0 scale[grid=(1, 1, 1), block=(5000, 1, 1)](1.0, X, 2)",
+        "hip:0 scale[grid=(1, 1, 1), block=(32, 1, 1), stream=X, graph=1](2.0, X, 1)",
     ]
-    assert re.search(r"#3 hip:0 scale\[.*block=\(32, 1, 1\), stream=\w+, graph=1\]\(2.0, \w+, 1\)", done.stderr)
     assert "a launch failed: hipErrorInvalidValue" in done.stderr
     (case,) = tmp_path.glob("*.rcap")
     assert "argument 2: passed: 2 elements" in rawconv(tmp_path, "replay", case, "--device", "hip").stdout

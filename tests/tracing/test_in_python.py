@@ -1,6 +1,7 @@
 """`rc.trace` with our own launches, on any device, and the comparison of two runs."""
 
 import json
+import struct
 
 import numpy as np
 import pytest
@@ -118,10 +119,18 @@ def test_where_runs_part(compared, scale):
 
 def test_bytes_that_may_be_padding_are_a_note(compared, module):
     gather = module.kernel("gather")[1, 1]
-    status, text = compared(lambda x: gather(bytes(24)), lambda x: gather(b"\0\0\0\0\7".ljust(24, b"\0")))
+    status, text = compared(lambda x: gather(bytes(24)), lambda x: gather(b"\0\0\0\0\7\x7f".ljust(24, b"\0")))
     assert (
-        status == 0 and "note: in 1 case the bytes of a struct" in text and "(byte 0): 0x0 became 0x700000000" in text
+        status == 0
+        and "note: in 1 case the bytes of a struct" in text
+        and "(byte 0): 0x0 became 0x7f0700000000" in text
     )
+
+
+def test_a_number_in_a_struct_of_unknown_fields_parts_the_runs(compared, module):
+    gather = module.kernel("gather")[1, 1]
+    status, text = compared(*(lambda x, a=a: gather(struct.pack("if16x", 0, a)) for a in (2, 3.5)))
+    assert status == 1 and "argument #1 (byte 0): the float 2.0 became the float 3.5" in text
 
 
 def test_a_stored_trace_is_read_however_it_was_saved(tmp_path):

@@ -1,23 +1,22 @@
 """Every launch of this process on an NVIDIA GPU, through CUPTI. The runtime's launches reach the driver too."""
 
-import ctypes
 import functools
 import struct
 import sys
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
+from ctypes import byref, c_int, c_void_p
 from threading import get_ident
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from rawconv.drivers.cuda import api, cupti, library
-from rawconv.drivers.cuda.api import LaunchAttributeId, NodeType
 from rawconv.drivers.cuda.cupti import Call
 from rawconv.tracing import hub
 from rawconv.tracing.function import PLAIN, Extras, Request
 from rawconv.tracing.sources import process
-from rawconv.tracing.sources.cuda_functions import Functions, Known
-from rawconv.tracing.sources.graphs import Contents, Graphs
+from rawconv.tracing.sources.cuda_functions import Functions, extras_of, request_of
+from rawconv.tracing.sources.cuda_graphs import NodeReader
+from rawconv.tracing.sources.graphs import Graphs
 from rawconv.tracing.sources.process import MEMORY, word
 
 _PER_THREAD_STREAM = 2
@@ -30,6 +29,7 @@ _UNKNOWN: tuple[Any, Any] = None, None
 _read_data, _read_launch = cupti.CALLBACK_DATA.unpack_from, cupti.LAUNCH_KERNEL.unpack_from
 _read_status = _STATUS.unpack_from
 
+Item = TypeVar("Item")
 Started = Sequence[hub.Finish]
 Before = Callable[[int, int, int, FrameType | None], Started | None]  # the call's parameters, its context and stream 0
 
@@ -40,6 +40,7 @@ class CudaSource:
     def __init__(self) -> None:
         self._driver = api.Driver(library.load_cuda())
         self._functions, self._graphs = Functions(self._driver), Graphs()
+        self._nodes = NodeReader(self._driver, self._functions)
         self._started: dict[int, Started] = {}  # by thread
         self._is_capturing = self._driver.library["cuStreamIsCapturing"]
         self._before = self._launch_handlers()
@@ -113,7 +114,7 @@ class CudaSource:
         if not known or not hub.watchers_of(known[0]):
             return None
         extra = 0 if fields[9] or extras.cooperative else word(params + cupti.LAUNCH_KERNEL.size)
-        return self._announce(_request(known, fields[1:8], fields[9], extra, extras), fields[8] or default, caller)
+        return self._announce(request_of(known, fields[1:8], fields[9], extra, extras), fields[8] or default, caller)
 
     def _launch_ex(self, params: int, context: int, default: int, caller: FrameType | None) -> Started | None:
         config, handle, table, extra = cupti.LAUNCH_KERNEL_EX.unpack_from(MEMORY, params)
@@ -125,8 +126,8 @@ class CudaSource:
         extras = PLAIN
         if first and count:
             attributes = cupti.LAUNCH_ATTRIBUTE.iter_unpack(MEMORY[first : first + count * cupti.LAUNCH_ATTRIBUTE.size])
-            extras = _extras({identifier: value for identifier, *value in attributes})
-        return self._announce(_request(known, fields[:7], table, extra, extras), stream or default, caller)
+            extras = extras_of({identifier: value for identifier, *value in attributes})
+        return self._announce(request_of(known, fields[:7], table, extra, extras), stream or default, caller)
 
     def _announce(self, request: Request, stream: int, caller: FrameType | None) -> Started | None:
         if stream and self._records_graph(stream):
@@ -150,7 +151,7 @@ class CudaSource:
     def _other_handlers(self) -> dict[int, Callable[[int, int], None]]:
         functions, graphs = self._functions, self._graphs
 
-        def made(table: dict[int, object], convert: Callable[[int], object]) -> Callable[[int, int], None]:
+        def made(table: dict[int, Item], convert: Callable[[int], Item]) -> Callable[[int, int], None]:
             """For a call whose first parameter receives a handle, and whose second is what that is made from."""
 
             def remember(params: int, context: int) -> None:
@@ -161,34 +162,35 @@ class CudaSource:
 
         def instantiated(params: int, context: int) -> None:
             executable, graph = _TWO_WORDS.unpack_from(MEMORY, params)
-            graphs.made(word(executable), self._contents(graph, context))
+            graphs.made(word(executable), self._nodes.contents(graph, context))
 
         def enabled(params: int, context: int) -> None:
             executable, node, flag = struct.unpack_from("<QQI", MEMORY, params)
             graphs.enable(executable, node, bool(flag))
 
-        tables: dict[str, dict[int, object]] = vars(functions)
         groups: dict[str, Callable[[int, int], None]] = {
             "cuModuleLoadData cuModuleLoadDataEx cuModuleLoadFatBinary cuLibraryLoadData": made(
-                tables["code"], process.loaded_at
+                functions.code, process.loaded_at
             ),
-            "cuModuleLoad cuLibraryLoadFromFile": made(tables["code"], process.loaded_from),
-            "cuLibraryGetModule": made(tables["library_of"], int),
-            "cuKernelGetFunction": made(tables["kernel_of"], int),
-            "cuTexObjectCreate": made(tables["handles"], lambda _: "texture"),
-            "cuSurfObjectCreate": made(tables["handles"], lambda _: "surface"),
+            "cuModuleLoad cuLibraryLoadFromFile": made(functions.code, process.loaded_from),
+            "cuLibraryGetModule": made(functions.library_of, int),
+            "cuKernelGetFunction": made(functions.kernel_of, int),
+            "cuTexObjectCreate": made(functions.handles, lambda _: "texture"),
+            "cuSurfObjectCreate": made(functions.handles, lambda _: "surface"),
             "cuModuleUnload cuLibraryUnload": lambda params, _: functions.unload(word(params)),
             "cuCtxDestroy_v2 cuDevicePrimaryCtxReset_v2": lambda *_: functions.forget_contexts(),
             "cuGraphInstantiate cuGraphInstantiate_v2 cuGraphInstantiateWithFlags": instantiated,
             "cuGraphInstantiateWithParams cuGraphInstantiateWithParams_ptsz": instantiated,
             "cuGraphExecDestroy": lambda params, _: graphs.destroyed(word(params)),
             "cuGraphExecUpdate cuGraphExecUpdate_v2": lambda params, context: graphs.updated(
-                word(params), self._contents(word(params + 8), context)
+                word(params), self._nodes.contents(word(params + 8), context)
             ),
             "cuGraphNodeSetEnabled": enabled,
-            "cuGraphExecKernelNodeSetParams cuGraphExecKernelNodeSetParams_v2": self._node_set(self._kernel_node),
-            "cuGraphExecChildGraphNodeSetParams": self._node_set(lambda *child: self._contents(*child).requests()),
-            "cuGraphExecNodeSetParams": self._node_set(self._any_node),
+            "cuGraphExecKernelNodeSetParams cuGraphExecKernelNodeSetParams_v2": self._node_set(self._nodes.kernel_node),
+            "cuGraphExecChildGraphNodeSetParams": self._node_set(
+                lambda *child: self._nodes.contents(*child).requests()
+            ),
+            "cuGraphExecNodeSetParams": self._node_set(self._nodes.any_node),
         }
         return {int(Call[name]): handler for names, handler in groups.items() for name in names.split()}
 
@@ -198,68 +200,3 @@ class CudaSource:
             self._graphs.set_node(executable, node, read(description, context))
 
         return handler
-
-    def _any_node(self, description: int, context: int) -> list[Request]:
-        (kind,), inner = _STATUS.unpack_from(MEMORY, description), description + cupti.NODE_PARAMS_UNION
-        if kind == NodeType.GRAPH:
-            return self._contents(word(inner), context).requests()
-        return self._kernel_node(inner, context) if kind == NodeType.KERNEL else []
-
-    def _kernel_node(self, description: int, context: int, extras: Extras = PLAIN) -> list[Request]:
-        function, *shape, table, extra, kernel = cupti.KERNEL_NODE.unpack_from(MEMORY, description)
-        known = self._functions.find(function or kernel, context)
-        if known is None:
-            hub.note("a graph has a kernel that the driver does not describe")
-            return []
-        hub.watchers_of(known[0])  # its code may be unloaded before the graph runs
-        return [_request(known, shape, table, extra, extras, from_caller=False)]
-
-    def _contents(self, graph: int, context: int) -> Contents:
-        driver, contents, count, kind = self._driver, Contents(), c_size_t(), c_int()
-        driver.call("cuGraphGetNodes", graph, None, byref(count))
-        nodes = (c_void_p * count.value)()
-        if count.value:
-            driver.call("cuGraphGetNodes", graph, nodes, byref(count))
-        for node in filter(None, nodes):
-            driver.call("cuGraphNodeGetType", node, byref(kind))
-            contents.nodes[node] = []
-            if kind.value == NodeType.KERNEL:
-                description = ctypes.create_string_buffer(2 * cupti.KERNEL_NODE.size)
-                driver.call("cuGraphKernelNodeGetParams_v2", node, description)
-                contents.nodes[node] = self._kernel_node(ctypes.addressof(description), context, self._options(node))
-            elif kind.value == NodeType.GRAPH:
-                child = c_void_p()
-                driver.call("cuGraphChildGraphNodeGetGraph", node, byref(child))
-                inner = self._contents(child.value or 0, context)
-                contents.nodes[node] = inner.requests()
-                contents.is_whole &= inner.is_whole
-            contents.owns_memory |= kind.value == NodeType.MEM_ALLOC
-            contents.is_whole &= kind.value != NodeType.CONDITIONAL
-        return contents
-
-    def _options(self, node: int) -> Extras:
-        found = {}
-        for identifier in (LaunchAttributeId.CLUSTER_DIMENSION, LaunchAttributeId.COOPERATIVE):
-            value = (c_uint * 16)()
-            if not self._driver.status("cuGraphKernelNodeGetAttribute", node, identifier, value):
-                found[int(identifier)] = value[:3]
-        return _extras(found)
-
-
-def _extras(attributes: dict[int, list[int]]) -> Extras:
-    x, y, z = attributes.get(LaunchAttributeId.CLUSTER_DIMENSION, (0, 0, 0))
-    cooperative = attributes.get(LaunchAttributeId.COOPERATIVE, (0,))[0]
-    overlap = attributes.get(LaunchAttributeId.PROGRAMMATIC_STREAM_SERIALIZATION, (0,))[0]
-    return Extras((x, y, z) if x * y * z > 1 else None, bool(cooperative), bool(overlap))
-
-
-def _request(
-    known: Known, shape: Sequence[int], table: int, extra: int, extras: Extras, from_caller: bool = True
-) -> Request:
-    function, reader = known
-    if table:
-        if hub.checking and from_caller:
-            extras = extras._replace(following=reader.following(table))
-        return Request(function, shape, reader.from_pointers(table), extras)
-    values, short = reader.from_buffer(extra, trusts_size=True)
-    return Request(function, shape, values, extras if short is None else extras._replace(buffer_size=short))

@@ -1,13 +1,15 @@
 """Which kernel a CUDA handle means, and which code it came from."""
 
 import functools
+from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 
 from rawconv import text
 from rawconv.drivers.cuda import api
+from rawconv.drivers.cuda.api import LaunchAttributeId
 from rawconv.drivers.cuda.backend import CudaBackend
 from rawconv.tracing import hub
-from rawconv.tracing.function import Function
+from rawconv.tracing.function import Extras, Function, Request
 from rawconv.tracing.sources import describing
 from rawconv.tracing.sources.process import ArgumentReader, Loaded
 
@@ -89,3 +91,22 @@ class Functions:
         while not self._driver.status("cuFuncGetParamInfo", function, len(layout), byref(offset), byref(size)):
             layout.append((offset.value, size.value))
         return layout
+
+
+def extras_of(attributes: dict[int, list[int]]) -> Extras:
+    x, y, z = attributes.get(LaunchAttributeId.CLUSTER_DIMENSION, (0, 0, 0))
+    cooperative = attributes.get(LaunchAttributeId.COOPERATIVE, (0,))[0]
+    overlap = attributes.get(LaunchAttributeId.PROGRAMMATIC_STREAM_SERIALIZATION, (0,))[0]
+    return Extras((x, y, z) if x * y * z > 1 else None, bool(cooperative), bool(overlap))
+
+
+def request_of(
+    known: Known, shape: Sequence[int], table: int, extra: int, extras: Extras, from_caller: bool = True
+) -> Request:
+    function, reader = known
+    if table:
+        if hub.checking and from_caller:
+            extras = extras._replace(following=reader.following(table))
+        return Request(function, shape, reader.from_pointers(table), extras)
+    values, short = reader.from_buffer(extra, trusts_size=True)
+    return Request(function, shape, values, extras if short is None else extras._replace(buffer_size=short))

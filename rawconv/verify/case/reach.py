@@ -6,16 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from rawconv.abi.addresses import ADDRESSES, USUAL_MAPPINGS
 from rawconv.drivers.backend import Backend
 from rawconv.runtime.core.memory import readable
 from rawconv.runtime.interop import pools
 from rawconv.verify.case import POINTER_SIZE, Bytes
 
 DEFAULT_LIMIT = 1 << 30
-_LOWEST_ADDRESS, _ADDRESS_LIMIT = 1 << 32, 1 << 57
 _TWO_INTEGERS = 1 << 40
-_NEIGHBOURHOOD_BITS = 36  # in bulk data, a word counts only if it lies about this near to memory that is known
-_USUAL_MAPPINGS = range(0x7000 << 32, 0x8000 << 32)  # or where Linux puts mappings
+_NEIGHBOURHOOD_BITS = 36  # in bulk data, a word at an unusual address counts only this near to memory that is known
 _GRAIN_BITS = 8  # allocations are aligned to this, so one question answers for its words
 _MOST_QUESTIONS = 1 << 14
 
@@ -33,7 +32,7 @@ class Piece:
 
 def may_be_address(word: int, *, is_typed: bool = False) -> bool:
     """CUDA's pools lie so low that two small integers can spell an address there, so more is asked of those."""
-    return _LOWEST_ADDRESS <= word < _ADDRESS_LIMIT and (is_typed or word >= _TWO_INTEGERS or not word % 4)
+    return word in ADDRESSES and (is_typed or word >= _TWO_INTEGERS or not word % 4)
 
 
 def words_of(data: Bytes, start: int) -> tuple[NDArray[np.uint64], int]:
@@ -45,9 +44,9 @@ def words_of(data: Bytes, start: int) -> tuple[NDArray[np.uint64], int]:
 def addresses_in(data: Bytes, start: int, known: Iterable[int]) -> NDArray[np.uint64]:
     """The words that are worth asking the driver about, sorted. `known` has addresses of device memory."""
     words = words_of(data, start)[0]
-    words = words[(words >= _LOWEST_ADDRESS) & (words < _ADDRESS_LIMIT)]
+    words = words[(words >= ADDRESSES.start) & (words < ADDRESSES.stop)]
     near = {(address >> _NEIGHBOURHOOD_BITS) + step for address in known for step in (-1, 0, 1)}
-    usual = (words >= _USUAL_MAPPINGS.start) & (words < _USUAL_MAPPINGS.stop)
+    usual = (words >= USUAL_MAPPINGS.start) & (words < USUAL_MAPPINGS.stop)
     words = np.sort(words[usual | np.isin((words >> _NEIGHBOURHOOD_BITS).astype(np.int64), list(near))])
     return words[np.unique(words >> _GRAIN_BITS, return_index=True)[1]]
 

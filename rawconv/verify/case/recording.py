@@ -1,14 +1,12 @@
 """Turn a call into a Case without running it: watch its launches, and find what their bytes point to."""
 
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 from rawconv.abi import coverage
-from rawconv.abi.addresses import places
 from rawconv.objects.image import CodeObject
-from rawconv.runtime import tensor_maps
 from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.device import Device
 from rawconv.runtime.interop import pools
@@ -35,6 +33,7 @@ from rawconv.verify.case import (
 )
 from rawconv.verify.case.arguments import Call, Launchable
 from rawconv.verify.case.roles import Role
+from rawconv.verify.case.slots import Slot, slots_of, values_of
 
 Span = tuple[int, int]
 Snapshots = dict[Span, Bytes]  # of arguments' memory, for a caller who records often and knows that it is unchanged
@@ -105,19 +104,6 @@ def code_of(code: CodeObject, kernels: Collection[str]) -> Code:
 
 
 @dataclass(frozen=True)
-class _Slot:
-    """A word in a parameter that may be an address, or a tensor map."""
-
-    param: int
-    at: int
-    address: int
-    certain: bool  # that it is a pointer, by its type
-    label: str
-    position: int | None  # among the kernel's arguments
-    recipe: dict[str, Any] | None = None
-
-
-@dataclass(frozen=True)
 class _Known:
     """Memory of known extent."""
 
@@ -145,11 +131,11 @@ class _Recorder:
         for number, module in enumerate(self._modules):
             symbols = {module.code.aliases.get(name, name): array for name, array in module.variables.items()}
             self._known += [_Known(array, symbol, variable=(number, symbol)) for symbol, array in symbols.items()]
-        self._slots = [[slot for slot in _slots(launch) if self._locate(slot)] for launch in launches]
+        self._slots = [[slot for slot in slots_of(launch) if self._locate(slot)] for launch in launches]
         self._is_linked = self._follow_tables()
         self._spans = _merge([known.array.extent for known in self._known])
 
-    def _locate(self, slot: _Slot) -> bool:
+    def _locate(self, slot: Slot) -> bool:
         """Whether the slot points into known memory, which grows by any allocation of ours that it points into."""
         extents = [known.array.extent for known in self._known]
         if any(low <= slot.address < high for low, high in extents):
@@ -242,9 +228,9 @@ class _Recorder:
         kernels = tuple(cast(Kernel, launch.kernel) for launch in self._launches)
         return Recording(case, kernels, tuple(known.source for known in self._known), homes)
 
-    def _step(self, launch: Launch, slots: Sequence[_Slot]) -> Step:
+    def _step(self, launch: Launch, slots: Sequence[Slot]) -> Step:
         """Addresses are zeroed in the values, so that the same call gives the same case."""
-        values = [bytearray(value) for value in _values(launch)]
+        values = [bytearray(value) for value in values_of(launch)]
         addresses, maps = [], []
         for slot in slots:
             region, offset = self._place(slot.address)
@@ -256,26 +242,6 @@ class _Recorder:
                 maps.append(MapSlot(slot.param, slot.at, region, offset, slot.recipe))
         code = self._modules.index(cast(Module, launch.kernel.module))
         return Step(code, launch.kernel.name, launch.config, tuple(map(bytes, values)), tuple(addresses), tuple(maps))
-
-
-def _values(launch: Launch) -> list[bytes]:
-    return [launch.data[param.offset :][: param.size] for param in launch.kernel.signature.explicit]
-
-
-def _slots(launch: Launch) -> Iterator[_Slot]:
-    for number, (param, value) in enumerate(zip(launch.kernel.signature.explicit, _values(launch), strict=True)):
-        taken = 0
-        position = launch.kernel.params.index(param) if param in launch.kernel.params else None
-        for place in places(param.type):
-            at, certain, path = place.offset, place.is_certain, place.path
-            label = (param.name or f"argument {(number if position is None else position) + 1}") + path
-            if at < taken:
-                continue
-            if found := tensor_maps.find(value[at : at + TENSOR_MAP_SIZE]):
-                taken = at + TENSOR_MAP_SIZE
-                yield _Slot(number, at, found.address, True, label, position, found.recipe)
-            elif address := int.from_bytes(value[at : at + POINTER_SIZE], "little"):
-                yield _Slot(number, at, address, certain, label, position)
 
 
 def _merge(extents: Sequence[Span]) -> list[Span]:
