@@ -20,7 +20,6 @@ _HEAD = 64
 _IN_A_PROCESS = range(0x5000 << 32, 0x8000 << 32)  # the heap, the stack and the drivers' memory
 _IN_A_POOL = range(1 << 33, 1 << 40)  # of cudaMallocAsync
 _SETTINGS = ("grid", "block", "shared", "cluster", "cooperative")
-_SMALL = _IN_A_PROCESS.start >> 32  # below the upper half of any address
 _A_NUMBER = "number"
 
 Record = dict[str, Any]
@@ -175,7 +174,7 @@ def _bytes_of(value: Any) -> bytes | None:
 
 
 def _changed_bytes(name: str, old: bytes, new: bytes, spelling: str) -> Iterator[tuple[bool, str]]:
-    """Padding holds what lay on the stack, and what differs there between runs is pieces of addresses."""
+    """Padding holds what lay on the stack, which may be any integer, but seldom a round real."""
     is_number = spelling == _A_NUMBER and len(old) <= WORD
     for at in range(0, len(old), WORD):
         before, after = old[at : at + WORD], new[at : at + WORD]
@@ -187,15 +186,9 @@ def _changed_bytes(name: str, old: bytes, new: bytes, spelling: str) -> Iterator
         meant = [
             f"{place}: {readings[0]} became {readings[1]}"
             for pair in ((before, after), *halves)
-            if pair[0] != pair[1] and all(readings := [_as_written(each) for each in pair])
+            if pair[0] != pair[1] and all(readings := [written_real(each) if any(each) else "0" for each in pair])
         ]
-        yield is_number or bool(meant), meant[0] if meant else f"{place}: {numbers[0]:#x} became {numbers[1]:#x}"
-
-
-def _as_written(data: bytes) -> str | None:
-    """The value, if it is one such as a person or a program's sizes would give."""
-    number = int.from_bytes(data, "little", signed=True)
-    return str(number) if len(data) >= 4 and abs(number) < _SMALL else written_real(data)
+        yield is_number or bool(meant), min(meant, key=len, default=f"{place}: {numbers[0]:#x} became {numbers[1]:#x}")
 
 
 def _are_addresses(old: Any, new: Any, *, is_pointer: bool) -> bool:
