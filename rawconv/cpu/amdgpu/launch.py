@@ -9,6 +9,7 @@ import numpy as np
 
 from rawconv.abi.signature import Dim3, Signature
 from rawconv.cpu.amdgpu.decoding.instruction import EXEC, TTMP
+from rawconv.cpu.amdgpu.instructions.memory import copies
 from rawconv.cpu.amdgpu.instructions.memory.addressing import ADDS_LANE, SWIZZLED
 from rawconv.cpu.amdgpu.program import Program
 from rawconv.cpu.amdgpu.scheduler import Scheduler
@@ -106,12 +107,13 @@ def run_dispatch(heap: Heap, dispatch: Dispatch, signature: Signature, config: L
 def _run_batch(dispatch: Dispatch, blocks: Blocks) -> None:
     program = dispatch.program
     waves = Waves(blocks.memory, program.width, dispatch.base, program.vector_rows)
+    blocks.memory.checker.copier = copies.AGENT
     numbers = np.repeat(blocks.numbers, waves.per_block)[:, None]
     group_ids = [coordinate(numbers, blocks.grid.config.grid, axis) for axis in range(3)]
     _set_scalars(dispatch, waves, group_ids)
     _set_work_items(dispatch, waves, group_ids, blocks.grid.config.block)
     with np.errstate(all="ignore"):
-        Scheduler(program, waves).run()
+        Scheduler(program, waves, blocks).run()
 
 
 def _user_registers(dispatch: Dispatch) -> Value:

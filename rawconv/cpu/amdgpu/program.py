@@ -1,6 +1,7 @@
 """A kernel's instructions, cut into blocks that are built when a wave first reaches them."""
 
 import collections
+import functools
 from dataclasses import dataclass, field
 
 from rawconv.cpu.amdgpu import mode as modes
@@ -12,6 +13,7 @@ from rawconv.cpu.amdgpu.decoding.registers import registers
 from rawconv.cpu.amdgpu.decoding.waits import EarlyUse, InFlight
 from rawconv.cpu.amdgpu.instructions import control, steps
 from rawconv.cpu.amdgpu.instructions.context import Context
+from rawconv.cpu.amdgpu.instructions.memory import copies
 from rawconv.cpu.amdgpu.waves import Step, Waves
 
 _LONGEST_BLOCK = 1024  # instructions
@@ -96,6 +98,7 @@ class Program:
                 raise Unsupported(f"at {address:#x}, {further.undecodable[address]}")
             self.reached.instructions |= further.instructions
             self.reached.targets |= further.targets
+            vars(self).pop("_loads_to_lds", None)
         return self.reached.instructions[address]
 
     def _build_block(self, address: int, mode: int) -> Block:
@@ -114,9 +117,22 @@ class Program:
                     built.append((address, _beyond_allocation(operand.name, len(allowed))))
             if step:
                 built.append((address, step))
+            built += [(address, each) for each in self._following_copies(instruction)]
             address += instruction.size
             if address in self.reached.targets or len(instructions) >= _LONGEST_BLOCK:
                 return Block(instructions, built, control.go_to(address, mode))
+
+    @functools.cached_property
+    def _loads_to_lds(self) -> bool:
+        return any("lds" in instruction.modifiers for instruction in self.reached.instructions.values())
+
+    def _following_copies(self, instruction: Instruction) -> list[Step]:
+        if not self._loads_to_lds:
+            return []
+        effect = waits.effect_of(instruction, self.chip, self.width)
+        if (left := effect.left[waits.VECTOR_MEMORY]) is not None:
+            return [copies.wait(left)]
+        return [copies.count] if effect.queue == waits.VECTOR_MEMORY else []
 
     def loads_after(self, block: Block, in_flight: InFlight) -> tuple[InFlight, list[EarlyUse]]:
         """What is in flight after a block, and what it uses too early. A loop soon repeats these, so they are kept."""

@@ -1,6 +1,5 @@
 """Runs a batch's waves to their end. Those at the lowest address go first, so that waves which parted meet again."""
 
-import os
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ from rawconv.cpu.amdgpu.decoding.instruction import Unsupported
 from rawconv.cpu.amdgpu.decoding.waits import InFlight
 from rawconv.cpu.amdgpu.program import Block, Program
 from rawconv.cpu.amdgpu.waves import Waves
+from rawconv.cpu.machine.blocks import Blocks
 from rawconv.cpu.machine.faults import Fault
 from rawconv.cpu.machine.values import Value
 
@@ -21,6 +21,7 @@ _FIRST_SNAPSHOT = 16  # turns
 class Position(NamedTuple):
     """Waves run together while they agree in all of this."""
 
+    team: int  # a guard splits the waves at random, so that they run in another order
     address: int
     mode: int
     in_flight: InFlight
@@ -51,12 +52,16 @@ def _join(groups: Groups, position: Position, members: Value) -> None:
 
 
 class Scheduler:
-    def __init__(self, program: Program, waves: Waves) -> None:
-        self._program, self._waves = program, waves
-        self._ready: Groups = {Position(program.descriptor.entry, program.initial_mode, waits.NOTHING): waves.active}
+    def __init__(self, program: Program, waves: Waves, blocks: Blocks) -> None:
+        self._program, self._waves, self._tick = program, waves, blocks.tick
+        teams = [waves.active]
+        if blocks.shuffler:
+            is_early = blocks.shuffler.random(waves.active.shape) < 0.5
+            teams = [members for members in (waves.active & is_early, waves.active & ~is_early) if members.any()]
+        start = program.descriptor.entry, program.initial_mode, waits.NOTHING
+        self._ready: Groups = {Position(team, *start): members for team, members in enumerate(teams)}
         self._at_barrier: Groups = {}
         self._snapshot: _Snapshot | None = None
-        self._checks_waits = os.environ.get("RAWCONV_CPU_WAITS") != "0"
         self._reported: set[int] = set()
 
     def run(self) -> None:
@@ -66,6 +71,7 @@ class Scheduler:
             if count % _TURN:
                 self._run_block(min(self._ready))
             else:  # a wave may be spinning until one that is further on has stored something
+                self._tick()
                 self._watch(count // _TURN)
                 self._release()
                 self._run_block(next(iter(self._ready)))
@@ -91,12 +97,14 @@ class Scheduler:
         program.executed[block] += waves.count if waves.all_active else int(waves.active.sum())
         for address, mode, members in ways:
             _join(
-                self._at_barrier if block.ends_at_barrier else self._ready, Position(address, mode, in_flight), members
+                self._at_barrier if block.ends_at_barrier else self._ready,
+                Position(position.team, address, mode, in_flight),
+                members,
             )
 
     def _check_waits(self, block: Block, in_flight: InFlight) -> InFlight:
         """Returns what is in flight after the block."""
-        if not self._checks_waits:
+        if not self._waves.checks_waits:
             return in_flight
         in_flight, early_uses = self._program.loads_after(block, in_flight)
         for use in early_uses:

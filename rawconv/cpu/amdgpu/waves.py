@@ -1,6 +1,8 @@
 """The registers of a batch's waves. A vector register is an array [wave, lane], and a scalar one [wave, 1]."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -38,6 +40,9 @@ class Waves:
         self.site = 0  # the address of the present instruction
         self.changes = 0  # how often memory may have changed
         self.clock = 0
+        self.checks_waits = os.environ.get("RAWCONV_CPU_WAITS") != "0"
+        self.copies: list[Any] = []  # the loads to LDS that are in flight
+        self.issued: Value = np.zeros((self.count, 1), np.int64)  # vector memory operations, if there are such loads
         self.active: Value = None
         self.lanes: Value = None
         self.all_active = self.all_lanes = self.any_lane = False

@@ -9,13 +9,14 @@ import numpy as np
 from rawconv.cpu.amdgpu import mode as modes
 from rawconv.cpu.amdgpu.chips import Chip
 from rawconv.cpu.amdgpu.decoding.instruction import FIRST_ACCUMULATOR, M0, Instruction, Unsupported
-from rawconv.cpu.amdgpu.instructions import lanes, matrix, scalar, small_floats, state, vector
+from rawconv.cpu.amdgpu.instructions import lanes, scalar, small_floats, state, vector
 from rawconv.cpu.amdgpu.instructions.context import Builder, Context
+from rawconv.cpu.amdgpu.instructions.matrix import mfma, wmma
 from rawconv.cpu.amdgpu.instructions.memory import lds, scalar_memory, updates, vector_memory
 from rawconv.cpu.amdgpu.waves import SPARE, Step, Waves
 from rawconv.cpu.machine.values import Value
 
-_VECTOR = (*vector.BUILDERS, *lanes.BUILDERS, *matrix.BUILDERS, *small_floats.BUILDERS)
+_VECTOR = (*vector.BUILDERS, *lanes.BUILDERS, mfma.build, wmma.build, *small_floats.BUILDERS)
 _BUILDERS: dict[str, tuple[Builder, ...]] = {  # by the first word of the name
     "s": (*scalar.BUILDERS, *scalar_memory.BUILDERS, *state.BUILDERS),
     "v": _VECTOR,

@@ -54,6 +54,7 @@ class Checker:
         self._races = RaceDetector(self.history, self.order, report)
         self._spaces = {"none": (), "quick": ("shared",), "thorough": ("shared", "cluster", "global")}[checks.level]
         self._forgets = cluster == 1 or not self.thorough  # a block's barrier says nothing of its neighbours
+        self.copier = _CP_ASYNC  # what makes the writes that are in flight
         self.shared: Shadow | None = None
         self._unwritten: dict[int, Value] = {}  # by the id of a region's data: bytes that are nonzero until written
         self.visits: dict[
@@ -84,7 +85,7 @@ class Checker:
         if piece.region.space not in self._spaces:
             return
         if not access.synchronizing:
-            shadow, touch = self._touch(access, piece, _CP_ASYNC if in_flight else None)
+            shadow, touch = self._touch(access, piece, self.copier if in_flight else None)
             self._races.write(shadow, touch, cells)
             shadow.in_flight |= touch.chunks if in_flight else 0
         elif self.thorough:
@@ -105,7 +106,7 @@ class Checker:
 
     def land(self, access: Access, piece: Piece) -> None:
         """An asynchronous write was waited for: from now it is a plain one."""
-        shadow, touch = self._touch(access, piece, _CP_ASYNC)
+        shadow, touch = self._touch(access, piece, self.copier)
         touch = touch._replace(stamp=touch.stamp & ~ASYNCHRONOUS)
         shadow.mark(WRITES, touch, shadow.locate(touch, self.order.blocks_agree))
 

@@ -3,6 +3,7 @@
 AMD's memory takes any alignment, so an access is cut into the largest aligned pieces.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ class Place(NamedTuple):
     size: int
 
 
-def _by_block(waves: Waves, values: Value) -> Value:
+def by_block(waves: Waves, values: Value) -> Value:
     """As (blocks, threads), or as one row if the blocks agree, which saves the memory most of its checking."""
     rows = np.broadcast_to(values, waves.shape).reshape(waves.blocks, -1)
     agree = waves.blocks == 1 or (rows[-1, 0] == rows[0, 0] and (rows == rows[0]).all())
@@ -35,8 +36,8 @@ def _threads(waves: Waves, place: Place) -> tuple[Value, Mask, int]:
     address, mask = np.broadcast_to(place.address, waves.shape), None
     if not (waves.all_lanes if place.lanes is waves.lanes else place.lanes.all()):
         address = np.where(place.lanes, address, address.flat[place.lanes.argmax()])
-        mask = _by_block(waves, place.lanes)
-    address = _by_block(waves, address)
+        mask = by_block(waves, place.lanes)
+    address = by_block(waves, address)
     alignment = int(np.bitwise_or.reduce(address, axis=None)) | place.size | max(CELLS)
     return address, mask, alignment & -alignment
 
@@ -63,23 +64,36 @@ def load_uniform(waves: Waves, place: Place, synchronizing: bool) -> Value:
     return np.concatenate(cells).view(np.uint8)[None, None]
 
 
-def store(waves: Waves, place: Place, data: Value, synchronizing: bool = False) -> None:
+def pieces_to_store(
+    waves: Waves, place: Place, data: Value, synchronizing: bool = False
+) -> Iterator[tuple[Access, Value, Value, Mask]]:
+    """The arguments of each `Memory.store`."""
     address, mask, piece = _threads(waves, place)
     data = np.ascontiguousarray(data[..., place.start : place.start + place.size])
     cells = data.view(CELLS[piece]).reshape(*waves.memory.shape, -1)
-    if synchronizing:
-        waves.memory.fence(mask)
+    waves.changes += 1
     for index in range(cells.shape[2]):
         access = Access(place.space, index * piece, piece, "write", waves.site, synchronizing)
-        waves.memory.store(access, address, np.ascontiguousarray(cells[..., index]), mask)
-    waves.changes += 1
+        yield access, address, np.ascontiguousarray(cells[..., index]), mask
+
+
+def store(waves: Waves, place: Place, data: Value, synchronizing: bool = False) -> None:
+    if synchronizing:
+        _release(waves)
+    for arguments in pieces_to_store(waves, place, data, synchronizing):
+        waves.memory.store(*arguments)
+
+
+def _release(waves: Waves) -> None:
+    """A release is only waits and cache write-backs, so any coherent store or atomic is taken to follow one."""
+    waves.memory.fence(None if waves.all_active else by_block(waves, waves.active))
 
 
 def update(waves: Waves, place: Place, function: atomics.Update | None, *operands: Value) -> Value:
     """One atomic operation, which must be aligned. Returns the old values."""
     address, mask, _ = _threads(waves, place)
-    if place.space != "shared":  # a release is only waits and cache write-backs, so any atomic may follow one
-        waves.memory.fence(mask)
+    if place.space != "shared":
+        _release(waves)
     values = [np.broadcast_to(operand, waves.shape).reshape(waves.memory.shape) for operand in operands]
     access = Access(place.space, 0, place.size, "atomic update", waves.site, synchronizing=True)
     old = atomics.update_in_turns(waves.memory, access, address, mask, function, *values)

@@ -74,16 +74,17 @@ class _Buffer:
     def _limit(self, words: Value, stride: Value, index: Value, adds_lane: Value, wave_offset: Value) -> Value:
         """Of each lane's offset."""
         records = words[2]
+        raw = records - wave_offset  # CDNA's guides leave the scalar offset out, but the chips count it
         if not self.is_rdna:
             if self.is_indexed:
-                return np.where(stride != 0, (index < records) * _NO_LIMIT, records)
-            return np.where(adds_lane, _NO_LIMIT, records)
+                return np.where(stride != 0, (index < records) * _NO_LIMIT, raw)
+            return np.where(adds_lane, _NO_LIMIT, raw)
         check, exists = words[3] >> 28 & 3, index < records
         limits = {
             _STRUCTURED: exists * stride,
             _INDEXED: exists * _NO_LIMIT,
             _UNCHECKED: (records != 0) * _NO_LIMIT,
-            _RAW: records - wave_offset,
+            _RAW: raw,
         }
         return np.select([check == kind for kind in limits], list(limits.values()))
 

@@ -20,14 +20,6 @@ _NAME = re.compile(
 _TRANSPOSING_LANES = 16
 
 
-def load(waves: Waves, place: Place) -> Value:
-    return access.load(waves, place)
-
-
-def store(waves: Waves, place: Place, data: Value) -> None:
-    access.store(waves, place, data)
-
-
 def _lane_address(waves: Waves) -> Value:
     return (waves.scalar[M0] & 0xFFFF) + 4 * waves.lane_numbers
 
@@ -50,7 +42,7 @@ def load_or_store(context: Context) -> Step | None:
         return [Place("shared", address(waves) + each, waves.lanes, 0, form.size) for each in offsets]
 
     def read(waves: Waves) -> None:
-        parts = [load(waves, place) for place in places(waves)]
+        parts = [access.load(waves, place) for place in places(waves)]
         data = np.concatenate(parts, axis=2) if name["two"] else parts[0]
         if name["transposed"]:
             if (disabled := waves.active & ~waves.lanes).any():
@@ -60,7 +52,7 @@ def load_or_store(context: Context) -> Step | None:
 
     def write(waves: Waves) -> None:
         for place, field in zip(places(waves), ("data0", "data1"), strict=False):
-            store(waves, place, form.from_registers(waves, context[field]))
+            access.store(waves, place, form.from_registers(waves, context[field]))
 
     step = read if name["verb"] in ("read", "load") else write
     return lambda waves: step(waves) if waves.any_lane else None
