@@ -10,7 +10,7 @@ import torch
 
 from rawconv.errors import ArgumentError, ProblemError
 from rawconv.numerics.types import TYPES
-from rawconv.ops import limits
+from rawconv.ops import limits, planner
 from rawconv.ops.running.frameworks import Torch
 from rawconv.ops.running.runner import Runner
 from rawconv.problems import calls
@@ -18,7 +18,7 @@ from rawconv.problems.conv import MAX_DIMENSIONS, ConvProblem
 from rawconv.runtime.array import as_device_array
 from rawconv.runtime.device import Device
 from rawconv.runtime.interop import foreign
-from rawconv.torch import choosing, stock
+from rawconv.torch import stock
 from rawconv.torch.options import Options, Sizes, dense_strides
 
 # (first factor, second factor, bias=None, scale=None, residual=None, out=None) -> the output
@@ -167,7 +167,7 @@ def _launch(problem: ConvProblem, call: Call, shape: Sizes) -> Launch:
         return functools.partial(_zeros, shape, strides, dtype, place)
     if device.info.emulated:
         limits.check_emulation(problem, from_shell=False)
-    run, framework, index = Runner(choosing.executable(problem, device)).run, _framework, device.info.index
+    run, framework, index = Runner(planner.load(problem, device)).run, _framework, device.info.index
     empty, address, stream_of = _tensor_functions(device)
     direction = problem.direction
 

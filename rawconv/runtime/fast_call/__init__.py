@@ -82,7 +82,7 @@ _OF_TENSORS = """
                 give_up()
             stream = self._handle
             if stream is None:
-                stream = stream_readers[1](index)
+                stream = torch_stream(index)
             slot = self._site.local.slot
             pack_into(slot.buffer, 0, {values})
         except Exception:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rawconv.runtime.core import shapes
+from rawconv.runtime.interop import foreign
 
 _LONGEST_WAIT = 1024  # calls between attempts; making a guard costs as much as ten of them
 
@@ -13,6 +14,7 @@ class Learner:
     """Keeps `recognise` in a launcher's namespace: it passes tensors like some that passed the usual checks.
 
     They may differ in their first extent only. Where shapes keep changing it is replaced ever more seldom.
+    `torch_stream` comes with it, since PyTorch may not be loaded before.
     """
 
     def __init__(self, namespace: dict[str, Any]) -> None:
@@ -23,6 +25,7 @@ class Learner:
         self._left -= 1
         if self._left <= 0:
             self._wait = self._left = min(2 * self._wait, _LONGEST_WAIT)
+            self._namespace["torch_stream"] = foreign.stream_reader("torch")
             self._namespace["recognise"] = _guard(tensors)
         return True
 
