@@ -8,7 +8,7 @@ import torch
 
 from rawconv.problems import calls
 from rawconv.torch import launches
-from rawconv.torch.options import Options, dense, spread
+from rawconv.torch.options import Options, Sizes, dense, spread
 
 _known: dict[Hashable, Callable[..., Any]] = {}
 
@@ -18,11 +18,9 @@ def convolution(x: Any, w: Any, bias: Any, scale: Any, residual: Any, *arguments
     return launch(*tensors)
 
 
-def weight_gradient(x: Any, gradient: Any, w_shape: Sequence[int], dtype: Any, *arguments: Any, out: Any = None) -> Any:
-    options, w_shape = Options.of(arguments), tuple(w_shape)
-    torch._check(gradient.shape == options.output_shape(x.shape, w_shape) and gradient.device == x.device)
-    launch = launches.weight_gradient(launches.Call(tuple(x.shape), w_shape, options, x.dtype, x.device), dtype)
-    return launch(dense(x, options.channels_last, x.dtype), dense(gradient, options.channels_last, x.dtype), out=out)
+def weight_gradient(x: Any, gradient: Any, w_shape: Sequence[int], dtype: Any, *arguments: Any) -> Any:
+    options = Options.of(arguments)
+    return _weight_gradient_of(x, gradient, tuple(w_shape), dtype, options)(x, gradient, out=None)
 
 
 def convolution_into(x: Any, w: Any, *more: Any, options: tuple[Any, ...], present: tuple[bool, ...], out: Any) -> None:
@@ -35,7 +33,18 @@ def convolution_into(x: Any, w: Any, *more: Any, options: tuple[Any, ...], prese
 
 
 def weight_gradient_into(x: Any, gradient: Any, *, options: tuple[Any, ...], out: Any) -> None:
-    weight_gradient(x, gradient, out.shape, out.dtype, *options, out=out)
+    key = (options, x.shape, x.dtype, x.device, gradient.shape, out.shape, out.dtype)
+    if (run := _known.get(key)) is None:
+        run = _weight_gradient_of(x, gradient, tuple(out.shape), out.dtype, Options(*options))
+        launches.remember(_known, key, run)
+    run(x, gradient, out=out)
+
+
+def _weight_gradient_of(x: Any, gradient: Any, w_shape: Sizes, dtype: Any, options: Options) -> Callable[..., Any]:
+    torch._check(gradient.shape == options.output_shape(x.shape, w_shape) and gradient.device == x.device)
+    launch = launches.weight_gradient(launches.Call(tuple(x.shape), w_shape, options, x.dtype, x.device), dtype)
+    form = (options.channels_last, x.dtype)
+    return lambda x, gradient, out: launch(dense(x, *form), dense(gradient, *form), out=out)
 
 
 def _prepare(x: Any, w: Any, more: Sequence[Any], options: Options, present: tuple[bool, ...]) -> Callable[..., Any]:
