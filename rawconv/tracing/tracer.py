@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 from rawconv.abi import coverage
 from rawconv.abi.signature import Signature
 from rawconv.drivers.backend import Backend
-from rawconv.errors import DeviceError, Error
+from rawconv.errors import DeviceError, Error, KernelError
 from rawconv.tracing import callers, hub
 from rawconv.tracing.checks import Checker
 from rawconv.tracing.function import Function, Lister, Request
@@ -79,7 +79,7 @@ class Tracer:
                 self.report.awaiting(span)
                 try:
                     self.wait(backend, stream)
-                except DeviceError as error:
+                except KernelError as error:
                     self.fault(f"a kernel of {span} faulted: {_cause(error)}")
                 self.report.awaiting(None)
 
@@ -107,9 +107,9 @@ class Tracer:
         self.say("problem", text, launch, always=self.faulted)
 
     def wait(self, backend: Backend, stream: int) -> bool:
-        """Whether the stream came to its end. DeviceError if a kernel faulted."""
+        """Whether the stream came to its end. KernelError if a kernel faulted."""
         start = time.monotonic()
-        while not backend.stream_done(stream):
+        while not _is_done(backend, stream):
             waited = time.monotonic() - start
             if stream in self._stuck or waited > PATIENCE:
                 self._stuck.add(stream)
@@ -195,7 +195,7 @@ class _Watcher:
             return None
         try:
             is_idle = tracer.wait(backend, launch.stream)
-        except DeviceError as error:
+        except KernelError as error:
             tracer.fault(f"work before #{launch.number} that was not watched faulted: {_cause(error)}")
             return None
         snapshot = None
@@ -218,7 +218,7 @@ class _Watcher:
                 and launch.capture
             ):
                 self._save(launch, snapshot, finished=True)
-        except DeviceError as error:
+        except KernelError as error:
             failure = f"it faulted: {_cause(error)}"
         tracer.report.awaiting(None)
         if not failure:
@@ -248,11 +248,11 @@ class _Watcher:
         from rawconv.verify import capture_file
 
         path = capture_file.path_in(self.tracer.settings.capture or "", launch.number, launch.kernel)
-        case = snapshot.finished() if finished else snapshot.case
         try:
+            case = snapshot.finished() if finished else snapshot.case
             capture_file.write(path, case)
         except Error as error:
-            self.tracer.say("not captured", str(error), launch)
+            self.tracer.say("note" if finished else "not captured", f"{path} was not written whole: {error}", launch)
             return
         launch.capture = str(path)
         if not finished:
@@ -260,6 +260,15 @@ class _Watcher:
             self.tracer.say("captured", f"{path}{lacks}", launch, always=True)
 
 
-def _cause(error: DeviceError) -> str:
+def _is_done(backend: Backend, stream: int) -> bool:
+    try:
+        return backend.stream_done(stream)
+    except KernelError:
+        raise
+    except DeviceError:  # it is no stream, and the driver will refuse the launch
+        return True
+
+
+def _cause(error: KernelError) -> str:
     """Without the name of our own call that met it."""
     return str(error).partition(": ")[2] or str(error)

@@ -69,6 +69,16 @@ def test_pytorch(tmp_path, allocator):
     assert [argument["name"] for argument in added[:4]] == ["x", "y", "out", "n"]
 
 
+def test_past_the_limit_a_capture_takes_the_tensors_and_not_their_pool(tmp_path):
+    pytest.importorskip("torch")
+    code = (
+        "import torch; pool = torch.empty(1 << 26, device='cuda'); del pool; torch.ones(1 << 20, device='cuda').exp()"
+    )
+    done = run(*RAWCONV, "trace", "--capture", tmp_path, "--capture-limit", "16", sys.executable, "-c", code)
+    assert "2 captures saved" in done.stderr and "incomplete" not in done.stderr, done.stderr
+    assert all(rc.replay(path).comparisons for path in tmp_path.glob("*.rcap"))
+
+
 def test_jax(tmp_path):
     if not importlib.util.find_spec("jax"):
         pytest.skip("needs JAX")
