@@ -10,7 +10,7 @@ from rawconv.errors import CompileError, ProblemError
 from rawconv.kernels import families, sources
 from rawconv.kernels.family import Algorithm, Candidate, Config, Family, Program
 from rawconv.numerics.order import Order
-from rawconv.ops.forms import Form, forms
+from rawconv.ops.forms import Form, OnePixel, forms
 from rawconv.problems import fields
 from rawconv.problems.base import Problem
 from rawconv.runtime.device import Device
@@ -81,8 +81,9 @@ def _families(algorithm: str | None, name: str | None) -> list[Family[Any]]:
 
 
 def _takes(family: Family[Any], form: Form, problem: Problem) -> bool:
-    """A family that takes the problem as it is does not see it restated."""
-    return family.takes(form.problem) and (form.problem is problem or not family.takes(problem))
+    """A family that takes the problem as it is does not see it restated, but for a mere change of layout."""
+    is_same = form.problem is problem or isinstance(form, OnePixel)
+    return family.takes(form.problem) and (is_same or not family.takes(problem))
 
 
 def _refusal(family: Family[Any], problem: Problem, info: DeviceInfo) -> str | None:

@@ -108,12 +108,28 @@ class Flipped(Form):
         return dataclasses.replace(inner, bind=bind, workspace_size=own_bytes + inner.workspace_size)
 
 
+@dataclass(frozen=True)
+class OnePixel(Form):
+    """Planes of one pixel have the same bytes with channels last, where the kernels need not transpose."""
+
+    @property
+    def keys(self) -> Config:
+        return {"one_pixel": 1}
+
+
 def forms(problem: Problem) -> Iterator[Form]:
+    if isinstance(problem, ConvProblem) and _has_one_pixel(problem):
+        yield OnePixel(problem.restated(layout="nhwc"))
     yield Form(problem)
     if isinstance(problem, GemmProblem) and not problem.trans_a:
         yield _pointwise(problem)
     if isinstance(problem, ConvProblem) and problem.direction == "data" and (flipped := Flipped.of(problem)):
         yield flipped
+
+
+def _has_one_pixel(problem: ConvProblem) -> bool:
+    is_plain_nchw = problem.layout == "nchw" and problem.vector == 1 and not problem.filter_layout
+    return is_plain_nchw and max(*problem.size, *problem.filter, *problem.out_size) == 1
 
 
 def _pointwise(problem: GemmProblem) -> Form:

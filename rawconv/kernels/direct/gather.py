@@ -84,8 +84,8 @@ class _Kernel(NamedTuple):
 
 _SHIPPED = tuple(
     _Kernel(channels_last, piece_bytes, *design)
-    for channels_last, staged_designs in ((True, ((2, 8, 1), (2, 8, 2))), (False, ((4, 4, 1),)))
-    for design in ((4, 4, 0), (2, 8, 0), *staged_designs)
+    for channels_last, staged_designs in ((True, ((2, 8, 1), (2, 8, 2))), (False, ((4, 4, 1), (2, 8, 1))))
+    for design in ((4, 2, 0), (4, 4, 0), (2, 8, 0), *staged_designs)
     for piece_bytes in (2, 4)
 )
 

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -6,7 +7,8 @@ import pytest
 import rawconv as rc
 from rawconv.cpu.ptx.instructions import cp_async
 from rawconv.kernels import direct, sources
-from rawconv.kernels.direct.base import overlapping
+from rawconv.kernels.direct.base import SHIPPED_TYPES, fits, overlapping
+from rawconv.kernels.direct.shape import shape_of
 from rawconv.kernels.family import Buffers
 from tests.kernels.checking import KINDS, Case, family_named
 from tests.kernels.direct.drawing import TYPES, configs, draw, takes
@@ -89,13 +91,13 @@ def test_every_shipped_object_runs(device, family):
     replaced = {source for source in family.shipped if overlapping(source) in twins}
     left = set(family.shipped - (replaced if overlaps else twins))
     for layer in COMMON_LAYERS:
-        for dtype, layout in {(dtype, layout) for dtype in TYPES for layout in ("nhwc", "nchw")}:
+        for dtype, layout in itertools.product(SHIPPED_TYPES, ("nhwc", "nchw")):
             problem = rc.ConvProblem(n=2, dtype=dtype, layout=layout, **layer)
             if family.refusal(problem, device.info):
                 continue
-            for layout in family.fitting(problem, device.info):
+            for layout in family.layouts_like(problem, shape_of(problem), device.info, None):
                 source = family.source_of(problem, layout, device.info)
-                if source in left:
+                if source in left and fits(layout, device.info):
                     left.remove(source)
                     Case(problem, "integers").check(device, family, layout.config)
     assert not left
