@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rawconv import host_memory
 from rawconv.abi.signature import Param
-from rawconv.abi.types import Array, Pointer, Scalar, Struct, Type, Vector
+from rawconv.abi.types import Array, Enumeration, Pointer, Scalar, Struct, Type, Vector
 from rawconv.errors import ArgumentError, FormatError, OutOfMemoryError
 from rawconv.numerics import dtypes
 from rawconv.storage import atomic_writer
@@ -81,6 +81,8 @@ class ShellArguments:
                 return bytes.fromhex(rest)
             except ValueError:
                 raise ArgumentError(f"{text!r}: expected pairs of hexadecimal digits") from None
+        if isinstance(kind, Enumeration) and text.isidentifier():
+            return text
         if isinstance(kind, Array | Vector):
             return [self._value(item, kind.element) for item in text.split(",")]
         return _typed_number(_dtype(head), rest) if rest else _number(text)

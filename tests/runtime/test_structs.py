@@ -100,8 +100,10 @@ def test_complex_numbers(device, kernel, name, value):
     assert out.numpy()[0] == 1 + 2j
 
 
-def test_a_struct_for_a_run_of_parameters(device, kernel):
+def test_a_struct_for_a_run_of_parameters(device, kernel, tmp_path):
     launch, out = kernel("apart", "struct A { float* out; int n; float x; }; A a")[1, 1], device.zeros(1)
     launch({"out": out, "n": 2, "x": 0.5})
     assert out.numpy()[0] == 2.5
     assert rc.guard(launch, {"out": out, "n": 2, "x": 0.5})
+    rc.capture(tmp_path / "run.rcap", launch, {"out": out, "n": 3, "x": 0.5})
+    assert rc.replay(tmp_path / "run.rcap", device=device)

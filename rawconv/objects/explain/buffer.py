@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rawconv.abi import coverage, specialisation
 from rawconv.abi.signature import Param, Signature
 from rawconv.abi.spelling import spell
-from rawconv.abi.types import Field, Pointer, TensorMapType
+from rawconv.abi.types import Field, Pointer, Struct, TensorMapType
 from rawconv.objects import bytemap
 from rawconv.objects.explain import values
 from rawconv.objects.explain.explanation import Argument, Explanation
@@ -65,6 +65,9 @@ def _length_problems(signature: Signature, length: int) -> Iterator[str]:
     if size is None:
         return
     longest = max(signature.segment_size or 0, size) if signature.is_for_hip else size
+    last = signature.explicit[-1] if signature.explicit else None
+    if signature.is_for_hip and last and isinstance(last.type, Struct) and last.type.whole:
+        longest = max(longest, (last.offset or 0) + last.type.whole.size)  # the prototype tells of its spare bytes
     if size <= length <= longest:
         return
     if length < size:

@@ -72,7 +72,7 @@ def explain_struct(signature: Signature, struct: Struct, subject: str) -> Explan
     if bits := next((field for field in fields if isinstance(field.type, BitField)), None):
         raise ArgumentError(f"{struct.name}.{bits.name} is a bit field, which cannot be a kernel's argument")
     spare = [field for field in fields[len(slots) :] if signature.is_for_hip and field.offset >= (signature.size or 0)]
-    fields = [field for field in fields if field not in spare]
+    fields, unseen = [field for field in fields if field not in spare], ", ".join(field.name for field in spare)
     problems = list(_departures(slots, fields, subject, check_offsets=True))
     notes = [_UNKNOWN_OFFSETS] if signature.size is None else []
     size = signature.size
@@ -81,7 +81,7 @@ def explain_struct(signature: Signature, struct: Struct, subject: str) -> Explan
     elif size is not None and struct.size > size:
         message = f"the {subject} has {struct.size} bytes, but the kernel takes {size}"
         if signature.is_for_hip:
-            notes.append(f"{message}; HIP ignores the rest" + "".join(f", {field.name}" for field in spare))
+            notes.append(f"{message}; HIP ignores the rest" + (f" ({unseen})" if unseen else ""))
         else:
             cause = "" if problems else ": the rest is tail padding"
             problems.append(

@@ -149,7 +149,7 @@ class Stage:
         return _Home(whole[:start], whole[start : start + size], whole[start + size :], whole.address + start)
 
     def _pack(self, step: Step, kernel: Kernel) -> tuple[Launcher, bytes]:
-        params = kernel.signature.explicit
+        params = kernel.signature.as_stated().explicit
         had, has = [len(value) for value in step.values], [param.size for param in params]
         if had != has:
             name = kernel.signature.short_name
