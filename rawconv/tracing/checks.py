@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from rawconv.abi import specialisation
-from rawconv.abi.addresses import USUAL_MAPPINGS
+from rawconv.abi.addresses import ADDRESSES, USUAL_MAPPINGS
 from rawconv.abi.types import Opaque, Pointer, Scalar, TensorMapType
 from rawconv.objects import needs
 from rawconv.objects.explain import values as argument_values
@@ -40,7 +40,7 @@ class Checker:
         """Whether what is wrong with it is certain, and what that is. A struct may hold stale bytes that go unread."""
         param = launch.signature.explicit[word.param]
         is_pointer = isinstance(word.type, Pointer | TensorMapType)
-        if not (is_pointer or word.value >> 32) or _FUNCTION_POINTER.search(param.declared or ""):
+        if not (is_pointer or word.value in ADDRESSES) or _FUNCTION_POINTER.search(param.declared or ""):
             return None
         backend = launch.of.function.backend
         if allocation := backend.allocation_at(word.value) or backend.allocation_at(word.value - 1):
@@ -48,11 +48,12 @@ class Checker:
                 del self._seen[next(iter(self._seen))]
             self._seen[allocation] = launch.number
             return None
-        if not is_pointer and not word.is_argument:
+        is_meant = is_pointer or word.is_argument
+        users = [number for (start, size), number in self._seen.copy().items() if start <= word.value < start + size]
+        if not (is_meant or users):
             return None
         if _is_host_memory(word.value):
-            return False, "which is the host's memory, where a kernel may not be able to read"
-        users = [number for (start, size), number in self._seen.copy().items() if start <= word.value < start + size]
+            return (False, "which is the host's memory, where a kernel may not be able to read") if is_meant else None
         if users:
             return word.is_argument, f"in memory that was freed after launch #{max(users)} was given it"
         if is_pointer or word.value in USUAL_MAPPINGS:

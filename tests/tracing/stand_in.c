@@ -202,7 +202,9 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction f, void **arg
   TRACED(cuLaunchKernelEx, result = launch(f, config, args, extra), config, f, args, extra);
 }
 
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) { capturing = calloc(1, sizeof *capturing); return 0; }
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+  TRACED(cuStreamBeginCapture_v2, capturing = calloc(1, sizeof *capturing), stream, mode);
+}
 CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) { *graph = (CUgraph)capturing, capturing = NULL; return 0; }
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) { *status = capturing != NULL; return 0; }
 CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph, const CUgraphNode **a, const CUgraphEdgeData **b, size_t *c) {

@@ -48,26 +48,28 @@ def test_a_native_program_is_traced(rig, tmp_path):
     ]
 
 
-def test_a_graphs_kernels_are_listed_when_it_runs(rig, tmp_path):
+@pytest.mark.parametrize("options", [("--",), ("--check", "--capture", "cases")])
+def test_a_graphs_kernels_are_listed_when_it_runs(rig, tmp_path, options):
     code = """x, stream, graph = array("2f", 1, 2), c_void_p(0x70000), c_void_p()
 cuda.cuStreamBeginCapture_v2(stream, 0)
-scale_by(2, x, 2, stream=stream.value)
+scale_by(2, x, 2, stream=stream.value), scale_by(1, x, 0, stream=stream.value)
 cuda.cuStreamEndCapture(stream, byref(graph))
 executable = made("cuGraphInstantiateWithFlags", graph, c_uint64(0))
 cuda.cuGraphLaunch(executable, None)
-node, arguments = c_void_p(), table(f=[5], Q=[x], i=[1])
-cuda.cuGraphGetNodes(graph, byref(node), byref(c_size_t()))
+arguments = table(f=[5], Q=[x], i=[1])
+cuda.cuGraphGetNodes(graph, nodes := (c_void_p * 2)(), byref(c_size_t()))
 params = struct.pack("Q7I4Q", scale.value, 1, 1, 1, 8, 1, 1, 0, ctypes.addressof(arguments), 0, 0, 0)
-cuda.cuGraphExecKernelNodeSetParams_v2(executable, node, params)
+cuda.cuGraphExecKernelNodeSetParams_v2(executable, c_void_p(nodes[0]), params)
 cuda.cuGraphLaunch(executable, None)
 print(values(x, "2f"))"""
-    done = rig.python(tmp_path, code, "--check", "--capture", "cases")
+    done = rig.python(tmp_path, code, *options)
     assert (done.returncode, done.stdout) == (0, "(10.0, 4.0)\n"), done.stderr
-    assert [re.sub(ADDRESS, "X", line) for line in launches(done)] == [
+    assert [re.sub(ADDRESS, "X", line) for line in launches(done)[::2]] == [
         "cuda:0 scale[grid=(1, 1, 1), block=(32, 1, 1), graph=1](2.0, X, 2) at program.py:7",
         "cuda:0 scale[grid=(1, 1, 1), block=(8, 1, 1), graph=1](5.0, X, 1) at program.py:12",
     ]
-    assert "not captured: #1 scale: it ran in a graph" in done.stderr
+    assert len(launches(done)) == 4
+    assert ("not captured: #1 scale: it ran in a graph" in done.stderr) == ("--capture" in options)
 
 
 def test_records_and_the_summary_survive_a_crash(rig, tmp_path):
@@ -180,12 +182,14 @@ def test_pointers_to_nothing_are_problems(rig, tmp_path):
     code = f"""{SCALE}cuda.cuMemFree_v2(c_uint64(x))
 for _ in range(3):
     scale_by(1, x + 4, 0), scale_by(1, 0x123400, 0)
-scale_by(1, 0, 0, block=2000)"""
+scale_by(1, 0, 0, block=2000)
+launch(gather, table(iQQ=[0, x, 0]))"""
     done = rig.python(tmp_path, code, "--check")
     summary = done.stderr.partition("launches of")[2]
     assert done.returncode == 1 and "3 problems" in summary, done.stderr
     assert re.search(f"#2 scale: argument 2 is {ADDRESS}, in memory that was freed after launch #1", summary)
     assert "#3 scale: argument 2 is 0x123400, which is in no allocation" in summary
+    assert re.search("warning: #9 gather: argument 1 .byte 8. is .* freed after launch #1", done.stderr)
     assert "#8 scale: it failed: refused" in summary
 
 

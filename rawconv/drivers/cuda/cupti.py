@@ -38,11 +38,15 @@ class Call(IntEnum):
     cuLaunchKernel_ptsz = 442
     cuLaunchCooperativeKernel = 477
     cuLaunchCooperativeKernel_ptsz = 478
+    cuStreamBeginCapture = 495
+    cuStreamBeginCapture_ptsz = 496
     cuGraphInstantiate = 513
     cuGraphLaunch = 514
     cuGraphLaunch_ptsz = 515
     cuGraphExecDestroy = 516
     cuGraphExecKernelNodeSetParams = 538
+    cuStreamBeginCapture_v2 = 539
+    cuStreamBeginCapture_v2_ptsz = 540
     cuDevicePrimaryCtxReset_v2 = 545
     cuGraphExecUpdate = 561
     cuGraphInstantiate_v2 = 578
@@ -61,6 +65,8 @@ class Call(IntEnum):
     cuGraphExecKernelNodeSetParams_v2 = 692
     cuGraphExecUpdate_v2 = 696
     cuGraphExecNodeSetParams = 714
+    cuStreamBeginCaptureToGraph = 720
+    cuStreamBeginCaptureToGraph_ptsz = 721
 
 
 # The fields that we read, by their names in the headers.

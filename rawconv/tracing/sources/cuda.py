@@ -42,6 +42,7 @@ class CudaSource:
         self._functions, self._graphs = Functions(self._driver), Graphs()
         self._nodes = NodeReader(self._driver, self._functions)
         self._started: dict[int, Started] = {}  # by thread
+        self._has_captured = False  # a lister has watched from the start, and need not ask before this
         self._is_capturing = self._driver.library["cuStreamIsCapturing"]
         self._before = self._launch_handlers()
         self._after = self._other_handlers()
@@ -66,7 +67,7 @@ class CudaSource:
                     if function and function.watchers == []:
                         return
                     if function and function.lister and fields[9] and not hub.busy:
-                        if not (fields[8] and self._records_graph(fields[8])):
+                        if not (self._has_captured and fields[8] and self._records_graph(fields[8])):
                             caller = sys._getframe().f_back
                             function.lister(fields[1:8], fields[8], reader.from_pointers(fields[9]), caller)
                         return
@@ -168,7 +169,11 @@ class CudaSource:
             executable, node, flag = struct.unpack_from("<QQI", MEMORY, params)
             graphs.enable(executable, node, bool(flag))
 
+        def began_capture(params: int, context: int) -> None:
+            self._has_captured = True
+
         groups: dict[str, Callable[[int, int], None]] = {
+            " ".join(call.name for call in Call if call.name.startswith("cuStreamBeginCapture")): began_capture,
             "cuModuleLoadData cuModuleLoadDataEx cuModuleLoadFatBinary cuLibraryLoadData": made(
                 functions.code, process.loaded_at
             ),
