@@ -27,6 +27,7 @@ _REMEMBERED_LAYERS = 4096
 # A choice that is this much slower than the sample suggests is worth a full search.
 _USUAL_FACTOR = 1.5
 _USUAL_SLACK_US = 10.0
+_WORTH_EVERY_SIZE = 2.0  # how much faster a kernel must be to be compiled again at each size of a model's images
 
 
 def _sample(problem: ConvProblem) -> ConvProblem:
@@ -58,15 +59,23 @@ class _Layer:
         return choices.obtainable(self.best, self.info)
 
 
+def _offered(problem: Problem, info: DeviceInfo, many_sizes: bool) -> list[Choice]:
+    found = choices.offered(problem, info)
+    general = [choice for choice in found if not choice.has_sizes]
+    if many_sizes and general and general[0].estimate_us <= _WORTH_EVERY_SIZE * found[0].estimate_us + _USUAL_SLACK_US:
+        return general
+    return found
+
+
 @functools.lru_cache(_REMEMBERED_LAYERS)
-def _searched(sample: ConvProblem, info: DeviceInfo) -> _Layer:
-    return _Layer(sample, info, choices.worthiest(choices.offered(sample, info)))
+def _searched(sample: ConvProblem, info: DeviceInfo, many_sizes: bool) -> _Layer:
+    return _Layer(sample, info, choices.worthiest(_offered(sample, info, many_sizes)))
 
 
-def _at_hand(problem: ConvProblem, info: DeviceInfo, prebuilt: list[Choice]) -> list[Choice] | None:
+def _at_hand(problem: ConvProblem, info: DeviceInfo, prebuilt: list[Choice], many_sizes: bool) -> list[Choice] | None:
     """None where a full search is due."""
     try:
-        layer = _searched(_sample(problem), info)
+        layer = _searched(_sample(problem), info, many_sizes)
     except ProblemError:  # the sample is past some limit
         return None
     if layer.best.has_sizes:  # the compiler will take far longer than a search
@@ -77,10 +86,10 @@ def _at_hand(problem: ConvProblem, info: DeviceInfo, prebuilt: list[Choice]) -> 
     return prebuilt if prebuilt[0].estimate_us <= layer.usual_us(problem) else None
 
 
-def ranked(problem: Problem, info: DeviceInfo) -> list[Choice]:
-    """The one to run, then prebuilt ones to fall back on."""
+def ranked(problem: Problem, info: DeviceInfo, *, many_sizes: bool = False) -> list[Choice]:
+    """The one to run, then prebuilt ones to fall back on. A layer that meets `many_sizes` avoids compiling them in."""
     prebuilt = choices.quick(problem, info)
     if prebuilt and (info.emulated or not sources.may_compile()):
         return prebuilt
-    found = _at_hand(problem, info, prebuilt) if prebuilt and isinstance(problem, ConvProblem) else None
-    return found or choices.preferred(choices.offered(problem, info), info)
+    found = _at_hand(problem, info, prebuilt, many_sizes) if prebuilt and isinstance(problem, ConvProblem) else None
+    return found or choices.preferred(_offered(problem, info, many_sizes), info)

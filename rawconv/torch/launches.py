@@ -10,7 +10,8 @@ import torch
 
 from rawconv.errors import ArgumentError, ProblemError
 from rawconv.numerics.types import TYPES
-from rawconv.ops import limits, planner
+from rawconv.ops import defaults, limits
+from rawconv.ops.executable import Executable
 from rawconv.ops.running.frameworks import Torch
 from rawconv.ops.running.runner import Runner
 from rawconv.problems import calls
@@ -167,7 +168,8 @@ def _launch(problem: ConvProblem, call: Call, shape: Sizes) -> Launch:
         return functools.partial(_zeros, shape, strides, dtype, place)
     if device.info.emulated:
         limits.check_emulation(problem, from_shell=False)
-    run, framework, index = Runner(planner.load(problem, device)).run, _framework, device.info.index
+    executable = Executable(problem, device, defaults.ranked(problem, device.info, many_sizes=True), None)
+    run, framework, index = Runner(executable).run, _framework, device.info.index
     empty, address, stream_of = _tensor_functions(device)
     direction = problem.direction
 

@@ -65,3 +65,10 @@ def test_a_size_that_suits_none_of_the_layers_kernels_is_searched(monkeypatch):
 
     monkeypatch.setattr(choices, "quick", only_the_plainest)
     assert defaults.ranked(layer, H100)[0].family.name.startswith("hopper")
+
+
+def test_a_models_stem_is_not_compiled_again_at_each_size():
+    stem = rc.ConvProblem(64, 3, 64, (224, 224), 7, 2, pad_left=3, layout="nhwc")
+    sized = [dataclasses.replace(stem, size=(side, side)) for side in (224, 256, 320)]
+    assert any(defaults.ranked(problem, H100)[0].has_sizes for problem in sized)
+    assert not any(defaults.ranked(problem, H100, many_sizes=True)[0].has_sizes for problem in sized)

@@ -18,7 +18,7 @@ from tools.networks.models import NETWORKS
 Step = Callable[[], Any]
 
 ROUNDS = 5
-NEW_SIZES = 5
+NEW_SIZES = 8
 _STOCK_OPS = ("aten::convolution", "aten::convolution_backward")
 
 
