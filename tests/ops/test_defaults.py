@@ -67,8 +67,8 @@ def test_a_size_that_suits_none_of_the_layers_kernels_is_searched(monkeypatch):
     assert defaults.ranked(layer, H100)[0].family.name.startswith("hopper")
 
 
-def test_a_models_stem_is_not_compiled_again_at_each_size():
-    stem = rc.ConvProblem(64, 3, 64, (224, 224), 7, 2, pad_left=3, layout="nhwc")
-    sized = [dataclasses.replace(stem, size=(side, side)) for side in (224, 256, 320)]
+def test_a_models_layer_is_not_compiled_again_at_each_size():
+    layer = rc.ConvProblem(64, 96, 96, (56, 56), 7, pad_left=3, groups=96, layout="nhwc")
+    sized = [dataclasses.replace(layer, size=(side, side)) for side in (56, 80)]
     assert any(defaults.ranked(problem, H100)[0].has_sizes for problem in sized)
     assert not any(defaults.ranked(problem, H100, many_sizes=True)[0].has_sizes for problem in sized)
