@@ -131,6 +131,20 @@ class Case:
 
 
 @dataclass
+class Chosen:
+    """A planner's choice in the place of a family, so that it runs between canaries in whatever form it has."""
+
+    choice: object
+
+    @property
+    def name(self):
+        return self.choice.family.name
+
+    def build(self, problem, device, config):
+        return self.choice.build(device)
+
+
+@dataclass
 class Run:
     """One kernel on one case."""
 

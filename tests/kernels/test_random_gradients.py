@@ -8,7 +8,7 @@ import pytest
 import rawconv as rc
 from rawconv.kernels.portable import targets
 from rawconv.ops import choices
-from tests.kernels.checking import Case, Run, check_together
+from tests.kernels.checking import Case, Chosen, Run, check_together
 from tests.kernels.generating import pick, random_gradient
 
 pytest.importorskip("torch")
@@ -17,20 +17,6 @@ from tests.reference.oracle import torch_gradients
 GPU_PROBLEMS = 2000
 A_TEST = 50
 DIRECTIONS = ("data", "weights")
-
-
-@dataclasses.dataclass
-class Chosen:
-    """A planner's choice in the place of a family, so that it runs between canaries in whatever form it has."""
-
-    choice: choices.Choice
-
-    @property
-    def name(self):
-        return self.choice.family.name
-
-    def build(self, problem, device, config):
-        return self.choice.build(device)
 
 
 def runs_for(seed, direction, info, most_flop):
@@ -45,7 +31,7 @@ def runs_for(seed, direction, info, most_flop):
         assert np.array_equal(theirs[name], expected.exact), problem
         assert not expected.bound.any(), f"{problem} is not exact in every order"
     prebuilt = [choice for choice in choices.offered(problem, info) if choice.prebuilt]
-    chosen = [prebuilt[0]]
+    chosen = choices.quick(problem, info)[:1]
     for name in {} if info.emulated else dict.fromkeys(choice.family.name for choice in prebuilt):
         chosen.append(pick(rng, *(choice for choice in prebuilt if choice.family.name == name)))
     skews = [pick(rng, 0, 0, 0, 1, 4) if choice.candidate.alignment == 1 else 0 for choice in chosen]

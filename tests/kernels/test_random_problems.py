@@ -8,7 +8,8 @@ import pytest
 import rawconv as rc
 from rawconv.kernels.families import FAMILIES
 from rawconv.kernels.family import Program
-from tests.kernels.checking import KINDS, Arena, Case, Run, check_together, family_named, prebuilt_candidates
+from rawconv.ops import choices
+from tests.kernels.checking import KINDS, Arena, Case, Chosen, Run, check_together, family_named, prebuilt_candidates
 from tests.kernels.generating import pick, random_problem
 
 GPU_PROBLEMS = 2000
@@ -25,6 +26,8 @@ def runs_for(seed, info, most_flop):
             _, candidate = pick(rng, *offered)
             skew = int(rng.integers(1, 9)) if candidate.alignment == 1 and rng.random() < 0.2 else 0
             runs.append(Run(case, family, candidate.config, skew))
+    if not info.emulated:  # the default may choose what no family lists
+        runs += [Run(case, Chosen(choice), choice.config) for choice in choices.quick(case.problem, info)[:2]]
     assert runs, f"no prebuilt kernel runs {case.problem}"
     return runs
 
