@@ -60,6 +60,7 @@ def command(
     for note in found.notes:
         common.note(note)
     entries = _selected(found.entries, only)
+    _note_unread_files(settings, entries)
     if dry_run:
         conv_report.print_problems(entries, as_json)
     elif list_kernels:
@@ -101,6 +102,12 @@ def _fields_from_files(settings: dict[str, Any], overrides: dict[str, Any]) -> d
     shaping = {name: overrides[name] for name in ("groups", "layout", "vector", "filter_layout") if name in overrides}
     conv = calls.conv_problem(x.shape, w.shape, padding="same", dtype="int8", **shaping)
     return types | {name: getattr(conv, name) for name in ("n", "c", "k", "size", "filter")}
+
+
+def _note_unread_files(settings: dict[str, Any], entries: Sequence[Entry]) -> None:
+    for name in "xwy":
+        if str(settings.get(name)).endswith(".npy") and all(entry.problem.written == name for entry in entries):
+            common.note(f"the values of --{name} are not used: {name} is what this direction writes")
 
 
 def _selected(entries: list[Entry], patterns: Sequence[str]) -> list[Entry]:

@@ -125,7 +125,8 @@ def _sum_blocks(task: Task, product: Product, positions: Indices) -> Iterator[tu
 def _evaluate(task: Task, sample: int | None) -> Expected:
     product, shape, epilogue = task.product, task.shape, task.epilogue
     k, total = math.prod(product.weights.shape[:2]), math.prod(product.grid)
-    positions = np.arange(total) if sample is None else sample_positions(product.grid, -(-sample // k))
+    depth = math.prod(product.weights.shape[2:])
+    positions = np.arange(total) if sample is None else sample_positions(product.grid, -(-sample // k), depth)
     dtypes: list[Any] = [resolve(epilogue.out_dtype), float, float, float]
     results = [np.empty((len(positions), k), dtype) for dtype in dtypes]
 

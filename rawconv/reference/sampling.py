@@ -8,12 +8,16 @@ from numpy.typing import NDArray
 Indices = NDArray[np.int64]
 
 _FEWEST = 64
+_PRODUCTS_FOR_FEWEST = 1 << 21
 _RUN = 4  # neighbours drawn together, which share their inputs in the host's cache
 
 
-def sample_positions(extents: tuple[int, ...], count: int) -> Indices:
-    """About `count` sorted flat positions in a grid: its corners, its faces, its first and last tiles, and others."""
-    total, count = math.prod(extents), max(count, _FEWEST)
+def sample_positions(extents: tuple[int, ...], count: int, depth: int = 1) -> Indices:
+    """About `count` sorted flat positions in a grid: its corners, its faces, its first and last tiles, and others.
+
+    There are never very few, unless each is a sum of so great a `depth` as a weight gradient's.
+    """
+    total, count = math.prod(extents), max(count, min(_FEWEST, _PRODUCTS_FOR_FEWEST // depth), 1)
     if count >= total:
         return np.arange(total)
     rng = np.random.default_rng(0)

@@ -49,6 +49,7 @@ def test_every_direction_runs_and_its_record_reads_back(tmp_path):
     folder = sorted((tmp_path / "out").iterdir())[-1]
     assert np.allclose(np.load(folder / "bias.npy"), np.load(folder / "y.npy").sum((0, 2, 3), "f"), atol=1e-5)
     assert records(f"{SMALL} --stride 2 --direction data --y {folder / 'y.npy'}")[0]["passed"]
+    assert "--y are not used" in conv(f"{SMALL} --dry-run --y {folder / 'y.npy'}").stderr
 
 
 @pytest.mark.parametrize(
