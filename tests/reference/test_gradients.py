@@ -19,7 +19,7 @@ def test_random_gradients(direction):
     for seed in range(60):
         problem = random_gradient(np.random.default_rng(seed), direction, 1e6)
         if direction == "data":
-            problem = dataclasses.replace(problem, bias=False, scaled=False, activation=None)
+            problem = dataclasses.replace(problem, bias=False, scaled=False, residual=False, activation=None)
         arrays = data.operands(problem, seed=seed)
         theirs = torch_gradients(problem, arrays)
         for sample in (None, 70):
