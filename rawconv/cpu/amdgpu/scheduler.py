@@ -90,6 +90,11 @@ class Scheduler:
             ways = block.ways(waves)
         except Unsupported as reason:
             raise waves.fault(f"the CPU device cannot emulate {reason}", kind="unsupported") from None
+        except (TypeError, ValueError, IndexError) as error:  # an encoding that no assembler would write
+            raise waves.fault("the operands do not suit the instruction", kind="unsupported") from error
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(f"the kernel was interrupted at {program.describe(waves.site)}")
+            raise
         except Fault as fault:
             fault.site = waves.site if fault.site is None else fault.site
             raise

@@ -5,8 +5,11 @@ import struct
 
 from rawconv.cpu.amdgpu.decoding.instruction import HIGH_HALF, INLINE_FLOATS, INLINE_INTEGERS, WHOLE, Part
 
-_REGISTER = re.compile(r"(?<![\w:(])(?:[sva]|ttmp)(?:\d+|\[\d+:\d+\])|\b(?:vcc|exec)(?:_lo|_hi)?\b|\bm0\b")
-_OTHER_NAMES = re.compile(r"flat_scratch|xnack_mask|tba|tma|lds_direct|pops_exiting|Invalid|invalid|/\*")
+_REGISTER = re.compile(r"(?<![\w:])(?:[sva]|ttmp)(?:\d+|\[\d+:\d+\])|\b(?:vcc|exec)(?:_lo|_hi)?\b|\bm0\b")
+_OTHER_NAMES = re.compile(
+    r"flat_scratch|xnack_mask|tba|tma|lds_direct|pops_exiting|Invalid|invalid|/\*|Warning|tfe|lit\(|ld_scale"
+)
+_HAS_SIGNS = re.compile(r"v_(add|sub|mul|fma|min|max|med3|rcp|cmp_..)_f(16|32|64)")
 _PARTS = {"DWORD": WHOLE, "WORD_0": Part(0, 16), "WORD_1": HIGH_HALF} | {f"BYTE_{i}": Part(8 * i, 8) for i in range(4)}
 _FLAGS = {"offen": "offen", "idxen": "idxen", "clamp": "clamp", "gds": "gds"}
 _NUMBERS = ("cbsz", "abid", "blgp", "row_mask", "bank_mask", "bound_ctrl", "fi", "bitop3")
@@ -38,7 +41,8 @@ def _modifiers(instruction, text):
     if instruction.encoding == "SMEM" and "offset" not in theirs:
         theirs["offset"] = next(iter(re.findall(r", (-?0x\w+)", text)), "0")
     if "swizzle" not in text and instruction.operands:
-        yield int(theirs.get("offset", "0"), 0) & 0xFFFFF, ours.get("offset", 0) & 0xFFFFF
+        kept = 0xFFF if instruction.encoding == "FLAT" and instruction.size == 8 else 0xFFFFF  # the rest is ignored
+        yield int(theirs.get("offset", "0"), 0) & kept, ours.get("offset", 0) & kept
     if "f64" not in instruction.name:
         yield from ((int(theirs[name], 0), ours.get(name, 0)) for name in _NUMBERS if name in theirs)
     yield from ((True, name in ours) for word, name in _FLAGS.items() if word in text.split())
@@ -57,6 +61,8 @@ def differences(instruction, text):
     if instruction.partner and " :: " in text:
         first, second = text.split(" :: ")
         return differences(instruction, first) + differences(instruction.partner, second)
+    if "tfe" in instruction.modifiers:  # LLVM reads that bit as gfx90a's on gfx908 too
+        return []
     name, _, rest = text.partition(" ")
     ours = [each for each in instruction.operands if each.file in "vas" and each.name != "null"]
     pairs = [
@@ -68,7 +74,7 @@ def differences(instruction, text):
         words = rest.replace(",", " ").split()
         pairs += _constants(instruction, words)
         for operand, word in zip(instruction.operands, words, strict=False):
-            if operand.is_vector and "sext" not in word:
+            if operand.is_vector and "sext" not in word and _HAS_SIGNS.fullmatch(instruction.name):
                 pairs.append(((word.startswith("-"), "|" in word), (operand.negated, operand.absolute)))
             if operand.is_vector and instruction.encoding in ("VOP1", "VOP2", "VOPC") and re.search(r"\.[lh]", word):
                 pairs.append((".h" in word, operand.part == HIGH_HALF))

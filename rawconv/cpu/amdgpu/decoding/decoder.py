@@ -95,6 +95,8 @@ class _Reader:
     def _extension(self) -> int | None:
         if not self.encoding.name.startswith("VOP") or not any(slot.field == "src0" for slot in self.opcode.slots):
             return None
+        if self.encoding.name not in _SHORT_VECTOR and not self.chip.is_rdna:
+            return None
         kind = self.encoding.sources["src0"].of(self.bits)
         others = (extensions.DPP8, extensions.DPP8_FETCHING_INACTIVE) if self.chip.is_rdna else (extensions.SDWA,)
         return kind if kind == extensions.DPP or kind in others else None
@@ -109,7 +111,8 @@ class _Reader:
         elif kind == "VOP3P":
             self.modifiers["op_sel_hi"] |= self.modifiers.pop("op_sel_hi2") << 2
         elif kind == "SMEM":
-            operands += self._scalar_address() if operands else []
+            has_address = name.endswith("pc_rel") or any(each.field == "sbase" for each in operands)
+            operands += self._scalar_address() if has_address else []
         elif kind in ("DS", "MUBUF", "FLAT", "GLOBAL", "SCRATCH"):
             operands = self._vector_memory(operands)
         if self.extension:

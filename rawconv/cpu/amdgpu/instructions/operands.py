@@ -89,6 +89,11 @@ def _bits_reader(operand: Operand, type_name: str) -> Reader:
     return read_pair
 
 
+def _check_part(operand: Operand, dtype: DType) -> None:
+    if operand.part != WHOLE and dtype.itemsize == 8:
+        raise Unsupported(f"a part of {operand}")
+
+
 def then(read: Reader, change: Callable[[Value], Value]) -> Reader:
     return lambda waves: change(read(waves))
 
@@ -97,6 +102,7 @@ def then(read: Reader, change: Callable[[Value], Value]) -> Reader:
 def reader(operand: Operand, type_name: str) -> Reader:
     """What it gives may be the register itself, and must not be changed."""
     dtype = DTYPES[type_name]
+    _check_part(operand, dtype)
     read = _bits_reader(operand, type_name)
     if operand.part != WHOLE:
         shift, width = operand.part
@@ -133,6 +139,7 @@ def writer(operand: Operand, type_name: str, rest: str = "keep") -> Writer:
     dtype, row = DTYPES[type_name], operand.row
     if operand.file not in ("v", "a", "s"):
         raise Unsupported(f"{operand} as a destination")
+    _check_part(operand, dtype)
     shift, width = operand.part
     field = np.uint32((1 << width) - 1 << shift)
     put = Waves.write_vector if operand.is_vector else Waves.write_scalar

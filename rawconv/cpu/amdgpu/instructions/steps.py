@@ -8,7 +8,7 @@ import numpy as np
 
 from rawconv.cpu.amdgpu import mode as modes
 from rawconv.cpu.amdgpu.chips import Chip
-from rawconv.cpu.amdgpu.decoding.instruction import FIRST_ACCUMULATOR, M0, Instruction, Unsupported
+from rawconv.cpu.amdgpu.decoding.instruction import FIRST_ACCUMULATOR, M0, WHOLE, Instruction, Unsupported
 from rawconv.cpu.amdgpu.instructions import lanes, scalar, small_floats, state, vector
 from rawconv.cpu.amdgpu.instructions.context import Builder, Context
 from rawconv.cpu.amdgpu.instructions.matrix import mfma, wmma
@@ -23,11 +23,31 @@ _BUILDERS: dict[str, tuple[Builder, ...]] = {  # by the first word of the name
     "ds": (*lds.BUILDERS, *updates.BUILDERS, *lanes.BUILDERS),
     **dict.fromkeys(("flat", "global", "scratch", "buffer"), (*vector_memory.BUILDERS, *updates.BUILDERS)),
 }
+_FILES: dict[tuple[str, ...], dict[str, bool]] = {  # whether a field must be a vector register, or must not
+    ("v_swap", "v_permlane16_swap", "v_permlane32_swap"): {"src0": True},
+    ("v_mfma", "v_wmma"): {"src0": True, "src1": True},
+    ("v_smfmac", "v_swmmac"): {"src0": True, "src1": True, "src2": True},
+    ("v_readlane",): {"src1": False},
+    ("v_s_",): {"src0": False},
+}
 _INDEXED_BITS = {"src0": 1 << 12, "src1": 1 << 13, "src2": 1 << 14, "vdst": 1 << 15}  # of M0
 _REMEMBERED = 1 << 17
 
 
+def _check_files(context: Context) -> None:
+    """An encoding can name registers that its instruction cannot take."""
+    files = next((files for start, files in _FILES.items() if context.name.startswith(start)), {})
+    for operand in context.operands:
+        if files.get(operand.field, operand.is_vector) != operand.is_vector:
+            raise Unsupported(f"operand {operand}")
+        if operand.field in ("vdst", "sdst", "vcc") and operand.file in ("inline", "literal"):
+            raise Unsupported(f"{operand} as a destination")
+        if operand.file == "s" and operand.field == "vdst" and operand.part != WHOLE:
+            raise Unsupported(f"a part of {operand}")
+
+
 def _plain(context: Context) -> Step:
+    _check_files(context)
     builders = _BUILDERS.get(context.name.partition("_")[0], ())
     step = next(filter(None, (build(context) for build in builders)), None)
     if step is None:
@@ -53,7 +73,7 @@ def _with_dpp(context: Context) -> Step:
     """The first source comes from other lanes, by way of a spare register."""
     sources, exists, written, gives_zero = _dpp_pattern(context)
     fetches_inactive, source = context.take("fi"), context["src0"]
-    context.operands[context.operands.index(source)] = source._replace(number=SPARE)
+    context.operands[context.operands.index(source)] = source._replace(file="v", number=SPARE)
     inner = _plain(context)
     rows, spare = slice(source.row, source.row + source.count), slice(SPARE, SPARE + source.count)
 
