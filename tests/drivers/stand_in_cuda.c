@@ -67,6 +67,10 @@ CUresult cuCtxPopCurrent(CUcontext *context) { *context = stack[depth--]; return
 CUresult cuCtxSynchronize(void) { NEEDS_CONTEXT; return setting("STAND_IN_FAULT", 0); }
 SUCCEEDS(cuStreamSynchronize, CUstream stream)
 SUCCEEDS(cuThreadExchangeStreamCaptureMode, CUstreamCaptureMode *mode)
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+  *status = CU_STREAM_CAPTURE_STATUS_NONE;
+  return 0;
+}
 CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
                                 const CUgraphNode **nodes, const CUgraphEdgeData **edges, size_t *count) {
   *status = CU_STREAM_CAPTURE_STATUS_NONE;

@@ -299,6 +299,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
     "cuStreamBeginCapture_v2": (_Handle, c_int),
     "cuStreamEndCapture": (_Handle, _NewHandle),
+    "cuStreamIsCapturing": (_Handle, POINTER(c_int)),
     "cuStreamGetCaptureInfo_v3": (_Handle, POINTER(c_int), POINTER(c_uint64), _NewHandle, *[c_void_p] * 3),
     "cuUserObjectCreate": (_NewHandle, c_void_p, c_void_p, c_uint, c_uint),
     "cuGraphRetainUserObject": (_Handle, _Handle, c_uint, c_uint),

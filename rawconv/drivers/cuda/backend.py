@@ -203,6 +203,10 @@ class CudaBackend(Backend):
             self._context.status("cuGraphDestroy", graph)
 
     def capture_id(self, stream: int) -> int:
+        # Every convolution on a stream asks, so the usual answer comes without a look at the context.
+        state = c_int()
+        if not self._driver.status("cuStreamIsCapturing", stream, state) and not state.value:
+            return 0
         return captures.capture_of(self._context, stream)[0]
 
     def watch_capture(self, stream: int) -> Callable[[], bool]:
