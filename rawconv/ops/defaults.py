@@ -79,9 +79,11 @@ def _at_hand(problem: ConvProblem, info: DeviceInfo, prebuilt: list[Choice], man
     except ProblemError:  # the sample is past some limit
         return None
     if layer.best.has_sizes:  # the compiler will take far longer than a search
-        return None
+        return None if layer.is_obtainable else prebuilt
     own = [] if layer.best.prebuilt else choices.quick(problem, info, like=layer.best)[:1]
-    if own and own[0].estimate_us < prebuilt[0].estimate_us and layer.is_obtainable:
+    if own and own[0].estimate_us < prebuilt[0].estimate_us:
+        if not layer.is_obtainable:
+            return prebuilt
         prebuilt = own + prebuilt
     return prebuilt if prebuilt[0].estimate_us <= layer.usual_us(problem) else None
 

@@ -11,6 +11,7 @@ from rawconv.errors import ProblemError
 from rawconv.numerics.types import type_name
 from rawconv.problems import fields
 from rawconv.problems.base import Problem
+from rawconv.problems.coverage import positions_read
 from rawconv.problems.fields import quote
 from rawconv.problems.operands import Epilogue, Operand
 from rawconv.problems.phases import Phase, axis_phases, most_taps
@@ -282,27 +283,9 @@ class ConvProblem(Problem):
         """The least that any kernel must read and write: inputs that a stride skips do not count."""
         if self.direction == "data":
             return self.tensor_bytes
-        read = math.prod(self._positions_read(axis) for axis in range(self.dims))
+        axes = (self.size, self.filter, self.stride, self.dilation, self.pad_left, self.out_size)
+        read = math.prod(map(positions_read, *axes))
         return self.tensor_bytes - self.n * self.c * (math.prod(self.size) - read) * self.itemsize
-
-    def _positions_read(self, axis: int) -> int:
-        """Each tap reads a run of positions a stride apart; count the union of the runs, residue by residue."""
-        stride, size = self.stride[axis], self.size[axis]
-        if stride == 1 and self.dilation[axis] == 1:
-            return size
-        dilation, taps, outputs = self.dilation[axis], self.filter[axis], self.out_size[axis]
-        if taps > outputs:  # a position is output * stride + tap * dilation, so the shorter loop serves
-            stride, dilation, taps, outputs = dilation, stride, outputs, taps
-        # Taps `period` apart share a residue, and their runs start `step` apart: they all join up, or none meet.
-        shared = math.gcd(stride, dilation)
-        period, step = stride // shared, dilation // shared
-        joined = step <= outputs
-        count = 0
-        for tap in range(min(taps, period) if joined else taps):
-            first, residue = divmod(tap * dilation - self.pad_left[axis], stride)
-            length = outputs + (taps - 1 - tap) // period * step if joined else outputs
-            count += max(0, min(first + length, -((residue - size) // stride)) - max(first, 0))
-        return count
 
     @property
     def label(self) -> str:

@@ -57,6 +57,14 @@ def test_the_quick_prebuilt_choice_is_that_of_a_full_search(layer, monkeypatch):
     assert quick.estimate_us <= 1.05 * best.estimate_us
 
 
+def test_with_no_compiler_installed_a_new_size_needs_no_search(monkeypatch):
+    monkeypatch.setattr(sources, "can_compile", lambda info: False)
+    monkeypatch.setattr(sources, "is_cached", lambda source, info: False)
+    at(LAYERS[0], 32)
+    monkeypatch.setattr(choices, "offered", None)
+    assert all(at(LAYERS[0], side).prebuilt for side in SIDES)
+
+
 def test_a_size_that_suits_none_of_the_layers_kernels_is_searched(monkeypatch):
     layer, quick = LAYERS[0], choices.quick
 
