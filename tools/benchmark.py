@@ -1,4 +1,4 @@
-"""Time the convolutions beside cuDNN on an NVIDIA GPU, and write docs/performance.md and its chart.
+"""Time the convolutions beside cuDNN on an NVIDIA GPU, and write docs/performance.md and its charts.
 
     python -m tools.benchmark                        every group; stop it at any time, and it resumes
     python -m tools.benchmark core42/fp16/nhwc       the groups whose names hold this text
@@ -20,7 +20,7 @@ from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels import sources
 from rawconv.kernels.family import Source
 from tools.benchmarking import report
-from tools.benchmarking.cases import GROUPS, Case, cases, lineup
+from tools.benchmarking.cases import GROUPS, REPORTED_GROUPS, Case, cases, lineup
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "build" / "benchmark.jsonl"
@@ -89,19 +89,18 @@ def run(patterns: list[str], path: Path) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("patterns", nargs="*", default=[""], help="parts of suite/type/layout/problem")
+    parser.add_argument("patterns", nargs="*", default=[""], help="parts of suite/type/layout/direction/problem")
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--report-only", action="store_true")
     options = parser.parse_args()
     failures = 0 if options.report_only else run(options.patterns, options.results)
     rows = read_rows(options.results)
-    print(report.summary(rows))
-    if {(row["group"], row["name"]) for row in rows} >= {
-        (group, case.name) for group in GROUPS for case in cases(group)
-    }:
-        report.write(rows, ROOT / "docs")
-    else:
-        print("The page is written once every group is measured.", file=sys.stderr)
+    print(report.table(rows, REPORTED_GROUPS))
+    measured = {(row["group"], row["name"]) for row in rows}
+    whole = [group for group in REPORTED_GROUPS if all((group, case.name) in measured for case in cases(group))]
+    if whole:
+        report.write([row for row in rows if row["group"] in (*whole, "shift")], ROOT / "docs")
+    print(f"The page has the new figures of {len(whole)} groups: those that are wholly measured.", file=sys.stderr)
     return 1 if failures else 0
 
 

@@ -7,20 +7,32 @@ from rawconv.drivers.backend import DeviceInfo
 from rawconv.ops import choices, defaults, search
 from rawconv.problems import suites
 from rawconv.problems.conv import ConvProblem
+from tools.benchmarking import layers
 
 # What an H100 80GB HBM3 sustains on large copies and matrix products.
 BYTES_A_SECOND = 3.0e12
 OPERATIONS_A_SECOND = {"fp16": 800e12, "bf16": 800e12, "tf32": 400e12, "fp32": 52e12, "int8": 1500e12}
 
-GROUPS = (
+FORWARD_GROUPS = (
     *(f"core42/{math}/{layout}" for math in ("fp16", "bf16", "tf32", "fp32") for layout in ("nhwc", "nchw")),
     "networks24/fp16/nhwc",
     "networks24/fp16/nchw",
+    "unseen/fp16/nhwc",
+    "unseen/fp16/nchw",
     "core42/int8/nhwc",
+)
+GRADIENT_GROUPS = tuple(
+    f"{suite}/bf16/{layout}/{direction}"
+    for direction in ("data", "weights")
+    for suite in ("core42", "networks24", "unseen")
+    for layout in ("nhwc", "nchw")
+)
+REPORTED_GROUPS = (*FORWARD_GROUPS, *GRADIENT_GROUPS)
+GROUPS = (
+    *REPORTED_GROUPS,
     *(
-        f"{suite}/bf16/{layout}/{direction}"
-        for direction in ("data", "weights")
-        for suite in ("core42", "networks24")
+        f"timed/bf16/{layout}/{direction}"
+        for direction in ("forward", "data", "weights")
         for layout in ("nhwc", "nchw")
     ),
 )
@@ -39,13 +51,17 @@ class Case:
 
     @property
     def has_peer(self) -> bool:
-        """Whether PyTorch runs it in one call."""
-        return self.problem.pad_left == self.problem.pad_right and self.problem.dtype != "int8"
+        """Whether it is reported, and PyTorch runs it in one call."""
+        return (
+            self.group in REPORTED_GROUPS
+            and self.problem.pad_left == self.problem.pad_right
+            and self.problem.dtype != "int8"
+        )
 
 
 def cases(group: str) -> list[Case]:
     suite, math, layout, *direction = group.split("/")
-    problems = suites.load(suite, dtype=math, layout=layout)
+    problems = (layers if suite in layers.NAMES else suites).load(suite, dtype=math, layout=layout)
     if direction:
         problems = {name: dataclasses.replace(p, direction=direction[0]) for name, p in problems.items()}
     if math == "int8":

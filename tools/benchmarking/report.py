@@ -1,4 +1,4 @@
-"""The generated parts of docs/performance.md, its rows and its chart."""
+"""The generated parts of docs/performance.md, its rows and its charts."""
 
 import csv
 import io
@@ -9,12 +9,22 @@ from statistics import geometric_mean
 from typing import Any
 
 from rawconv import storage
-from tools.benchmarking.cases import GROUPS
+from tools.benchmarking.cases import FORWARD_GROUPS, GRADIENT_GROUPS, REPORTED_GROUPS
 
 Row = dict[str, Any]
 
 SIDES = ("tuned", "untuned", "prebuilt", "cudnn")
-_CHARTED = ("core42/fp16/nhwc", "core42/fp16/nchw", "networks24/fp16/nhwc", "networks24/fp16/nchw")
+_CHARTED = tuple(group for group in FORWARD_GROUPS if "fp16" in group)
+_COLUMNS = [
+    "suite",
+    "type",
+    "layout",
+    "direction",
+    "problem",
+    *(f"{side}_us" for side in SIDES),
+    "floor_us",
+    "tuned_kernel",
+]
 _OURS, _THEIRS = "#1f6feb", "#8c959f"
 
 
@@ -26,30 +36,27 @@ def _of(rows: Sequence[Row], group: str) -> list[Row]:
     return [row for row in rows if row["group"] == group]
 
 
-def _gain(row: Row, side: str = "tuned") -> float:
+def _gain(row: Row, side: str = "untuned") -> float:
     return float(row["cudnn"]["us"] / row[side]["us"])
 
 
 def _summary_line(rows: Sequence[Row], group: str) -> list[object]:
-    means = [f"{geometric_mean(_gain(row, side) for row in rows):.2f}" for side in SIDES[:3]]
-    floors = [f"{geometric_mean(row[side]['us'] / row['floor_us'] for row in rows):.2f}" for side in ("tuned", "cudnn")]
+    means = [f"{geometric_mean(_gain(row, side) for row in rows):.2f}" for side in ("untuned", "tuned", "prebuilt")]
+    floors = [
+        f"{geometric_mean(row[side]['us'] / row['floor_us'] for row in rows):.2f}" for side in ("untuned", "cudnn")
+    ]
     losses = sum(_gain(row) < 1 for row in rows)
     return [group.replace("/", " "), *means, f"{min(map(_gain, rows)):.2f}", f"{losses} of {len(rows)}", *floors]
 
 
-def summary(rows: Sequence[Row]) -> str:
-    header = [
-        "Problems",
-        "Tuned",
-        "Untuned",
-        "Prebuilt only",
-        "Worst, tuned",
-        "Losses",
-        "Ours / floor",
-        "cuDNN / floor",
-    ]
-    compared = {group: [row for row in _of(rows, group) if "cudnn" in row] for group in GROUPS}
-    parts = [_table(header, (_summary_line(own, group) for group, own in compared.items() if own))]
+def table(rows: Sequence[Row], groups: Sequence[str]) -> str:
+    header = ["Problems", "Untuned", "Tuned", "Prebuilt only", "Worst", "Losses", "Ours / floor", "cuDNN / floor"]
+    compared = {group: [row for row in _of(rows, group) if "cudnn" in row] for group in groups}
+    return _table(header, (_summary_line(own, group) for group, own in compared.items() if own))
+
+
+def _other_figures(rows: Sequence[Row]) -> str:
+    parts = []
     half = {row["name"]: row["tuned"]["us"] for row in _of(rows, "core42/fp16/nhwc")}
     if gains := [
         half[row["name"]] / row["tuned"]["us"] for row in _of(rows, "core42/int8/nhwc") if row["name"] in half
@@ -69,34 +76,45 @@ def summary(rows: Sequence[Row]) -> str:
     return "\n\n".join(parts)
 
 
-def _every_problem(rows: Sequence[Row]) -> str:
-    table = io.StringIO()
-    writer = csv.writer(table, lineterminator="\n")
-    writer.writerow(
-        ["suite", "type", "layout", "problem", *(f"{side}_us" for side in SIDES), "floor_us", "tuned_kernel"]
-    )
-    for group in GROUPS:
+def _as_csv(rows: Sequence[Row]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(_COLUMNS)
+    for group in REPORTED_GROUPS:
         for row in _of(rows, group):
-            times = [f"{row[side]['us']:.1f}" if side in row else "" for side in SIDES]
-            writer.writerow([*group.split("/"), row["name"], *times, f"{row['floor_us']:.1f}", row["tuned"]["kernel"]])
-    return table.getvalue()
+            times = [f"{row[side]['us']:.2f}" if side in row else "" for side in SIDES]
+            parts = [*group.split("/"), "forward"][:4]
+            writer.writerow([*parts, row["name"], *times, f"{row['floor_us']:.2f}", row["tuned"]["kernel"]])
+    return text.getvalue()
 
 
-def _chart(rows: Sequence[Row]) -> bytes:
+def _from_csv(text: str) -> list[Row]:
+    rows = []
+    for line in csv.DictReader(io.StringIO(text)):
+        group = "/".join(line[column] for column in _COLUMNS[:4]).removesuffix("/forward")
+        row: Row = {side: {"us": float(line[f"{side}_us"])} for side in SIDES if line[f"{side}_us"]}
+        row["tuned"]["kernel"] = line["tuned_kernel"]
+        rows.append(row | {"group": group, "name": line["problem"], "floor_us": float(line["floor_us"])})
+    return rows
+
+
+def _chart(rows: Sequence[Row], groups: Sequence[str], machine: str) -> bytes:
     import matplotlib
 
     matplotlib.use("agg")
     from matplotlib import pyplot
 
-    figure, panels = pyplot.subplots(2, 2, figsize=(11, 6), sharey=True, layout="constrained")
-    for panel, group in zip(panels.flat, _CHARTED, strict=True):
+    figure, panels = pyplot.subplots(
+        len(groups) // 2, 2, figsize=(11, 1.3 * len(groups)), sharey=True, layout="constrained"
+    )
+    for panel, group in zip(panels.flat, groups, strict=True):
         own = sorted(
             (row for row in _of(rows, group) if "cudnn" in row), key=lambda row: row["cudnn"]["us"] / row["floor_us"]
         )
-        ours, theirs = ([row[side]["us"] / row["floor_us"] for row in own] for side in ("tuned", "cudnn"))
+        ours, theirs = ([row[side]["us"] / row["floor_us"] for row in own] for side in ("untuned", "cudnn"))
         panel.vlines(range(len(own)), ours, theirs, color=_THEIRS, linewidth=0.7)
         panel.plot(theirs, "o", color=_THEIRS, markersize=4, label="cuDNN")
-        panel.plot(ours, "o", color=_OURS, markersize=4, label="rawconv, tuned")
+        panel.plot(ours, "o", color=_OURS, markersize=4, label="rawconv, untuned")
         panel.axhline(1, color="black", linewidth=0.8, label="hardware floor")
         panel.set_title(f"{group.replace('/', ' ')}: {geometric_mean(map(_gain, own)):.2f} times as fast", fontsize=10)
         panel.set_yscale("log", base=2)
@@ -105,16 +123,33 @@ def _chart(rows: Sequence[Row]) -> bytes:
         panel.spines[["top", "right"]].set_visible(False)
     panels[0, 0].legend(frameon=False)
     figure.supylabel("time over the floor (lower is better)", fontsize=10)
-    figure.supxlabel(f"one column a problem; {own[0]['machine']}", fontsize=9)
+    figure.supxlabel(f"one column a problem; {machine}", fontsize=9)
     figure.savefig(picture := io.BytesIO(), format="png", dpi=100)
     return picture.getvalue()
 
 
-def write(rows: Sequence[Row], docs: Path) -> None:
-    """The page keeps all but what stands between its `<!-- summary -->` marks."""
-    before, _, after = re.split("<!-- /?summary -->", (docs / "performance.md").read_text(encoding="utf-8"))
-    machines = "; ".join(sorted({row["machine"] for row in rows if "machine" in row}))
-    page = f"{before}<!-- summary -->\nMeasured on: {machines}.\n\n{summary(rows)}\n<!-- /summary -->{after}"
+def _replaced(page: str, mark: str, text: str) -> str:
+    before, _, after = re.split(f"<!-- /?{mark} -->", page)
+    return f"{before}<!-- {mark} -->\n{text}\n<!-- /{mark} -->{after}"
+
+
+def write(measured: Sequence[Row], docs: Path) -> None:
+    """Whole groups replace those of the CSV. The page keeps all but what stands between the marks of their tables."""
+    fresh = {row["group"] for row in measured}
+    kept = [
+        row for row in _from_csv((docs / "performance.csv").read_text(encoding="utf-8")) if row["group"] not in fresh
+    ]
+    rows, page = [*kept, *measured], (docs / "performance.md").read_text(encoding="utf-8")
+    machine = "; ".join(sorted({row["machine"] for row in measured if "machine" in row}))
+    for mark, groups, charted, picture in (
+        ("forward", FORWARD_GROUPS, _CHARTED, "performance.png"),
+        ("gradients", GRADIENT_GROUPS, GRADIENT_GROUPS, "performance-gradients.png"),
+    ):
+        if fresh & set(groups):
+            page = _replaced(page, mark, f"Measured on: {machine}.\n\n{table(rows, groups)}")
+        if fresh & set(charted) and all(_of(rows, group) for group in charted):
+            storage.write_atomically(docs / picture, _chart(rows, charted, machine))
+    if fresh >= {*FORWARD_GROUPS, "shift"}:
+        page = _replaced(page, "other", _other_figures(measured))
     storage.write_atomically(docs / "performance.md", page.encode())
-    storage.write_atomically(docs / "performance.csv", _every_problem(rows).encode())
-    storage.write_atomically(docs / "performance.png", _chart(rows))
+    storage.write_atomically(docs / "performance.csv", _as_csv(rows).encode())

@@ -1,7 +1,8 @@
 """The convolutions of torchvision's networks, as problem files.
 
 `fitted` has each distinct layer of 23 networks, and is what the prebuilt kernels are chosen on. `unseen` has four
-layers drawn at random from each of 11 others, at a random batch size, and is only ever reported on.
+layers drawn at random from each of 11 others, at a random batch size, and is only ever reported on. `timed` has
+layers of eleven kinds of network, not all torchvision's, whose timings the Hopper gradients' cost models are fitted to.
 """
 
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from rawconv.problems.conv import ConvProblem
 from rawconv.problems.notations import reading
 
-NAMES = ("fitted", "unseen")
+NAMES = ("fitted", "unseen", "timed")
 
 
 def load(name: str, **overrides: Any) -> dict[str, ConvProblem]:
