@@ -56,8 +56,9 @@ struct PhasesShape {
   Axis axis[3];  // of the windows, of which there is one for each stride of outputs
   PhaseAxis phase_axis[3];
   int rank;
-  int items;
-  int pixels;  // of one phase
+  int together;
+  int tiles;   // of one phase
+  int pixels;  // likewise
   Divisor phases;
   Divisor clusters;
   int rotation;

@@ -18,9 +18,13 @@ RC_DEVICE void load_planes(u32 to, const TensorMap& x, Mbarrier done, int channe
 
 // A tile, and the steps of its reduction that fall to this block.
 struct Item {
+  using TileWriter = Writer;
+  static constexpr int kParts = 1;
   static constexpr bool kMayBeEmpty = false;
   u32 tile, split, channel_tile;
-  int pixel, first_tap, taps, first_step, steps;
+  int pixel, first_tap, taps, first_step, steps[kParts];
+
+  RC_DEVICE static int end(const Im2colShape& shape) { return shape.items; }
 
   RC_DEVICE Item(u32 index, const Im2colShape& shape, const Output& output) {
     split = SPLIT_SUMS ? peel(index, shape.splits) : 0;
@@ -29,11 +33,9 @@ struct Item {
     pixel = (index * CLUSTER + cluster_rank()) * kTilePixels;
     first_tap = 0, taps = shape.taps;
     if (shape.slice_taps) skip_padding(index, shape, output);
-    first_step = 0, steps = taps * shape.channel_blocks;
-    if constexpr (SPLIT_SUMS) {
-      first_step = quotient(steps * split, shape.splits);
-      steps = quotient(steps * (split + 1), shape.splits) - first_step;
-    }
+    const int all = taps * shape.channel_blocks;
+    first_step = SPLIT_SUMS ? quotient(all * split, shape.splits) : 0;
+    steps[0] = SPLIT_SUMS ? quotient(all * (split + 1), shape.splits) - first_step : all;
   }
 
   // Leaves out the slowest axis's taps for which all the cluster's pixels would read padding.
@@ -58,7 +60,7 @@ struct Item {
     // Taps read the same pixels again. As the inner loop they find them still in L2; channels there read longer runs.
     const int inner_count = shape.taps_inside ? taps : shape.channel_blocks;
     int outer = SPLIT_SUMS ? first_step / inner_count : 0, inner = first_step - outer * inner_count;
-    RC_ROLLED for (int left = steps; left > 0; --left) {
+    RC_ROLLED for (int left = steps[0]; left > 0; --left) {
       const int tap = first_tap + (shape.taps_inside ? inner : outer);
       const int channel = (shape.taps_inside ? outer : inner) * kStepChannels;
       if (++inner == inner_count) inner = 0, ++outer;
@@ -79,7 +81,7 @@ struct Item {
   }
 
   // The flat index in the output of one of its pixels, or -1.
-  RC_DEVICE int locate(u32 place, const Im2colShape& shape, const Output& output) const {
+  RC_DEVICE int locate(u32 place, int, const Im2colShape& shape, const Output& output) const {
     place += pixel;
     if constexpr (PIXEL_MAJOR) {
       const u32 within = peel(place, shape.padded_plane), image = place;

@@ -50,7 +50,7 @@ RC_DEVICE void fill_stage(const Shared& shared, Cursor& cursor, const TensorMap&
 
 // `issued` runs once the last products are under way.
 template <bool MayBeEmpty, class Issued>
-RC_DEVICE void sum_steps(Sums (&sums)[BLOCKS], const Shared& shared, Cursor cursor, int steps, int first_pixel,
+RC_DEVICE void sum_steps(Sums (&sums)[BLOCKS], const Shared& shared, Cursor& cursor, int steps, int first_pixel,
                          Issued issued) {
   if constexpr (kSplit) {
     const u32 row = swizzled<ROW>(
@@ -87,34 +87,41 @@ RC_DEVICE void sum_steps(Sums (&sums)[BLOCKS], const Shared& shared, Cursor curs
 template <class Item, class Shape>
 RC_DEVICE void consume(const Shared& shared, const Shape& shape, const Output& output, int group) {
   const int place = PINGPONG ? 0 : group;
-  Writer writer(output, shared.staging, group);
-  Sums sums[BLOCKS] = {};  // ptxas 12 serialises wgmma over sums that start undefined.
+  typename Item::TileWriter writer(output, shared.staging, group);
+  Sums sums[Item::kParts][BLOCKS] = {};  // ptxas 12 serialises wgmma over sums that start undefined.
   u32 steps_before = 0, count = 0;
-  for (int index = cluster_index(); index < shape.items; index += cluster_count(), ++count) {
+  for (int index = cluster_index(); index < Item::end(shape); index += cluster_count(), ++count) {
     const Item item(index, shape, output);
-    const Cursor cursor{steps_before % STAGES, steps_before / STAGES % 2};
-    steps_before = (steps_before + item.steps) % (2 * STAGES);
+    Cursor cursor{steps_before % STAGES, steps_before / STAGES % 2};
+    RC_UNROLL for (int steps : item.steps) steps_before += steps;
+    steps_before %= 2 * STAGES;
     if (PINGPONG && count % kGroups != group) continue;
 
     // Multiply, once the other warpgroup has issued its last wgmmas.
-    const auto locate = [&](int pixel) { return item.locate(place * kGroupPixels + pixel, shape, output); };
+    const auto locate = [&](int pixel, int part = 0) {
+      return item.locate(place * kGroupPixels + pixel, part, shape, output);
+    };
     writer.prepare(item.channel_tile * TILE_K);
     writer.prefetch_residual(item.channel_tile * TILE_K, locate);
     if constexpr (PINGPONG) shared.turn[group].wait(count / kGroups % 2 ^ group ^ 1);
-    sum_steps<Item::kMayBeEmpty>(sums, shared, cursor, item.steps, place * kGroupPixels, [&] {
-      if constexpr (PINGPONG) shared.turn[group ^ 1].arrive_once_a_warp();
-    });
+    RC_UNROLL for (int part = 0; part < Item::kParts; ++part) {
+      sum_steps<Item::kMayBeEmpty>(sums[part], shared, cursor, item.steps[part], place * kGroupPixels, [&] {
+        if (PINGPONG && part == Item::kParts - 1) shared.turn[group ^ 1].arrive_once_a_warp();
+      });
+    }
 
     // Epilogue, by the last block to finish its part of the sum.
     if constexpr (SPLIT_SUMS) {
-      if (!item.combine(sums, shape, group)) continue;
+      if (!item.combine(sums[0], shape, group)) continue;
     }
-    writer.write(sums, item.channel_tile * TILE_K, locate);
+    if constexpr (Item::kParts == 1) writer.write(sums[0], item.channel_tile * TILE_K, locate);
+    else writer.write(sums, item.channel_tile * TILE_K, locate);
   }
 }
 
-// An Item is a tile, or a split's share of one. It has its `channel_tile` and its `steps`; `load` fills a stage for
-// each of those, and `locate` finds one of its pixels in the output.
+// An Item is a tile, or a split's share of one. It has its `channel_tile`, and the `steps` of each of its kParts sets
+// of sums. Its indices stop at `end`. `load` fills a stage for each step, and `locate` finds one of its pixels in the
+// output.
 template <class Item, class Shape>
 RC_DEVICE void run_items(const TensorMap& x, const TensorMap& w, const Shape& shape, const Output& output) {
   // Set up, while the kernel before this one may still run.
@@ -129,7 +136,7 @@ RC_DEVICE void run_items(const TensorMap& x, const TensorMap& w, const Shape& sh
     setmaxnreg_dec<kProducerRegisters>();
     if (threadIdx.x == kGroups * kWarpgroup) {
       Cursor cursor;
-      for (int index = cluster_index(); index < shape.items; index += cluster_count()) {
+      for (int index = cluster_index(); index < Item::end(shape); index += cluster_count()) {
         Item(index, shape, output).load(shared, cursor, x, w, shape, output);
       }
     }

@@ -1,33 +1,72 @@
 // A strided data gradient, or transposed convolution. Outputs a stride apart meet the same filter taps and form a
 // phase, which is a convolution of stride 1. A tile belongs to one phase, so no inserted zero is ever multiplied.
+//
+// With PAIRS, it has both phases of a stride of 2 along W, one after the other, and stores them together.
 #include "hopper/im2col_loop.cuh"
+#if PAIRS
+#include "hopper/epilogue/store_pairs.cuh"
+#endif
 
 using namespace rc;
 
 static_assert(!SPLIT_SUMS && !PIXEL_MAJOR, "phases make enough tiles, and need gathering");
-static_assert(!PLANAR || kStoreElements == 1, "neighbours in a row belong to different phases");
+static_assert(!PLANAR || kStoreElements == 1 || PAIRS, "neighbours in a row belong to different phases");
 
-// Tiles go by channels, then by phase, then by pixels, so that those which read the same input run together.
+// Items go by channels, then by phase, then by pixels, so that those which read the same input run together. Or one
+// block takes all of a tile's phases `together`: blocks drift apart, and lines that two of them share leave L2 half
+// full.
 struct Item {
+#if PAIRS
+  using TileWriter = PairWriter;
+#else
+  using TileWriter = Writer;
+#endif
+  static constexpr int kParts = 1 + PAIRS;
   static constexpr bool kMayBeEmpty = true;  // a phase that no tap reaches is the epilogue of zero
   u32 channel_tile, phase;
-  int pixel, steps;
+  int pixel, steps[kParts];
 
+  RC_DEVICE static int end(const PhasesShape& shape) {
+    if (!shape.together) return shape.tiles * shape.phases.value;
+    const u32 own_tiles = quotient(shape.tiles - cluster_index() + shape.clusters.value - 1, shape.clusters);
+    return own_tiles * shape.phases.value * shape.clusters.value;
+  }
+
+  // Phases differ in their work, so their order turns, and each block and warpgroup has its share of all of them.
   RC_DEVICE Item(u32 index, const PhasesShape& shape, const Output&) {
-    channel_tile = peel(index, shape.channel_tiles);
-    const u32 own = peel(index, shape.phases);
-    pixel = (index * CLUSTER + cluster_rank()) * kTilePixels;
-    // Phases differ in their work, so they move on from round to round, and each block has its turn at all of them.
-    const u32 round = quotient(index * shape.phases.value * shape.channel_tiles.value, shape.clusters);
-    u32 turned = own + round * shape.rotation;
+    u32 turned;
+    if (shape.together) {
+      u32 round = quotient(index, shape.clusters);
+      const u32 own = peel(round, shape.phases);
+      turned = own + round;
+      index = round * shape.clusters.value + cluster_index();
+      channel_tile = peel(index, shape.channel_tiles);
+    } else {
+      channel_tile = peel(index, shape.channel_tiles);
+      const u32 own = peel(index, shape.phases);
+      turned = own + quotient(index * shape.phases.value * shape.channel_tiles.value, shape.clusters) * shape.rotation;
+    }
     phase = peel(turned, shape.phases);
-    u32 rest = phase;
-    steps = shape.channel_blocks;
-    RC_UNROLL for (const PhaseAxis& axis : shape.phase_axis) steps *= axis.taps[peel(rest, axis.phases)];
+    pixel = (index * CLUSTER + cluster_rank()) * kTilePixels;
+    RC_UNROLL for (int part = 0; part < kParts; ++part) {
+      u32 rest = phase;
+      steps[part] = shape.channel_blocks;
+      RC_UNROLL for (int i = 0; i < 3; ++i) steps[part] *= shape.phase_axis[i].taps[phase_along(i, rest, part, shape)];
+    }
+  }
+
+  // Peels an axis's phase off `rest`.
+  RC_DEVICE static u32 phase_along(int axis, u32& rest, int part, const PhasesShape& shape) {
+    return PAIRS && axis == 0 ? part : peel(rest, shape.phase_axis[axis].phases);
   }
 
   RC_DEVICE void load(const Shared& shared, Cursor& cursor, const TensorMap& x, const TensorMap& w,
                       const PhasesShape& shape, const Output& output) const {
+    RC_UNROLL for (int part = 0; part < kParts; ++part) load_part(part, shared, cursor, x, w, shape, output);
+  }
+
+  RC_DEVICE void load_part(int part, const Shared& shared, Cursor& cursor, const TensorMap& x, const TensorMap& w,
+                           const PhasesShape& shape, const Output& output) const {
     const Window window = window_of(pixel, shape.axis);
     const int filter = channel_tile * TILE_K;
     const int group_start = quotient(channel_tile, shape.tiles_per_group) * shape.group_channels;
@@ -35,13 +74,13 @@ struct Item {
     u32 rest = phase;
     RC_UNROLL for (int i = 0; i < 3; ++i) {
       const PhaseAxis& axis = shape.phase_axis[i];
-      const u32 own = peel(rest, axis.phases);
+      const u32 own = phase_along(i, rest, part, shape);
       first_tap += axis.first_tap[own];
       counts[i] = axis.taps[own];
       first_offset[i] = axis.first_offset[own];
     }
     // The taps are the inner loop: they read the same pixels again, and find them in L2.
-    RC_ROLLED for (int left = steps; left > 0; --left) {
+    RC_ROLLED for (int left = steps[part]; left > 0; --left) {
       u16 offset[3];
       int tap = first_tap;
       RC_UNROLL for (int i = 0; i < 3; ++i) {
@@ -62,13 +101,13 @@ struct Item {
   }
 
   // The flat index in the output of one of its pixels, or -1.
-  RC_DEVICE int locate(u32 place, const PhasesShape& shape, const Output&) const {
+  RC_DEVICE int locate(u32 place, int part, const PhasesShape& shape, const Output&) const {
     place += pixel;
     bool inside = place < shape.pixels;
     u32 rest = phase, flat = 0, pitch = 1;
     RC_UNROLL for (int i = 0; i < 3; ++i) {
       const PhaseAxis& axis = shape.phase_axis[i];
-      const u32 position = peel(place, shape.axis[i].outputs) * axis.stride + peel(rest, axis.phases);
+      const u32 position = peel(place, shape.axis[i].outputs) * axis.stride + phase_along(i, rest, part, shape);
       inside &= position < axis.size;
       flat += position * pitch;
       pitch *= axis.size;

@@ -14,8 +14,8 @@ struct Rectangle {
   u32 address;
 };
 
-template <int Row> struct RectangleColumn {
-  static constexpr bool kFeedsTensorCores = true;
+template <int Row, bool ReadByWgmma = true> struct RectangleColumn {
+  static constexpr bool kFeedsTensorCores = ReadByWgmma;
   WordColumn<Row> words;
   int position, run;
   bool real_row;

@@ -58,7 +58,8 @@ class Rates:
     stored_row_byte: float = 0.0443
     stored_plane_byte: float = 0.0549
     stored_plane_piece: float = 0.125
-    strided_element: float = 0.05
+    strided_element: float = 1.0
+    shared_line_element: float = 0.3
     stored_block: float = 89.9
     converted_element: float = 0.139
     short_store_bytes: float = 9.11
@@ -101,12 +102,15 @@ class Work(NamedTuple):
     shared_bytes: int = 0
     load_run: int = 256  # consecutive pixels
     store_run: int = 256
+    in_a_row: int = 1  # tiles that go to one block
+    shared_lines: bool = False  # other blocks write the rest of its lines
+    stored_parts: int = 1
     store_stride: int = 1  # between the pixels of a phase
 
     @property
     def rounds(self) -> int:
         """The tiles of the busiest block."""
-        return -(-self.tiles // self.blocks)
+        return -(-self.tiles // (self.blocks * self.in_a_row)) * self.in_a_row
 
     @property
     def products(self) -> float:
@@ -139,7 +143,10 @@ def best_first(candidates: Iterable[Candidate]) -> list[Candidate]:
     """Of those that differ only in their shape of tile or share of L1, one stands for all, so a search sees variety."""
     kept: dict[object, Candidate] = {}
     for each in sorted(candidates, key=lambda each: each.estimate_us):
-        kept.setdefault((each.sources, each.config.get("splits"), bool(each.config.get("columns"))), each)
+        kept.setdefault(
+            (each.sources, each.config.get("splits"), each.config.get("together"), bool(each.config.get("columns"))),
+            each,
+        )
     return list(kept.values())
 
 
@@ -161,6 +168,7 @@ def _storing(problem: ConvProblem, numbers: Format, work: Work, rates: Rates) ->
             + (numbers.store_bytes < CHUNK) * pieces * rates.stored_plane_piece
         )
     cycles += elements * (work.store_stride - 1) * rates.strided_element
+    cycles += elements * work.shared_lines * rates.shared_line_element
     short = 1 + rates.short_store_bytes / (size * min(work.store_run, math.prod(problem.out_size)))
     return cycles + short * (elements * size * rates.stored_plane_byte + pieces * rates.stored_plane_piece)
 
@@ -203,7 +211,7 @@ def _multiplying(problem: ConvProblem, work: Work, rates: Rates) -> tuple[float,
 def _busy_cycles(problem: ConvProblem, numbers: Format, work: Work, rates: Rates) -> float:
     step_weights = work.tile_k * work.row * numbers.weight_parts
     streamed = 0 if work.resident else work.steps * step_weights
-    store = _storing(problem, numbers, work, rates)
+    store = _storing(problem, numbers, work, rates) * work.stored_parts
     tensor, shared, instructions = _multiplying(problem, work, rates)
     shared += work.input_bytes * rates.transposed_byte * bool(work.loads)
     loading = _transposing(problem, work, rates), _copying(work, streamed / (1 + work.paired), rates)

@@ -57,9 +57,9 @@ class Tiling(NamedTuple):
         )
 
     @lru_cache(maxsize=1024)  # noqa: B019
-    def source(self, numbers: Format, kernel: str = "im2col") -> Source:
+    def source(self, numbers: Format, kernel: str = "im2col", **more: int) -> Source:
         marks = "_pingpong" * self.pingpong + "_pairs" * (self.cluster > 1) + "_split" * (self.splits > 1)
-        marks += "_pixel_major" * self.pixel_major
+        marks += "_pixel_major" * self.pixel_major + "_both_phases" * more.get("PAIRS", 0)
         return numbers.source(
             kernel,
             f"{self.pixels}x{self.tile_k}x{self.row}{marks}",
@@ -72,6 +72,7 @@ class Tiling(NamedTuple):
             SPLIT_SUMS=int(self.splits > 1),
             PIXEL_MAJOR=self.pixel_major,
             SHARED_BYTES=self.shared_bytes(numbers),
+            **more,
         )
 
 

@@ -64,6 +64,8 @@ PHASES: Table[Im2col] = {
     ("16-bit", "nchw"): [Im2col(tile_k=64, blocks=2, row=128, pingpong=1, store_bytes=2)],
 }
 
+PAIRED_PHASES: Table[Im2col] = {("16-bit", "nchw"): [Im2col(tile_k=64, blocks=3, row=128, pingpong=1, store_bytes=2)]}
+
 PATCH: Table[Teamed] = {
     ("16-bit", "nhwc"): [
         Teamed(tile_k=160, blocks=1, row=128, groups=2),

@@ -1,5 +1,6 @@
 """The Hopper families. Their planning is tested anywhere; their kernels need sm_90."""
 
+import contextlib
 import dataclasses
 import math
 import random
@@ -67,7 +68,9 @@ def test_a_prebuilt_configuration_is_right_on_the_emulator(family, direction, se
     while not offered:
         problem = taken_by(family, rng, direction, device.info, most_flop=1e7)
         offered = prebuilt_candidates(problem, device.info, [family])
-    Case(problem, KINDS[seed], seed).check(device, family, rng.choice(offered)[1].config)
+    # The halo kernel reads past its stage, for pixels that it drops.
+    with contextlib.nullcontext() if family.name == "hopper_halo" else rc.sanitize():
+        Case(problem, KINDS[seed], seed).check(device, family, rng.choice(offered)[1].config)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +79,8 @@ def test_a_prebuilt_configuration_is_right_on_the_emulator(family, direction, se
         ("hopper_im2col", {"filter": (3, 2), "direction": "data"}, {"transposed": 1, "tile_k": 96}),
         ("hopper_halo", {"filter": (2, 3), "direction": "data"}, {"transposed": 1}),
         ("hopper_phases", {"filter": 3, "stride": (2, 3), "direction": "data"}, {"transposed": 1}),
+        ("hopper_phases", {"filter": 3, "stride": 2, "direction": "data", "layout": "nchw"}, {"pairs": 1}),
+        ("hopper_phases", {"filter": (2, 3), "stride": (2, 3), "pad_left": 0, "direction": "data"}, {"transposed": 1}),
         ("hopper_weights_patch", {"filter": 2, "direction": "weights", "layout": "nchw"}, {"loads": 32}),
     ],
 )
@@ -83,7 +88,7 @@ def test_a_compiled_gradient_is_right_on_the_emulator(family, fields, config):
     device = rc.Device("cpu:sm_90")
     if not sources.can_compile(device.info):
         pytest.skip("needs NVRTC")
-    problem = rc.ConvProblem(2, 96, 32, (7, 9), pad_left=1, **{"layout": "nhwc"} | fields)
+    problem = rc.ConvProblem(2, 96, 32, (7, 9), **{"layout": "nhwc", "pad_left": 1} | fields)
     whole = rc.plan(problem, device, config={"family": family, **config}).config
     Case(problem).check(device, family, {key: value for key, value in whole.items() if key != "family"})
 

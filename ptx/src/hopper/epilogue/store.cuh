@@ -55,7 +55,7 @@ class Writer {
     }
   }
 
- private:
+ protected:
   RC_DEVICE static int warp_pixel() { return threadIdx.x % kWarpgroup / kWarp * kWarpPixels; }
 
   RC_DEVICE Out* y() const { return static_cast<Out*>(output_.y); }
@@ -183,7 +183,7 @@ class Writer {
         sync_warpgroup(group_);
       }
       RC_UNROLL for (int offset = 0; offset < kChannels; offset += kPieceChannels) {
-        stage_planes(sums, base + offset, buffer + offset * kPlanePitch + warp_pixel() * sizeof(Out));
+        stage_planes<kPlanePitch>(sums, base + offset, buffer + offset * kPlanePitch + warp_pixel() * sizeof(Out));
       }
       sync_warpgroup(group_);
       RC_UNROLL for (int pass = 0; pass < kPasses; ++pass) bits[pass] = place(pass);
@@ -194,10 +194,10 @@ class Writer {
   }
 
   // Finishes the piece from channel `first` on, and leaves it transposed at `corner`.
-  RC_DEVICE void stage_planes(const Sums& sums, int first, u32 corner) const {
+  template <int Pitch> RC_DEVICE void stage_planes(const Sums& sums, int first, u32 corner) const {
     if constexpr (kStoresMatrices) {
       const int lane = lane_index();
-      const u32 row = corner + (lane / 16 * 8 + lane % 8) * kPlanePitch + (lane & 8) * 2;
+      const u32 row = corner + (lane / 16 * 8 + lane % 8) * Pitch + (lane & 8) * 2;
       u32 matrices[4];
       const auto piece = finisher_.piece<kPieceChannels>(sums, first, [&](Piece<kPieceChannels>& own) {
         ldmatrix_trans(matrices, row);
@@ -208,7 +208,7 @@ class Writer {
     } else {
       const auto place = [&](int i) -> Out& {
         const int channel = i / 4 * 8 + pair_channel() + i % 2, pixel = pair_pixel() + i / 2 % 2 * 8;
-        return shared_at<Out>(corner + channel * kPlanePitch + pixel * sizeof(Out));
+        return shared_at<Out>(corner + channel * Pitch + pixel * sizeof(Out));
       };
       const auto piece = finisher_.piece<kPieceChannels>(sums, first, [&](Piece<kPieceChannels>& own) {
         RC_UNROLL for (int i = 0; i < kPieceChannels / 2; ++i) { own.add(i, place(i)); }

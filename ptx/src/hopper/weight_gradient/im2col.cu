@@ -137,7 +137,8 @@ RC_DEVICE void consume(const Shared& shared, const Im2colGradientShape& shape, c
         rows[block][half] = row_offset(target, tap, channel, row / kBoxChannels < shape.chunks);
       }
     }
-    store_sums(sums, target, item, rows, false);
+    if (target.is_fp32) store_floats(sums, target, item, rows, false);
+    else store_halves(sums, target, item, rows);
   }
 }
 

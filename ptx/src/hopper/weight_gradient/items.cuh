@@ -36,43 +36,65 @@ RC_DEVICE int row_offset(const SumTarget& target, u32 tap, u32 channel, bool rea
 }
 
 // In assembly, or the compiler makes a branch of each.
-template <class T> RC_DEVICE void store_if(bool wanted, T* to, T value) {
-  if constexpr (same<T, f32>) {
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2;}" ::"r"(u32(wanted)), "l"(to),
-                 "f"(value));
-  } else {
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b16 [%1], %2;}" ::"r"(u32(wanted)), "l"(to),
-                 "h"(value.bits));
-  }
+RC_DEVICE void store_if(bool wanted, f32* to, f32 value) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2;}" ::"r"(u32(wanted)), "l"(to),
+               "f"(value));
+}
+
+RC_DEVICE void store_if(bool wanted, Input* to, u32 low, u32 high) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3};}" ::"r"(u32(wanted)), "l"(to),
+               "r"(low), "r"(high));
+}
+
+RC_DEVICE u32 movmatrix_trans(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 using RowOffsets = int[BLOCKS][2];  // of the two rows that a thread has in each block
 
-template <class T>
-RC_DEVICE void store_sums_as(const Sums (&sums)[BLOCKS], const SumTarget& target, const Item& item,
-                             const RowOffsets& rows, bool even_first) {
-  // A thread's sums 4j to 4j + 3 belong to columns 8j + 2 * (lane % 4) and the next, in its two rows.
+template <class T> RC_DEVICE T* filter_at(const SumTarget& target, const Item& item, int filter) {
+  return static_cast<T*>(target.values) + item.split * target.split_pitch +
+         (item.group * target.filters + filter) * target.filter_pitch;
+}
+
+// A thread's sums 4j to 4j + 3 belong to columns 8j + 2 * (lane % 4) and the next, in its two rows. Eight lanes fill a
+// sector. With `even_first`, the columns are to be interleaved.
+RC_DEVICE void store_floats(const Sums (&sums)[BLOCKS], const SumTarget& target, const Item& item,
+                            const RowOffsets& rows, bool even_first) {
   const int spacing = afresh(1 + even_first), second_half = spacing == 2 ? 1 : 8;
-  const int filter = item.filter + threadIdx.x % 4 * 2 * spacing;
+  const int filter = item.filter + threadIdx.x % 4 * 2 * spacing, room = target.filters - filter;
   const int pitch = afresh(int(target.filter_pitch));
-  const int room = target.filters - filter;
-  T* const first = static_cast<T*>(target.values) + item.split * target.split_pitch +
-                   (item.group * target.filters + filter) * target.filter_pitch;
+  f32* const first = filter_at<f32>(target, item, filter);
   RC_UNROLL for (int own = 0; own < kSums / 2; ++own) {
     const int column = own / 4 * 16 + own / 2 % 2 * second_half + own % 2 * spacing;
-    T* const to = afresh(first + i64(column) * pitch);
+    f32* const to = afresh(first + i64(column) * pitch);
     RC_UNROLL for (int i = 0; i < 2 * BLOCKS; ++i) {
       const int row = rows[i / 2][i % 2];
-      store_if(column < room && row >= 0, to + row, from_float<T>(sums[i / 2][own / 2 * 4 + i % 2 * 2 + own % 2]));
+      store_if(column < room && row >= 0, to + row, sums[i / 2][own / 2 * 4 + i % 2 * 2 + own % 2]);
     }
   }
 }
 
-// With `even_first`, the columns are to be interleaved.
-RC_DEVICE void store_sums(const Sums (&sums)[BLOCKS], const SumTarget& target, const Item& item, const RowOffsets& rows,
-                          bool even_first) {
-  if (target.is_fp32) store_sums_as<f32>(sums, target, item, rows, even_first);
-  else store_sums_as<Input>(sums, target, item, rows, even_first);
+// Transposed, so that a lane has four channels of one filter and four lanes fill a sector. Channels come in fours.
+RC_DEVICE void store_halves(const Sums (&sums)[BLOCKS], const SumTarget& target, const Item& item,
+                            const RowOffsets& rows) {
+  const int lane = lane_index(), filter = item.filter + lane / 4, room = target.filters - filter;
+  const bool later = lane % 2;  // its rows are among the warp's second eight
+  const i64 step = 8 * afresh(target.filter_pitch);
+  RC_UNROLL for (int block = 0; block < BLOCKS; ++block) {
+    const int owner = (lane & 2) * 8;  // a lane that has the first of them
+    const int rows_of[2] = {__shfl_sync(~0u, rows[block][0], owner), __shfl_sync(~0u, rows[block][1], owner)};
+    const int row = later ? rows_of[1] : rows_of[0];
+    Input* to = filter_at<Input>(target, item, filter) + row;
+    RC_UNROLL for (int column = 0; column < TILE_K; column += 8, to = afresh(to + step)) {
+      const f32* own = sums[block] + column / 2;
+      const u32 first = movmatrix_trans(pack_pair<Input>(own[0], own[1]));
+      const u32 second = movmatrix_trans(pack_pair<Input>(own[2], own[3]));
+      const u32 swapped = __shfl_xor_sync(~0u, later ? first : second, 1);
+      store_if(column < room && row >= 0, to, later ? swapped : first, later ? second : swapped);
+    }
+  }
 }
 
 }  // namespace rc

@@ -98,7 +98,7 @@ RC_DEVICE void produce(const Shared& shared, const TensorMap& x_map, const Tenso
                                shape.patch_columns,
                                channel + box * kBoxChannels,
                                x_boxes + box * shape.x_box_bytes};
-          loader.fill<RectangleColumn<ROW>>(part, shape.x_planar.batches, empty, cursor.parity, full);
+          loader.fill<RectangleColumn<ROW, false>>(part, shape.x_planar.batches, empty, cursor.parity, full);
         }
       } else {
         const int y_bytes = shape.rows * columns * TILE_K * sizeof(Input);
@@ -112,6 +112,26 @@ RC_DEVICE void produce(const Shared& shared, const TensorMap& x_map, const Tenso
         }
       }
     }
+  }
+}
+
+// Where a pixel of the rectangle finds its window. Working it out for each slice would take longer than the wgmmas, so
+// a table after the stages holds it, for a turn more than a step has.
+struct alignas(8) Corner {
+  u32 bytes;     // from the start of the patch
+  u32 position;  // the row, above the column's 16 bits
+};
+
+RC_DEVICE u32 corner_table(const Shared& shared, const PatchGradientShape& shape) {
+  return shared.stages + shape.stages * shape.stage_bytes;
+}
+
+RC_DEVICE void fill_corner_table(const Shared& shared, const PatchGradientShape& shape) {
+  RC_ROLLED for (u32 pixel = threadIdx.x; pixel < (shape.turns + 1) * kTurnPixels; pixel += Team::kThreads) {
+    u32 row = pixel;
+    const u32 column = peel(row, shape.columns);
+    const u32 place = row * shape.axis[1].stride * shape.patch_columns + column * shape.axis[0].stride;
+    shared_at<Corner>(corner_table(shared, shape) + pixel * sizeof(Corner)) = {place * ROW, row << 16 | column};
   }
 }
 
@@ -133,13 +153,21 @@ class Multiplier {
     const u32 columns = lesser<u32>(shape_.columns.value, shape_.axis[0].outputs.value - y.corner[0]);
     const u32 rows = lesser<u32>(shape_.rows, shape_.axis[1].outputs.value - y.corner[1]);
     u64 y_slices = matrix_descriptor<Y_ROW>(stage, 8 * Y_ROW, shape_.y_box_bytes);
-    u32 pixel = lane_index() % 8 + lane_index() / 16 * 8;
+    const u32 last = (rows - 1) << 16 | (columns - 1);
+    u32 entry = corner_table(shared_, shape_) + (lane_index() % 8 + lane_index() / 16 * 8) * sizeof(Corner);
+    Corner corners[kHalfSlices];
+    const auto read_corners = [&] {
+      RC_UNROLL for (Corner& corner : corners) {
+        corner = shared_at<Corner>(entry);
+        entry += kSlicePixels * sizeof(Corner);
+      }
+    };
+    read_corners();
     u32 fragments[2][kHalfSlices][BLOCKS][4];
     RC_ROLLED for (int turn = 0; turn < shape_.turns; ++turn) {
       RC_UNROLL for (auto& half : fragments) {
-        RC_UNROLL for (int slice = 0; slice < kHalfSlices; ++slice, pixel += kSlicePixels) {
-          load(half[slice], stage, pixel, rows, columns);
-        }
+        RC_UNROLL for (int slice = 0; slice < kHalfSlices; ++slice) load(half[slice], stage, corners[slice], last);
+        read_corners();
         wgmma_fence();
         RC_UNROLL for (int slice = 0; slice < kHalfSlices;
                        ++slice, y_slices += kSlicePixels * Y_ROW / kChunk, add = 1) {
@@ -154,13 +182,11 @@ class Multiplier {
 
  private:
   // A pixel that y lacks meets zeros, not x, whose infinities it would otherwise turn into NaN.
-  RC_DEVICE void load(u32 (&fragments)[BLOCKS][4], u32 stage, u32 pixel, u32 rows, u32 columns) const {
-    const u32 column = peel(pixel, shape_.columns), row = pixel;
-    const u32 corner =
-        stage + row * (shape_.axis[1].stride * shape_.patch_columns * ROW) + column * (shape_.axis[0].stride * ROW);
+  RC_DEVICE void load(u32 (&fragments)[BLOCKS][4], u32 stage, Corner corner, u32 last) const {
+    constexpr u32 kBorrows = 0x80008000;
+    const bool inside = !((last - corner.position) & kBorrows);
     RC_UNROLL for (int block = 0; block < BLOCKS; ++block) {
-      ldmatrix_trans(fragments[block],
-                     row < rows && column < columns ? swizzled<ROW>(corner + offsets_[block]) : shared_.zeros);
+      ldmatrix_trans(fragments[block], inside ? swizzled<ROW>(stage + corner.bytes + offsets_[block]) : shared_.zeros);
     }
   }
 
@@ -183,7 +209,9 @@ RC_DEVICE void store_tile(const Sums (&sums)[BLOCKS], const Item& item, const Pa
       offsets[block][second] = row_offset(target, rows.layer * layer_taps + tap, channel, tap < layer_taps);
     }
   }
-  store_sums(sums, target, item, offsets, kTransposes && is_odd(shape.y_planar.plane.value));
+  if (kTransposes || target.is_fp32)
+    store_floats(sums, target, item, offsets, kTransposes && is_odd(shape.y_planar.plane.value));
+  else store_halves(sums, target, item, offsets);
 }
 
 RC_DEVICE void consume(const Shared& shared, const PatchGradientShape& shape, const SumTarget& target) {
@@ -230,6 +258,7 @@ hopper_weights_patch(const __grid_constant__ TensorMap x, const __grid_constant_
   if (threadIdx.x == 0) shared_at<uint4>(shared.zeros) = {};
   if (!kTransposes && threadIdx.x == GROUPS * kWarpgroup) prefetch_tensormap(x), prefetch_tensormap(y);
   clear_tails(shared, shape);
+  fill_corner_table(shared, shape);
   __syncthreads();
   griddepcontrol_wait();
 

@@ -43,7 +43,7 @@ def tile_widths(filters: int) -> list[int]:
         width: round_up(filters, width) for width in common.TILE_WIDTHS if width >= max(16, min(filters, 64) - 15)
     }
     least = min(covered.values())
-    return [width for width, total in covered.items() if total <= 1.15 * least]
+    return [width for width, total in covered.items() if total <= 1.2 * least]
 
 
 class GradientFamily(Family[ConvProblem], Generic[Tiling]):

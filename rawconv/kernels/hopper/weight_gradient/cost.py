@@ -21,20 +21,21 @@ class Rates:
     repack_launch_us: float = 2.0
     repack_bytes_a_us: float = 3000000
     memory_bytes_a_us: float = 2900000
-    l2_bytes_a_cycle: float = 5000
+    l2_bytes_a_cycle: float = 10000
     sharpness: float = 4.0  # of the blend of units that work at the same time: the p of a p-norm
     memory_sharpness: float = 4.0
     tensor_stretch: float = 1.0
     shared_stretch: float = 0.9
     stride_conflict: float = 12
-    gathered_product: float = 10
+    gathered_product: float = 24
     tma_row: float = 1.0
     tma_box: float = 30
     step: float = 60
+    gathered_step: float = 300
     load_latency: float = 1200
     batch_latency: float = 700
     loaded_word: float = 19
-    loaded_byte: float = 0.035
+    loaded_byte: float = 0.055
     short_load_bytes: float = 20
     stored_sum: float = 0.15
     part_bytes_a_us: float = 4000000
@@ -75,7 +76,7 @@ def _step_cycles(work: Work, blocks: int, rates: Rates) -> float:
     tensor = products * tile_k / 2 * rates.tensor_stretch
     shared = (products * SLICE * (BLOCK_PIXELS + tile_k) + work.loaded_bytes) / SHARED_BYTES_A_CYCLE
     conflicts = products * rates.stride_conflict * (work.gathered and work.division.problem.stride[-1] % 2 == 0)
-    instructions = rates.step + products * work.gathered * rates.gathered_product
+    instructions = rates.step + work.gathered * (products * rates.gathered_product + rates.gathered_step)
     loading = work.tma_rows * rates.tma_row + work.tma_boxes * rates.tma_box
     if work.loads:
         latency = work.batches_a_warp * (rates.batch_latency + work.loads * rates.loaded_word)

@@ -28,7 +28,7 @@ _RUN_PIXELS = 64  # of a channels-first box
 _PIXELS = (256, 128, 64, 32)
 _MOST_SUMS = {1: 192, 2: 192, 3: 112}  # a thread, by the warpgroups that share the registers
 _MOST_SUMS_A_WGMMA = {1: 128, 2: 128, 3: 96}  # ptxas holds one wgmma to the count of registers at launch
-_TEAMS = ((1, 1), (2, 1), (3, 1), (2, 2), (3, 2), (2, 3), (3, 3), (2, 4))  # groups, blocks
+_TEAMS = ((1, 1), (1, 2), (2, 1), (3, 1), (2, 2), (3, 2), (2, 3), (3, 3), (2, 4))  # groups, blocks
 
 
 class Tiling(NamedTuple):

@@ -20,7 +20,7 @@ from rawconv.runtime.device import Device
 from rawconv.runtime.tensor_maps import tensor_map
 
 _TEAMS = ((2, 1), (3, 1), (2, 2), (3, 2), (2, 3), (3, 3), (2, 4), (2, 5))  # groups, blocks
-_TRANSPOSERS = ((32, 2), (32, 1))  # loads, loaders
+_TRANSPOSERS = ((32, 2), (32, 3), (32, 1))  # loads, loaders
 _WANTED_STAGES = 3
 _MOST_PIXELS = 1024
 _LEAST_STEPS_A_BLOCK = 4
@@ -58,7 +58,7 @@ def _work(deep: ConvProblem, tiling: Tiling, schedule: Schedule, info: DeviceInf
     x_rows = tiling.boxes * schedule.patch_rows * schedule.patch_columns
     y_rows = tiling.y_boxes * tiling.rows * tiling.columns
     return cost.Work(
-        splits.Division(deep, row_tiles, tiling.tile_k, schedule.steps, tiling.splits),
+        splits.Division(deep, row_tiles, tiling.tile_k, schedule.steps, tiling.splits, only_floats=bool(tiling.loads)),
         info.multiprocessors,
         tiling.tile_rows,
         schedule.pixels,
@@ -101,7 +101,7 @@ def _with_steps(deep: ConvProblem, tiling: Tiling, info: DeviceInfo) -> Schedule
     tiles = math.prod(_row_tiles(deep, tiling)) * deep.filter[0] * ceil_div(deep.k, tiling.tile_k)
     shared_out = common.output_pixels(deep) * tiles // (info.multiprocessors * _LEAST_STEPS_A_BLOCK)
     most_pixels = min(_MOST_PIXELS, max(2 * tiling.turn_pixels, shared_out))
-    budget, x_pixel = tiling.room // _WANTED_STAGES - 2048, 2 * tiling.channels
+    budget, x_pixel = tiling.room // _WANTED_STAGES - 4096, 2 * tiling.channels
     pixel_cost = tiling.tile_rows * (tiling.tile_k + 64) // 128  # in bytes loaded, as is the next
     run_cost = 24 * x_pixel if tiling.loads else 0
     best, least = None, math.inf

@@ -12,7 +12,8 @@ from rawconv.problems.conv import ConvProblem
 ROWS = (128, 64, 32, 16)
 _HEADER_BYTES = 1024
 _MOST_STAGES = 8
-_LOADER_REGISTERS = {0: 40, 32: 72, 64: 104}
+_CORNER_BYTES = 8
+_LOADER_REGISTERS = {0: 40, 32: 72}
 _OTHER_REGISTERS = 24
 _TRANSPOSING_BYTES = 163 * 1024  # ordinary loads wait in L1, which gets what shared memory leaves
 
@@ -64,7 +65,7 @@ class Tiling(NamedTuple):
     def is_possible(self) -> bool:
         if self.groups not in (2, 3) or not self.blocks or self.row not in ROWS or self.loads not in _LOADER_REGISTERS:
             return False
-        if self.loaders not in ((1, 2) if self.loads else (1,)) or (
+        if self.loaders not in ((1, 2, 3) if self.loads else (1,)) or (
             self.loads and not 32 <= self.row <= 2 * self.loads
         ):
             return False
@@ -112,8 +113,9 @@ class Schedule:
         self.x_box_bytes = round_up(self.patch_rows * self.patch_columns * tiling.row, SWIZZLE_PERIOD)
         self.y_box_bytes = self.pixels * tiling.y_row
         self.stage_bytes = tiling.boxes * self.x_box_bytes + tiling.y_boxes * self.y_box_bytes
-        self.stages = min(_MOST_STAGES, tiling.room // self.stage_bytes)
-        self.shared_bytes = _HEADER_BYTES + self.stages * self.stage_bytes
+        table_bytes = _CORNER_BYTES * (self.pixels + tiling.turn_pixels)
+        self.stages = min(_MOST_STAGES, (tiling.room - table_bytes) // self.stage_bytes)
+        self.shared_bytes = _HEADER_BYTES + self.stages * self.stage_bytes + table_bytes
         self.x_words = self.y_words = self.x_batches = self.y_batches = 1
         if tiling.loads:
             self.x_words = words_in_run(

@@ -15,6 +15,7 @@ from rawconv.runtime.launcher import Launcher
 _THREADS = 256
 _UNIT = 8  # channels
 _UNIT_QUADS = 2
+_STORED_CHANNELS = 4  # at once, in 16 bits
 _MOST_QUADS = 1024
 _SPLITS_A_LANE = 4
 _MOST_LANES = 32
@@ -36,6 +37,7 @@ class Division:
     tile_k: int
     steps: int
     splits: int
+    only_floats: bool = False  # the kernel has no stores of 16 bits
 
     @property
     def column_tiles(self) -> int:
@@ -65,7 +67,8 @@ class Division:
     @property
     def has_parts(self) -> bool:
         """Whether the blocks leave fp32 parts to a second kernel, and do not write the gradient themselves."""
-        return self.splits > 1 or self.transposed_taps > 1
+        stores = self.problem.out_dtype == "fp32" or not (self.only_floats or self._channels % _STORED_CHANNELS)
+        return self.splits > 1 or self.transposed_taps > 1 or not stores
 
     @property
     def _part_elements(self) -> int:
