@@ -57,7 +57,9 @@ class Checker:
         if users:
             return word.is_argument, f"in memory that was freed after launch #{max(users)} was given it"
         if is_pointer or word.value in USUAL_MAPPINGS:
-            return is_pointer and word.is_argument, "which is in no allocation: it is wild, or its memory was freed"
+            # In a graph it may be an address of the host's that was never read, and is gone by now.
+            is_certain = is_pointer and word.is_argument and not launch.graph
+            return is_certain, "which is in no allocation: it is wild, or its memory was freed"
         return None
 
 

@@ -86,7 +86,8 @@ def widen(values: Values, wide: np.dtype[Any]) -> Values:
     # NumPy converts small floats in software, which a table beats several times over.
     if values.dtype.itemsize <= 2 and family(values.dtype) == "float":
         return np.asarray(_every_value(values.dtype, wide).take(bits(values), mode="wrap"))
-    return values.astype(wide, copy=False)
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        return values.astype(wide, copy=False)
 
 
 def integer_distance(first: Values, second: Values) -> Values:

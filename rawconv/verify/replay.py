@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,12 @@ from rawconv.verify import capture_file, options
 from rawconv.verify.case import Case, recording, roles
 from rawconv.verify.compare import compare, failure
 from rawconv.verify.guard import Job, expectations
+from rawconv.verify.guard.checks import Outcome
 from rawconv.verify.guard.report import LaunchReport
 
 _GUARDED_RUNS = 3
+_MOST_REPEATS = 8
+_SECONDS_OF_REPEATS = 2.0
 
 
 def replay(
@@ -72,7 +76,7 @@ def replay(
                 comparisons[buffer.name] = compare(now, then, ulps=ulps, rtol=rtol, atol=atol)
         if not comparisons:
             notes.append("the launch changed no buffer, then or now, so there was nothing to compare")
-        elif not all(comparisons.values()) and not all(map(np.array_equal, outcome.results, run().results)):
+        elif not all(comparisons.values()) and _varies(outcome, run):
             notes.append(
                 "two replays differ from each other too: the kernel's atomics, or a race, make its results vary"
             )
@@ -82,6 +86,17 @@ def replay(
     if check and not report:
         raise failure(report)
     return report
+
+
+def _varies(first: Outcome, run: Callable[[], Outcome]) -> bool:
+    """Atomics often repeat their order, so it tries several times, unless that is slow."""
+    deadline = time.monotonic() + _SECONDS_OF_REPEATS
+    for _ in range(_MOST_REPEATS):
+        if not all(map(np.array_equal, first.results, run().results)):
+            return True
+        if time.monotonic() > deadline:
+            break
+    return False
 
 
 def read_with(path: str | os.PathLike[str], module: Any = None) -> Case:

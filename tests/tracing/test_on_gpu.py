@@ -100,6 +100,12 @@ def test_a_static_program(tmp_path):
     assert_its_reproducer_passes(tmp_path, "by_table")
 
 
+def test_a_replay_says_when_results_vary(device, tmp_path):
+    clock = device.load(rc.compile("__global__ void now(long long* y) { *y = clock64(); }")).kernel()
+    path = rc.capture(tmp_path / "now.rcap", clock[1, 1], device.zeros(1, "int64"))
+    assert "two replays differ from each other too" in str(rc.replay(path, check=False))
+
+
 def test_mistakes_in_cupy_are_named(tmp_path):
     pytest.importorskip("cupy")
     done, _ = traced(tmp_path, sys.executable, PROGRAMS / "with_cupy.py")
