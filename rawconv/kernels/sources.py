@@ -12,6 +12,7 @@ from rawconv.drivers.backend import DeviceInfo
 from rawconv.drivers.cuda import nvrtc
 from rawconv.errors import CompileError, Error, LoadError
 from rawconv.kernels.family import Source
+from rawconv.objects.formats.ptx import read_text
 from rawconv.objects.image import CodeObject
 from rawconv.objects.reader import read
 from rawconv.runtime import compiler
@@ -152,7 +153,10 @@ def is_cached(source: Source, info: DeviceInfo) -> bool:
 def prepare(source: Source, info: DeviceInfo) -> CodeObject:
     """Read or compile the kernel without touching the device. Safe to call from many threads."""
     if is_prebuilt(source):
-        return read(object_path(source))
+        path = object_path(source)
+        if path.suffix == ".ptx":  # our own text, so a first call need not import what finds a file's encoding
+            return CodeObject((read_text(path.read_text(encoding="utf-8", errors="replace")),), str(path))
+        return read(path)
     key = _cache_key(source, info)
     if may_compile() and (cached := storage.cache_read(_CACHE_SECTION, key)):
         return read(cached)

@@ -1,6 +1,8 @@
 import contextlib
 import random
 import re
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -229,3 +231,12 @@ def test_a_struct_over_hand_written_metadata():
     stated = signature(*[Opaque(4)] * 4, names=("n", "pad", "x", "pad"))
     (param,) = prototype.apply(stated, "struct A { int n; int _p0; float* x; }; A a").params
     assert [(field.name, field.offset) for field in param.type.fields] == [("n", 0), ("x", 8)] and param.size == 16
+
+
+def test_a_first_plan_imports_no_parser():
+    program = (
+        "import sys, rawconv as rc; "
+        "rc.plan(rc.ConvProblem(n=1, c=64, k=64, size=(8, 8), filter=(3, 3), dtype='fp16'), rc.Device('cpu')); "
+        "print(sorted({'bs4', 'cxxheaderparser', 'elftools'} & sys.modules.keys()))"
+    )
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[]\n"

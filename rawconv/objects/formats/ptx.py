@@ -75,9 +75,9 @@ def read_ptx(data: bytes, *, known_whole: bool = False) -> Image:
     """With `known_whole`, as after decompression to a stated size, the bodies are not looked at."""
     if known_whole and (outline := _outline(data)):
         with contextlib.suppress(FormatError):  # the full text gives the right line for the message
-            image = _read_text(_plain(outline))
+            image = read_text(_plain(outline))
             return Image("ptx", image.target, image.kernels, functools.partial(clean_ptx, data), image.version)
-    return _read_text(_plain(data))
+    return read_text(_plain(data))
 
 
 def _outline(data: bytes) -> bytes | None:
@@ -103,7 +103,7 @@ def _find_entry(data: bytes, start: int) -> int:
     return -1 if letter < 0 else data.find(b".entry", max(letter - len(".entr"), start))
 
 
-def _read_text(text: str) -> Image:
+def read_text(text: str) -> Image:
     code = _without_comments(text)
     if "\0" in text:
         raise FormatError(f"PTX: line {_line(text, text.index(chr(0)))} holds a NUL byte: truncated or corrupt")
