@@ -27,6 +27,11 @@ from rawconv.verify.guard.report import LaunchReport
 _GUARDED_RUNS = 3
 _MOST_REPEATS = 8
 _SECONDS_OF_REPEATS = 2.0
+_VARIES = "two replays differ from each other too: the kernel's atomics, or a race, make its results vary"
+_ONLY_THEN = (
+    "replays agree with each other: at the capture, its atomics may have run in another order, or it read memory "
+    "that was not saved, or another stream wrote to its memory"
+)
 
 
 def replay(
@@ -76,10 +81,11 @@ def replay(
                 comparisons[buffer.name] = compare(now, then, ulps=ulps, rtol=rtol, atol=atol)
         if not comparisons:
             notes.append("the launch changed no buffer, then or now, so there was nothing to compare")
-        elif not all(comparisons.values()) and _varies(outcome, run):
-            notes.append(
-                "two replays differ from each other too: the kernel's atomics, or a race, make its results vary"
-            )
+        elif not all(comparisons.values()):
+            if _varies(outcome, run):
+                notes.append(_VARIES)
+            elif module is None and case.device == chosen.info.name and not case.missing:
+                notes.append(_ONLY_THEN)
     if case.device != chosen.info.name:
         notes.append(f"it was captured on {case.device}")
     report = job.report(outcome, comparisons, notes)

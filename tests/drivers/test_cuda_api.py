@@ -29,6 +29,9 @@ HANDLES = {
     "CUfunction",
     "CUgraph",
     "CUgraphExec",
+    "CUgraphNode",
+    "CUkernel",
+    "CUlibrary",
 }
 
 
