@@ -104,7 +104,7 @@ def chip_of(device: Any) -> str:
     target = getattr(getattr(device, "info", device), "target", device)
     if not isinstance(target, str):
         raise ProblemError(f"expected a chip such as 'sm_90', a device or a plan, got {quote(device)}")
-    return target.strip().lower().removeprefix("cpu:")
+    return target.strip().lower().removeprefix("cpu:").partition(":")[0]
 
 
 def _depth_first(values: Array, axis: int, dtype: type[np.floating[Any]]) -> Array:

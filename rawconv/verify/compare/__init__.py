@@ -126,6 +126,8 @@ def _criterion(expected: Any, **tolerances: float | None) -> Criterion:
     if given:
         return Criterion(values, **given)
     exact, rms, hardware = (getattr(expected, name, None) for name in ("exact", "rms", "hardware"))
+    if hardware and not expected.bound.any():  # so that errors are counted from the bits
+        exact = rms = None
     return Criterion(values, exact, expected.bound, rms, hardware=hardware)
 
 
