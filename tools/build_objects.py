@@ -24,10 +24,9 @@ from rawconv.kernels.portable import copy, targets
 # The package and the release of each compiler. Another release would give other bytes.
 NVRTC = ("nvidia-cuda-nvrtc", "13.0")
 ZIG = ("ziglang", "0.17")
-CODE_OBJECT = "-mcode-object-version=4"  # HIP 5 refuses later ones
 HIP_FLAGS = (
     *("-x", "hip", "--offload-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-nogpulib", "-fuse-cuid=none"),
-    *("-std=c++17", "-O3", "-Wall", "-Werror", CODE_OBJECT),
+    *("-std=c++17", "-O3", "-Wall", "-Werror"),
 )
 MARK = "rawconv source fingerprint "
 
@@ -41,12 +40,19 @@ def shipped() -> list[Source]:
     return list(found.values())
 
 
+def code_object(target: str) -> str:
+    """HIP 5 refuses versions after 4, and generic targets came with 6."""
+    return f"-mcode-object-version={6 if target.endswith('-generic') else 4}"
+
+
 def label(source: Source) -> str:
     return sources.object_path(source).relative_to(sources.ROOT).as_posix()
 
 
 def fingerprint(source: Source) -> str:
-    toolchain = (*ZIG, *HIP_FLAGS) if sources.is_amd(source) else (*NVRTC, sources.PTX_VERSION)
+    toolchain = (
+        (*ZIG, *HIP_FLAGS, code_object(source.target)) if sources.is_amd(source) else (*NVRTC, sources.PTX_VERSION)
+    )
     return MARK + storage.cache_key(sources.digest(source), *toolchain)
 
 
@@ -88,6 +94,7 @@ def amd_assembly(source: Source, overrides: Sequence[Path] = ()) -> str:
             folder,
             "clang",
             *HIP_FLAGS,
+            code_object(source.target),
             f"--offload-arch={source.target}",
             *includes,
             "-S",
@@ -106,7 +113,7 @@ def link_hsaco(assembly: str, target: str) -> bytes:
             "clang",
             "--target=amdgcn-amd-amdhsa",
             f"-mcpu={target}",
-            CODE_OBJECT,
+            code_object(target),
             "-c",
             "kernel.s",
             "-o",

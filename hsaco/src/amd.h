@@ -7,10 +7,10 @@
 
 #if defined(__GFX9__)
 #include "mfma.h"
-#elif defined(__GFX11__)
+#elif defined(__GFX11__) || defined(__GFX12__)
 #include "wmma.h"
 #else
-#error "rawconv's matrix kernels need MFMA (gfx908, gfx90a, gfx942, gfx950) or gfx11's WMMA"
+#error "rawconv's matrix kernels need MFMA (gfx908, gfx90a, gfx942, gfx950) or WMMA (gfx11, gfx12)"
 #endif
 
 namespace rc {

@@ -1,5 +1,4 @@
-// 16 x 16 x 16 products on RDNA 3. A lane holds 16 elements of one row, and a wave's two halves hold the same ones.
-// There is no fp32 instruction.
+// 16 x 16 x 16 products on RDNA, which has no instruction for fp32.
 #pragma once
 #include "vectors.h"
 
@@ -7,6 +6,44 @@ namespace rc {
 
 constexpr int kWarpSize = 32;
 
+#if defined(__GFX12__)
+// A lane holds one 16-byte chunk of one row, and the other half of the wave holds the next.
+template <class T, bool Tf32> struct MatrixInstruction {
+  static constexpr bool kExists = !same<T, f32>;
+  static constexpr int kSteps = kRowChunks / 2;
+  static constexpr int kSums = 8;
+  using Fragment = Chunk;
+
+  template <bool Weights> static RC_DEVICE u32 offset(u32 lane, int step) {
+    return chunk_offset(lane % 16, 2 * step + lane / 16);
+  }
+
+  static RC_DEVICE Fragment load(const u8* tile, u32 offset) { return read_shared<Chunk>(tile + offset); }
+
+  static RC_DEVICE void multiply(Sum<T> (&sums)[kSums], const Fragment& x, const Fragment& w) {
+    auto s = as_vector(sums);
+    if constexpr (same<T, f16>) {
+      using Halves = Vector<_Float16, 8>;
+      s = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(piece<Halves>(x, 0), piece<Halves>(w, 0), s);
+    } else if constexpr (same<T, bf16>) {
+      using Halves = Vector<i16, 8>;
+      s = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(piece<Halves>(x, 0), piece<Halves>(w, 0), s);
+    } else {
+      using Bytes = Vector<i32, 2>;
+      constexpr bool kSigned = true, kClamp = false;
+      RC_UNROLL for (int i = 0; i < 2; ++i) {
+        s = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(kSigned, piece<Bytes>(x, i), kSigned, piece<Bytes>(w, i),
+                                                             s, kClamp);
+      }
+    }
+    RC_UNROLL for (int i = 0; i < kSums; ++i) sums[i] = s[i];
+  }
+
+  static RC_DEVICE u32 row_of(u32 lane, int sum) { return lane / 16 * kSums + sum; }
+  static RC_DEVICE u32 column_of(u32 lane, int) { return lane % 16; }
+};
+#else
+// A lane holds 16 elements of one row, and a wave's two halves hold the same ones.
 template <class T, bool Tf32> struct MatrixInstruction {
   static constexpr bool kExists = !same<T, f32>;
   static constexpr int kChunks = sizeof(T);  // that 16 elements fill
@@ -45,5 +82,6 @@ template <class T, bool Tf32> struct MatrixInstruction {
   static RC_DEVICE u32 row_of(u32 lane, int sum) { return 2 * sum + lane / 16; }
   static RC_DEVICE u32 column_of(u32 lane, int) { return lane % 16; }
 };
+#endif
 
 }  // namespace rc

@@ -55,8 +55,9 @@ def text(source: Source) -> str:
 
 @functools.cache
 def declarations(*headers: str) -> str:
-    """The structs of plain C headers under ptx/src, ready to go before a prototype."""
-    code = "".join((ROOT / "ptx" / "src" / header).read_text(encoding="utf-8") for header in headers)
+    """The structs of plain C headers under ptx/src or hsaco/src, ready to go before a prototype."""
+    paths = (ROOT / folder / "src" / header for header in headers for folder in ("ptx", "hsaco"))
+    code = "".join(path.read_text(encoding="utf-8") for path in paths if path.is_file())
     return " ".join(re.sub(r"//.*|#.*", "", code).split()) + " "
 
 

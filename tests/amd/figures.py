@@ -10,7 +10,7 @@ from rawconv.kernels import sources
 from rawconv.kernels.family import Buffers
 from rawconv.storage import write_atomically
 from tests.amd import shipped
-from tests.amd.rig.toolchain import TARGETS, emulated_device
+from tests.amd.rig.toolchain import emulated_device
 from tests.kernels.checking import family_named, prebuilt_candidates
 
 PAGE = Path(__file__).parents[2] / "docs/amd.md"
@@ -36,7 +36,10 @@ CHIPS = {
     "gfx942": Chip(512, 8, 8, 64 << 10),
     "gfx950": Chip(512, 8, 8, 160 << 10),
     "gfx1100": Chip(1536, 24, 16, 128 << 10),
+    "gfx1201": Chip(1536, 24, 16, 128 << 10),
 }
+TARGETS = tuple(CHIPS)
+CHIPS["gfx11-generic"] = Chip(1024, 16, 16, 128 << 10)  # its smaller chips
 
 
 def signature_of(path):
@@ -61,10 +64,11 @@ def _aligned_problem(kernel, dtype, layout, channels):
     return rc.ConvProblem(1, channels, 64, (16, 8), (1, 3), pad_left=(0, 1), dtype=dtype, layout=layout)
 
 
-def _profile(device, family, problem):
+def _profile(device, family, problem, config=None):
     """The object that runs the problem, and how often each instruction is executed by all its waves."""
     offered = prebuilt_candidates(problem, device.info, [family])
     candidate = next(candidate for _, candidate in offered if candidate.config.get("splits", 1) == 1)
+    candidate = family.configured(problem, device.info, config) if config else candidate
     program, memory = family.build(problem, device, candidate.config), device.zeros(1 << 20, "uint8")
     before, profile = shipped.executed(device), collections.Counter()
     for step in program.bind(Buffers(memory.address, memory.address, memory.address + (1 << 19))):
@@ -88,7 +92,28 @@ def main_loop(target, kernel, dtype, layout):
     path, shallow = _profile(device, family, _aligned_problem(kernel, dtype, layout, 64))
     _, deep = _profile(device, family, _aligned_problem(kernel, dtype, layout, 128))
     extra = deep - shallow
+    return MainLoop(
+        path, {name: count / (extra["s_barrier"] + extra["s_barrier_wait"]) for name, count in extra.items()}
+    )
+
+
+def large_loop(target, dtype, tile):
+    """The same for one of CDNA's large tiles."""
+    device, family, config = emulated_device(target), family_named("amd_igemm"), {"tile": tile, "splits": 1}
+    (path, shallow), (_, deep) = (
+        _profile(
+            device, family, rc.ConvProblem(1, c, 4, (2, 2), (2, 2), pad_left=1, dtype=dtype, layout="nhwc"), config
+        )
+        for c in (16, 32)
+    )
+    extra = deep - shallow
     return MainLoop(path, {name: count / extra["s_barrier"] for name, count in extra.items()})
+
+
+def work_ratios(loop):
+    """Instructions, and kilobytes from global memory, for each 524 kFLOP of a wave: 32 MFMA of 32 x 32 x 8."""
+    turns = 32 / (loop.total("v_mfma_f32_32x32x8") + loop.total("v_mfma_f32_16x16x16") / 2)
+    return turns * loop.total(""), turns * loop.total("buffer_load_dwordx4", "global_load_dwordx4")
 
 
 def cell(loop):

@@ -2,12 +2,14 @@
 
 import collections
 import functools
+import unittest.mock
 
 import numpy as np
 
 import rawconv as rc
 from rawconv.kernels import sources
 from rawconv.kernels.family import Buffers
+from rawconv.kernels.portable import targets
 from tests.kernels.checking import Case
 
 OBJECTS = sorted((sources.ROOT / "hsaco").glob("*/*.hsaco"))
@@ -16,6 +18,16 @@ TYPES = ("fp16", "bf16", "fp32", "int8")
 
 def label(path):
     return f"{path.parent.name}/{path.stem}"
+
+
+def device_for(target):
+    """The generic objects run on the one gfx11 chip that is emulated."""
+    return rc.Device(f"cpu:{'gfx1100' if target == targets.OTHER_GFX11 else target}")
+
+
+def choosing(target):
+    """While it lasts, the kernels' host code takes that target's objects."""
+    return unittest.mock.patch.object(targets, "target_of", lambda info: target)
 
 
 def executed(device):

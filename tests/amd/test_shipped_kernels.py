@@ -1,6 +1,7 @@
 """Every code object that ships is executed, with its bounds and its LDS checked."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 import unittest.mock
@@ -14,16 +15,16 @@ from rawconv.cpu.amdgpu.decoding.code_object import CodeObject
 from rawconv.kernels import sources
 from rawconv.kernels.family import Buffers
 from rawconv.kernels.portable import copy, split_sum, targets
-from tests.amd import shipped
+from tests.amd import figures, shipped
 from tests.amd.rig import toolchain
 from tests.amd.rig.toolchain import emulated_device
 from tests.kernels.checking import family_named, prebuilt_candidates
 
 
 @functools.cache
-def ways_to_run(device):
+def ways_to_run(target):
     """For each object, the problems that use it, with their families and configurations."""
-    ways = collections.defaultdict(list)
+    ways, device = collections.defaultdict(list), shipped.device_for(target)
     for problem in itertools.chain.from_iterable(map(shipped.ragged_problems, shipped.TYPES)):
         for family, candidate in prebuilt_candidates(problem, device.info):
             for source in candidate.sources:
@@ -66,13 +67,31 @@ def check_wide_sums(device):
         shipped.check_exactly(case, device, family, candidate.config)
 
 
-def test_objects_ship_for_the_five_targets():
-    assert {path.parent.name for path in shipped.OBJECTS} == set(toolchain.TARGETS) == set(targets.AMD)
+def test_objects_ship_for_every_target():
+    assert {path.parent.name for path in shipped.OBJECTS} == set(targets.AMD) >= {*toolchain.TARGETS, "gfx1201"}
+
+
+@pytest.mark.parametrize(
+    ("chip", "hip", "target"),
+    [("gfx1151", "6.4", "gfx11-generic"), ("gfx1102", "7.1", "gfx11-generic"), ("gfx1101", "6.3", "gfx1101")],
+)
+def test_the_rest_of_gfx11_needs_no_compiler_from_hip_6_4(chip, hip, target, monkeypatch):
+    monkeypatch.setenv("RAWCONV_NO_COMPILE", "1")
+    info = dataclasses.replace(emulated_device("gfx1100").info, kind="hip", target=chip, driver=hip)
+    problem = rc.ConvProblem(1, 8, 8, (5, 5), (3, 3))
+    assert targets.target_of(info) == target
+    assert {candidate.sources[0].target for _, candidate in prebuilt_candidates(problem, info)} == {target} - {chip}
+
+
+@pytest.fixture
+def its_own_objects(path):
+    with shipped.choosing(path.parent.name):
+        yield
 
 
 @pytest.mark.parametrize("path", shipped.OBJECTS, ids=shipped.label)
-def test_bit_exact_on_ragged_shapes(path):
-    device, image = emulated_device(path.parent.name), path.read_bytes()
+def test_bit_exact_on_ragged_shapes(path, its_own_objects):
+    device, image = shipped.device_for(path.parent.name), path.read_bytes()
     before = shipped.executed(device)
     if path == sources.object_path(copy.source_for(path.parent.name)):
         check_copy_kernel(device)
@@ -80,7 +99,7 @@ def test_bit_exact_on_ragged_shapes(path):
         check_many_parts(device)
     if path.stem.endswith("_wide"):
         check_wide_sums(device)
-    for problem, family, config in ways_to_run(device)[path]:
+    for problem, family, config in ways_to_run(path.parent.name)[path]:
         shipped.check_exactly(shipped.case(problem), device, family, config)
     executed, contents = shipped.instructions_since(device, before), CodeObject(image).contents
     programs = {program for program, _ in executed if program.code.contents == contents}
@@ -90,7 +109,7 @@ def test_bit_exact_on_ragged_shapes(path):
     assert not [name for name in missed if name.startswith(("v_mfma", "v_wmma", "s_barrier"))], "a loop never ran"
 
 
-@pytest.mark.parametrize("target", toolchain.TARGETS)
+@pytest.mark.parametrize("target", figures.TARGETS)
 @pytest.mark.parametrize(
     ("dtype", "activation", "kind"),
     [("fp16", "gelu", "reals"), ("bf16", "silu", "reals"), ("tf32", "relu", "non-finite"), ("int8", "gelu", "reals")],
@@ -107,7 +126,7 @@ def test_real_numbers_and_activations_stay_within_the_reference_bound(target, dt
         shipped.case(problem, kind).check(device, family, candidate.config, skew=int(candidate.alignment == 1))
 
 
-@pytest.mark.parametrize("target", toolchain.TARGETS)
+@pytest.mark.parametrize("target", figures.TARGETS)
 def test_offsets_past_32_bits(target):
     """The strides are so long that only the corners of a 9 GB input are read, and only their pages exist."""
     side, device, rng = 66_000, emulated_device(target), np.random.default_rng(0)
@@ -127,7 +146,7 @@ def test_offsets_past_32_bits(target):
     x.free()
 
 
-@pytest.mark.parametrize("target", toolchain.TARGETS)
+@pytest.mark.parametrize("target", figures.TARGETS)
 def test_the_public_functions_choose_a_shipped_kernel(target, monkeypatch):
     monkeypatch.setenv("RAWCONV_NO_COMPILE", "1")
     device, rng = emulated_device(target), np.random.default_rng(0)

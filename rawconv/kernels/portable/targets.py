@@ -9,21 +9,30 @@ from rawconv.drivers.backend import DeviceInfo
 from rawconv.errors import ProblemError
 from rawconv.kernels import sources
 from rawconv.kernels.family import Source
+from rawconv.objects.amd_targets import GENERIC_TARGETS
 from rawconv.problems.conv import ConvProblem
 
 OLDEST_SM = 80
 NVIDIA = f"sm_{OLDEST_SM}"
-AMD = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100")
+OTHER_GFX11 = "gfx11-generic"
+AMD = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", OTHER_GFX11)
 TARGETS = (NVIDIA, *AMD)
 DIRECT_TYPES = ("fp16", "bf16", "fp32", "int8")
 
-_HAS_MATRIX_UNITS = re.compile(r"gfx(908|90a|942|950|11\w\w)")
+_HAS_MATRIX_UNITS = re.compile(r"gfx(908|90a|942|950|11\w\w|11-generic|120\d)")
+_FIRST_HIP_WITH_GENERIC = (6, 4)
 _MOST_HIP_THREADS = 2**32 - 1  # along one axis of a grid
 THREADS = 256
 
 
 def target_of(info: DeviceInfo) -> str:
-    return NVIDIA if sources.sm_number(info) else info.target.partition(":")[0]
+    if sources.sm_number(info):
+        return NVIDIA
+    chip = info.target.partition(":")[0]
+    if chip in AMD or chip not in GENERIC_TARGETS[OTHER_GFX11]:
+        return chip
+    too_old = info.kind == "hip" and tuple(map(int, info.driver.split("."))) < _FIRST_HIP_WITH_GENERIC
+    return chip if too_old else OTHER_GFX11
 
 
 def most_blocks(info: DeviceInfo) -> int:

@@ -35,11 +35,10 @@ def small_floats(chip):
 def products(chip):
     """The type of the factors, and the rows and columns of the matrix instruction."""
     found = [(name, 16) for name in ("fp16", "bf16", "fp32", "int8", *small_floats(chip)[:1])]
-    found += [("fp16", 32), ("bf16", 32)] if chip.cdna else []
+    found += [(name, 32) for name in ("fp16", "bf16", "fp32", "int8")] if chip.cdna else []
     extra = {
         "gfx90a": [("fp64", 16)],
-        "gfx942": [("tf32", 32), ("e5m2fnuz", 32), ("int8", 32)],
-        "gfx950": [("int8", 32)],
+        "gfx942": [("tf32", 32), ("e5m2fnuz", 32)],
     }
     return found + extra.get(chip.name, [])
 
