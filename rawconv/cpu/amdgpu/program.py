@@ -1,8 +1,7 @@
 """A kernel's instructions, cut into blocks that are built when a wave first reaches them."""
 
 import collections
-import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rawconv.cpu.amdgpu import mode as modes
 from rawconv.cpu.amdgpu.chips import Chip
@@ -38,6 +37,13 @@ class Program:
         self.reached = flow.reach(chip, code.contents, [descriptor.entry])
         self.executed: collections.Counter[Block] = collections.Counter()  # by how many waves, in all launches
         self._blocks: dict[tuple[int, int], Block] = {}
+        self._loads_to_lds = self._compares_and_swaps = False
+        self._notice(self.reached)
+
+    def _notice(self, reached: flow.Reached) -> None:
+        for instruction in set(reached.instructions.values()):
+            self._loads_to_lds |= "lds" in instruction.modifiers
+            self._compares_and_swaps |= "_cmps" in instruction.name
 
     @property
     def initial_mode(self) -> int:
@@ -98,7 +104,7 @@ class Program:
                 raise Unsupported(f"at {address:#x}, {further.undecodable[address]}")
             self.reached.instructions |= further.instructions
             self.reached.targets |= further.targets
-            vars(self).pop("_loads_to_lds", None)
+            self._notice(further)
         return self.reached.instructions[address]
 
     def _build_block(self, address: int, mode: int) -> Block:
@@ -107,6 +113,8 @@ class Program:
         vectors, accumulators = self.vector_rows
         while True:
             instruction = instructions[address] = self._instruction(address)
+            if self._compares_and_swaps and flow.is_first_guess(self.reached, address):  # so it is no race
+                instruction = replace(instruction, modifiers=instruction.modifiers | {"glc": 1})
             ways, step = self._build(instruction, address, mode)
             if ways:
                 is_barrier = control.is_barrier(Context(instruction, self.chip, mode, self.width))
@@ -121,10 +129,6 @@ class Program:
             address += instruction.size
             if address in self.reached.targets or len(instructions) >= _LONGEST_BLOCK:
                 return Block(instructions, built, control.go_to(address, mode))
-
-    @functools.cached_property
-    def _loads_to_lds(self) -> bool:
-        return any("lds" in instruction.modifiers for instruction in self.reached.instructions.values())
 
     def _following_copies(self, instruction: Instruction) -> list[Step]:
         if not self._loads_to_lds:

@@ -56,3 +56,27 @@ KERNEL void coordinates(u32* out) {
   const u32 i = ((block * __builtin_amdgcn_workgroup_size_z() + z) * height + y) * width + x;
   out[i] = i;
 }
+
+// The compiler has no instruction for these, so each is a plain load and a loop of compare-and-swap.
+KERNEL void nand_everywhere(u32* out) {
+  SHARED u32 cell;
+  if (thread_x() == 0) cell = 0;
+  barrier();
+  __scoped_atomic_fetch_nand(&cell, ~0u, __ATOMIC_RELAXED, __MEMORY_SCOPE_WRKGRP);
+  barrier();
+  if (thread_x() == 0) out[1 + block_x()] = cell;
+  __scoped_atomic_fetch_nand(out, ~0u, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
+}
+
+// A call, a stack that is indexed at run time, and a pointer that may be to any of three kinds of memory.
+__attribute__((device, noinline)) i32 fetch(const i32* from, u32 index) { return from[index]; }
+
+KERNEL void through_any_pointer(i32* values) {
+  SHARED i32 lds[kThreads];
+  i32 stack[24];
+  for (u32 i = 0; i < 24; ++i) stack[i] = 2000 + 24 * thread_x() + i;
+  lds[thread_x()] = 1000 + thread_x();
+  barrier();
+  const u32 kind = thread_x() % 3;
+  values[kThreads + thread_x()] = fetch(kind == 0 ? values : kind == 1 ? lds : stack, thread_x() % 24);
+}

@@ -90,3 +90,16 @@ def test_three_dimensional_grids_of_partly_filled_waves(module):
     out = module.device.zeros(2 * 3 * 40 * 7 * 5 * 3, "u4")
     module.kernel("coordinates")[(2, 3, 40), (7, 5, 3)](out)
     assert np.array_equal(out.numpy(), np.arange(out.size))
+
+
+def test_a_loop_of_compare_and_swap_is_no_race(module):
+    out = module.device.zeros(4, "u4")
+    with rc.sanitize():
+        module.kernel("nand_everywhere")[3, 67](out)
+    assert (out.numpy() == 0xFFFF_FFFF).all()
+
+
+def test_calls_scratch_and_flat_pointers(module):
+    values, thread = module.device.array(np.arange(512, dtype="i4")), np.arange(256)
+    module.kernel("through_any_pointer")[1, 256](values)
+    assert np.array_equal(values.numpy()[256:], np.choose(thread % 3, [0, 1000, 2000 + 24 * thread]) + thread % 24)

@@ -1,5 +1,6 @@
 """Where control can go, as far as the code alone shows."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -7,6 +8,8 @@ from rawconv.cpu.amdgpu.chips import Chip
 from rawconv.cpu.amdgpu.decoding.decoder import decode
 from rawconv.cpu.amdgpu.decoding.instruction import Instruction, Unsupported
 
+_LONGEST_UPDATE = 40  # instructions
+_ADDRESS_FIELDS = ("vaddr", "saddr", "rsrc", "soffset")
 _NEVER_CONTINUES = ("s_branch", "s_endpgm", "s_setpc", "s_trap", "s_code_end", "s_sethalt")
 
 
@@ -47,3 +50,23 @@ def reach(chip: Chip, code: bytes, entries: Iterable[int]) -> Reached:
                 break
             address += instruction.size
     return found
+
+
+def is_first_guess(reached: Reached, address: int) -> bool:
+    """Whether it is the plain load that a compiler puts before a loop of compare-and-swap. Any value will do there."""
+    load = reached.instructions[address]
+    if not re.match(r"(global|flat|buffer|ds)_(load|read)_", load.name):
+        return False
+    instruction: Instruction | None = load
+    for _ in range(_LONGEST_UPDATE):
+        if instruction is None or instruction.name.startswith(("s_barrier", "s_endpgm")):
+            break
+        if re.search("cmpswap|cmpst", instruction.name) and _place(instruction) == _place(load):
+            return True
+        address += instruction.size
+        instruction = reached.instructions.get(address)
+    return False
+
+
+def _place(instruction: Instruction) -> tuple[object, ...]:
+    return instruction.encoding, instruction.modifiers.get("offset"), *map(instruction.get, _ADDRESS_FIELDS)

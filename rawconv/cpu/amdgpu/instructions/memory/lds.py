@@ -36,13 +36,14 @@ def load_or_store(context: Context) -> Step | None:
         return None
     offset, pitch = context.take("offset"), form.size * (64 if name["far"] else 1)
     offsets = [(offset & 0xFF) * pitch, (offset >> 8) * pitch] if name["two"] else [offset]
+    is_guess = bool(context.take("glc"))
     address: Reader = _lane_address if name["by_lane"] else reader(context["vaddr"], "u32")
 
     def places(waves: Waves) -> list[Place]:
         return [Place("shared", address(waves) + each, waves.lanes, 0, form.size) for each in offsets]
 
     def read(waves: Waves) -> None:
-        parts = [access.load(waves, place) for place in places(waves)]
+        parts = [access.load(waves, place, is_guess) for place in places(waves)]
         data = np.concatenate(parts, axis=2) if name["two"] else parts[0]
         if name["transposed"]:
             if (disabled := waves.active & ~waves.lanes).any():
