@@ -125,13 +125,15 @@ def offered(
     return sorted(found, key=lambda choice: choice.estimate_us)
 
 
-def quick(problem: Problem, info: DeviceInfo, like: Choice | None = None) -> list[Choice]:
+def quick(
+    problem: Problem, info: DeviceInfo, like: Choice | None = None, among: Sequence[Family[Any]] | None = None
+) -> list[Choice]:
     """Each family's best prebuilt candidates or, with `like`, those that run its kernel. By estimate."""
     found = []
     for form in _forms(problem):
         if like is not None and type(form) is not type(like.form):
             continue
-        for family in families.FAMILIES if like is None else [like.family]:
+        for family in [like.family] if like else among or families.FAMILIES:
             if _takes(family, form, problem) and (family.has_wide_sums or not form.problem.may_leave_int32):
                 own = family.quick(form.problem, info, like.candidate.config if like else None)
                 found += [Choice(family, form.candidate(candidate, info), form) for candidate in own]

@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rawconv.errors import ArgumentError, CompileError, LoadError
 from rawconv.kernels.family import Buffers, Config
@@ -15,7 +15,7 @@ from rawconv.runtime.device import Device
 class Executable:
     """The first of `ranked` that compiles and loads."""
 
-    def __init__(self, problem: Problem, device: Device, ranked: Sequence[Choice], algorithm: str | None) -> None:
+    def __init__(self, problem: Problem, device: Device, ranked: Iterable[Choice], algorithm: str | None) -> None:
         self.problem, self.device, self._algorithm = problem, device, algorithm
         self._substitutes: dict[int, Executable] = {}
         failures: list[CompileError | LoadError] = []
@@ -54,7 +54,7 @@ class Executable:
 def matching_executable(problem: Problem, device: Device, algorithm: str | None, config: Config | None) -> Executable:
     """The cost model's choice among those that `algorithm` and `config` leave."""
     if algorithm is None and config is None:
-        return Executable(problem, device, defaults.ranked(problem, device.info), None)
+        return Executable(problem, device, defaults.in_turn(problem, device.info), None)
     found = choices.narrowed(problem, device.info, algorithm, config)
     return Executable(problem, device, choices.preferred(found, device.info), algorithm)
 

@@ -168,7 +168,7 @@ def _launch(problem: ConvProblem, call: Call, shape: Sizes) -> Launch:
         return functools.partial(_zeros, shape, strides, dtype, place)
     if device.info.emulated:
         limits.check_emulation(problem, from_shell=False)
-    executable = Executable(problem, device, defaults.ranked(problem, device.info, many_sizes=True), None)
+    executable = Executable(problem, device, defaults.in_turn(problem, device.info, many_sizes=True), None)
     run, framework, index = Runner(executable).run, _framework, device.info.index
     empty, address, stream_of = _tensor_functions(device)
     direction = problem.direction

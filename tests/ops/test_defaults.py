@@ -68,7 +68,7 @@ def test_with_no_compiler_installed_a_new_size_needs_no_search(monkeypatch):
 def test_a_size_that_suits_none_of_the_layers_kernels_is_searched(monkeypatch):
     layer, quick = LAYERS[0], choices.quick
 
-    def only_the_plainest(problem, info, like=None):
+    def only_the_plainest(problem, info, like=None, among=None):
         return [choice for choice in quick(problem, info, like) if choice.family.name == "portable_direct"]
 
     monkeypatch.setattr(choices, "quick", only_the_plainest)

@@ -1,6 +1,7 @@
 """What the direct families share: each lays a problem out in several ways, and the cost model ranks them."""
 
 import hashlib
+import itertools
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -79,6 +80,8 @@ class DirectFamily(Family[ConvProblem]):
     tiling_struct: ClassVar[str]
     headers: ClassVar[tuple[str, ...]] = ("common/arguments.h", "direct/arguments.h")
     tensors: ClassVar[str] = "const void* x, const void* w, void* y"
+    # What `quick` last offered, since `build` usually comes next and would work it out again.
+    _latest: tuple[ConvProblem | None, DeviceInfo | None, list[Layout]] = (None, None, [])
 
     @abstractmethod
     def shape_refusal(self, problem: ConvProblem, shape: Shape) -> str | None:
@@ -132,6 +135,7 @@ class DirectFamily(Family[ConvProblem]):
             if layout.config.get("specialize", 0) == specialize and fits(layout, info)
         ]
         best = [layout for _, layout in sorted(found, key=lambda pair: pair[0])[:_OFFERED_PREBUILT]]
+        self._latest = (problem, info, best)
         return [self.candidate(problem, layout, info, self._offer(problem, layout, info)[0]) for layout in best]
 
     def configured(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Candidate | None:
@@ -139,7 +143,9 @@ class DirectFamily(Family[ConvProblem]):
         return self.candidate(problem, layout, info, self._offer(problem, layout, info)[0]) if layout else None
 
     def layout_of(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Layout | None:
-        layouts = self.layouts_like(problem, shape_of(problem), info, config)
+        *asked, offered = self._latest
+        at_hand = offered if asked == [problem, info] else []
+        layouts = itertools.chain(at_hand, self.layouts_like(problem, shape_of(problem), info, config))
         return next((layout for layout in layouts if layout.config == config and fits(layout, info)), None)
 
     def candidate(self, problem: ConvProblem, layout: Layout, info: DeviceInfo, estimate: float) -> Candidate:

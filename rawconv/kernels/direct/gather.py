@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
@@ -342,6 +343,11 @@ def _conflicts(problem: ConvProblem, shape: Shape, kernel: _Kernel, reduction: R
     """Passes that a gather takes, from how its eight pixels fall on the banks."""
     pixel_run = 1 if kernel.channels_last or kernel.staged else 4
     apart = pixel_run * shape.stride_w * pixel_length(problem, shape) * problem.itemsize
-    lanes = (divmod(lane, reduction.run_pieces) for lane in range(QUAD))
-    offsets = [run * patch.row_pitch + piece * kernel.piece_bytes for run, piece in lanes]
-    return 0.1 + bank_passes(pixel * apart + offset for pixel in range(QUADS) for offset in offsets)
+    return 0.1 + _gather_passes(apart, reduction.run_pieces, patch.row_pitch, kernel.piece_bytes)
+
+
+@lru_cache(maxsize=256)
+def _gather_passes(apart: int, run_pieces: int, row_pitch: int, piece_bytes: int) -> int:
+    lanes = (divmod(lane, run_pieces) for lane in range(QUAD))
+    offsets = [run * row_pitch + piece * piece_bytes for run, piece in lanes]
+    return bank_passes(pixel * apart + offset for pixel in range(QUADS) for offset in offsets)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from rawconv.kernels.arguments import ceil_div
 from rawconv.kernels.direct.base import CHUNK
@@ -80,6 +81,7 @@ def patch_for(problem: ConvProblem, shape: Shape, out_rows: int, out_columns: in
     return Patch(1 if problem.layout == "nhwc" else shape.c, row_chunks, row_pitch, slice_pitch, plane_pitch)
 
 
+@lru_cache(maxsize=256)
 def spread_pitch(least: int, like: int, bank_shift: int) -> int:
     """A pitch congruent to `like` that moves each row about `bank_shift` bytes along the banks, either way."""
     first = _congruent(least, like)

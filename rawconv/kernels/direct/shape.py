@@ -1,6 +1,7 @@
 """A convolution as the direct kernels see it."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 from rawconv.problems.conv import ConvProblem
@@ -73,6 +74,7 @@ class _Axis(NamedTuple):
         return self == _Axis(self.size, self.size, dilation=self.dilation)
 
 
+@lru_cache(maxsize=16)  # each family asks
 def shape_of(problem: ConvProblem) -> Shape:
     """Neighbouring axes that the filter does not move along are merged, which makes rows longer."""
     per_axis = (problem.size, problem.out_size, problem.filter, problem.stride, problem.dilation, problem.pad_left)
@@ -88,6 +90,7 @@ def shape_of(problem: ConvProblem) -> Shape:
     return Shape(problem.groups, problem.c // problem.groups, problem.k // problem.groups, *extents)
 
 
+@lru_cache(maxsize=16)
 def sample_bytes(problem: ConvProblem) -> int:
     """The most that a kernel's 32-bit offsets must reach: a padded input sample, an output sample or the weights."""
     axes = zip(problem.pad_left, problem.size, problem.pad_right, problem.stride, strict=True)

@@ -110,7 +110,7 @@ def can_run(problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> bool:
     can_pair = tiling.tile_k >= 96 and problem.groups == 1 and tiling.splits == 1
     if tiling.cluster not in ((1, 2) if can_pair else (1,)) or tiling.store_bytes not in common.store_widths(problem):
         return False
-    return _fits(problem, tiling) and Schedule(problem, tiling, info).steps >= tiling.splits
+    return _fits(problem, tiling) and (tiling.splits == 1 or Schedule(problem, tiling, info).steps >= tiling.splits)
 
 
 def resized(problem: ConvProblem, kernel: Tiling, info: DeviceInfo) -> Tiling | None:
