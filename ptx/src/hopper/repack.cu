@@ -72,9 +72,9 @@ RC_DEVICE void transpose(const RepackJob& job, u32 block) {
   // Write along the channels.
   RC_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
     const u32 place = pass * kThreads + threadIdx.x, pixel = block * kPixels + place / kChunks;
+    if (pixel >= job.pixels || chunk >= job.row_chunks.value) continue;
     const uint4 bits = shared_at<uint4>(tile + swizzled<kRow>(place * kChunk));
-    if (pixel < job.pixels && chunk < job.row_chunks.value)
-      write_chunk(job, i64(pixel) * job.row_chunks.value + chunk, bits);
+    write_chunk(job, i64(pixel) * job.row_chunks.value + chunk, bits);
   }
 }
 
