@@ -33,19 +33,39 @@ def one_of_each_kind(problem, chip):
     kinds = {}
     for choice in sorted(planner.choices(problem, chip), key=lambda choice: not choice.prebuilt):
         config = choice.config
-        if choice.order(chip.info) is not None and config["family"] != "portable_tables":
+        if not config["family"].startswith(("direct", "portable_tables")) and choice.order(chip.info) is not None:
             kinds.setdefault((config["family"], config.get("splits", 1) > 1, config.get("folded")), config)
     return list(kinds.values())
 
 
+def check(problem, chip, config):
+    plan, inputs = rc.plan(problem, chip, config=config), data.operands(problem)
+    output = chip.empty(problem.output.shape, problem.output.dtype)
+    plan(**{key: chip.array(array) for key, array in inputs.items()}, **{problem.output.name: output})
+    expected = rc.reference.expect(plan, **inputs)
+    assert not expected.bound.any() or expected.hardware is None
+    assert rc.compare(output, expected), plan.config
+
+
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_a_plan_gives_the_bits_of_its_order(chip, name):
-    problem = PROBLEMS[name]
-    configs, inputs = one_of_each_kind(problem, chip), data.operands(problem)
+    configs = one_of_each_kind(PROBLEMS[name], chip)
     assert configs or chip.info.target != "sm_90"
     for config in configs:
-        plan, output = rc.plan(problem, chip, config=config), chip.empty(problem.output.shape, problem.output.dtype)
-        plan(**{key: chip.array(array) for key, array in inputs.items()}, **{problem.output.name: output})
-        expected = rc.reference.expect(plan, **inputs)
-        assert not expected.bound.any() or expected.hardware is None
-        assert rc.compare(output, expected), config
+        check(PROBLEMS[name], chip, config)
+
+
+@pytest.mark.parametrize(
+    ("family", "problem"),
+    [
+        ("direct_gather", rc.ConvProblem(1, 3, 16, (8, 8), **PADDED, stride=2, layout="nhwc", **WIDE)),
+        ("direct_blocks", rc.ConvProblem(1, 16, 16, (8, 8), **PADDED, layout="nhwc", **WIDE)),
+        ("direct_blocks", rc.ConvProblem(1, 32, 32, (8, 8), **PADDED, groups=8, dtype="bf16", **WIDE)),
+        ("direct_depthwise", rc.ConvProblem(1, 16, 16, (8, 8), **PADDED, groups=8, layout="nhwc", **WIDE)),
+        ("direct_planes", rc.ConvProblem(1, 4, 4, (8, 8), **PADDED, groups=2, **WIDE)),
+    ],
+)
+def test_the_direct_families(chip, family, problem):
+    if chip.info.is_amd:
+        pytest.skip("they are for NVIDIA's chips")
+    check(problem, chip, {"family": family})

@@ -12,8 +12,10 @@ from rawconv.drivers.backend import DeviceInfo
 from rawconv.errors import ProblemError
 from rawconv.kernels import arguments, sources
 from rawconv.kernels.direct.cost import Work, estimate_us
+from rawconv.kernels.direct.order import BY_KERNEL
 from rawconv.kernels.direct.shape import Shape, sample_bytes, shape_of
 from rawconv.kernels.family import Buffers, Candidate, Config, Family, Program, Source, Step
+from rawconv.numerics.order import Order
 from rawconv.numerics.types import TYPES
 from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.device import Device
@@ -163,6 +165,12 @@ class DirectFamily(Family[ConvProblem]):
         if layout is None:
             raise ProblemError(f"{self.name} has no configuration {wanted} for {problem.label}")
         return self.program(problem, device, layout)
+
+    def order(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Order | None:
+        layout = self.layout_of(problem, info, config)
+        if layout is None or layout.variant.file not in BY_KERNEL:
+            return None
+        return BY_KERNEL[layout.variant.file](problem, {**dict(layout.variant.defines), **layout.tiling})
 
     def program(self, problem: ConvProblem, device: Device, layout: Layout) -> Program:
         source = self.source_of(problem, layout, device.info)
