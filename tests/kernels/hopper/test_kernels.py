@@ -68,8 +68,9 @@ def test_a_prebuilt_configuration_is_right_on_the_emulator(family, direction, se
     while not offered:
         problem = taken_by(family, rng, direction, device.info, most_flop=1e7)
         offered = prebuilt_candidates(problem, device.info, [family])
-    # The halo kernel reads past its stage, for pixels that it drops.
-    with contextlib.nullcontext() if family.name == "hopper_halo" else rc.sanitize():
+    # For pixels that they drop, the halo kernel reads past its stage, and all read a residual that was not fetched.
+    checks = rc.sanitize(waive=["uninitialised"] if problem.residual else [])
+    with contextlib.nullcontext() if family.name == "hopper_halo" else checks:
         Case(problem, KINDS[seed], seed).check(device, family, rng.choice(offered)[1].config)
 
 
