@@ -9,7 +9,7 @@ from rawconv.cpu.machine.heap import Allocation, Heap
 from rawconv.cpu.machine.values import Value
 from rawconv.cpu.machine.watch import Found, Watch
 from rawconv.errors import KernelError
-from rawconv.text import printable
+from rawconv.text import printable, shortened
 
 _MOST_OF_A_KIND = 10
 _SOURCE = re.compile(r"[^(:]*\((.*?:\d+)\): ")
@@ -62,7 +62,7 @@ class Findings:
 def _describe(fault: Fault, grid: Grid, numbers: Value, extents: dict[int, int]) -> str:
     block, thread = fault.where
     config = grid.config
-    lines = [f"{grid.signature.short_name}: {fault.what}"]
+    lines = [f"{shortened(grid.signature.short_name)}: {fault.what}"]
     if fault.address is not None:
         lines.append(_describe_address(fault.address, grid.heap, grid.signature, grid.arguments, extents))
     lines.append(f"in block {_index(int(numbers[block]), config.grid)}, thread {_index(thread, config.block)}")

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from rawconv.cpu.machine.watch import KINDS
 from rawconv.errors import ArgumentError
-from rawconv.text import counted, printable
+from rawconv.text import counted, printable, shortened
 from rawconv.verify.compare.comparison import Comparison
 from rawconv.verify.findings import Finding, kinds_of
 
@@ -49,7 +49,7 @@ class LaunchReport:
 
     def __str__(self) -> str:
         verdict = "passed" if self.passed else "FAILED"
-        lines = [printable(f"{self.name}: {verdict} ({counted(self.runs, 'guarded run')} on {self.device})")]
+        lines = [printable(f"{shortened(self.name)}: {verdict} ({counted(self.runs, 'guarded run')} on {self.device})")]
         for finding in self.findings:  # a CPU device's have several lines, each safe already
             parts = str(finding).split("\n") if finding.kind in KINDS else [str(finding)]
             lines += [printable(f"  {part}") for part in parts]

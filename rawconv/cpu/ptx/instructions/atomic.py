@@ -14,6 +14,7 @@ from rawconv.cpu.ptx.instructions.moves import CACHE_HINTS, SCOPES, SPACES, bind
 from rawconv.cpu.ptx.instructions.table import Opcode, Operation, Semantics, instruction
 from rawconv.cpu.ptx.site import Site
 from rawconv.cpu.ptx.syntax import SINK, Unsupported, items
+from rawconv.numerics import dtypes
 from rawconv.numerics.rounding import odd_sum
 
 _UPDATES: dict[str, Operation] = {
@@ -68,6 +69,13 @@ def update_of(opcode: Opcode, space: str, current: Value, operand: Value) -> Ope
 def _apply(opcode: Opcode, wanted: bool, space: str, memory: Value, index: Value, operands: list[Value]) -> Value:
     """Update memory, and return what each thread found there if that is wanted."""
     name = opcode.choice(_NAMES)
+    if name == "add" and opcode.types[0] in HALVES.split():
+        halves = dtypes.resolve(FORMATS[opcode.types[0]].name)
+        count = opcode.dtype.itemsize // halves.itemsize
+        each, values = (index[:, None] * count + np.arange(count)).ravel(), operands[0].view(halves)
+        if np.isfinite(values).all() and np.isfinite(memory.view(halves)[each]).all():  # so no NaN can come of it
+            old = take_turns(np.add, memory.view(halves), each, [values], wanted)
+            return old.view(opcode.dtype) if wanted else old
     update = None if name == "cas" else update_of(opcode, space, memory[index], operands[0])
     return take_turns(update, memory, index, operands, wanted)
 

@@ -68,6 +68,7 @@ class Semantics:
     polls: bool = False  # a loop around it may be waiting for another thread
     steers: bool = False  # it ends a basic block, and the scheduler carries it out
     awaits: Callable[[Site], Await] | None = None  # with `steers`
+    together: Callable[[list[Site]], Step] | None = None  # binds a run of it, whose members are independent
     accumulates: bool = False  # its result is a source too
     carry_in: bool = False  # the carry flag is one more source
     carry_out: bool = False  # and one more result

@@ -37,7 +37,9 @@ def find_facts(nodes: list[Node], returns_a_value: bool) -> Facts:
             return []
         return [register for register in step.reads if not (step.guard and register in step.writes)]
 
-    expected = [step.operands[2] for step in code if step.opcode.name == "atom" and step.opcode.has("cas")]
+    # Where the loop was folded into one addition, that writes the register which held the guess.
+    swaps = [step for step in code if step.opcode.name == "atom" and ".cas." in step.instruction.opcode]
+    expected = [step.operands[2 if step.opcode.has("cas") else 0] for step in swaps]
     spinning = [node for node in nodes if node.in_polling_loop]
     polled = {register for node in spinning for step in node.code if step.semantics.polls for register in step.writes}
     spins = not polled.isdisjoint(_closure(_conditions(spinning), sources))

@@ -18,6 +18,7 @@ from rawconv.cpu.ptx.syntax import (
     Unsupported,
 )
 from rawconv.cpu.ptx.translation.flow import Decoded, Node
+from rawconv.cpu.ptx.translation.idioms import fold_atomic_sums
 from rawconv.errors import LoadError
 
 _CARRY = Register("the carry flag", "pred")
@@ -96,6 +97,7 @@ def build_graph(function: Function) -> Node:
     closing = Instruction("ret", "", None, Scope(), line, (), site)
     code = [_decode(instruction) for instruction in (*body, closing)]
     jumps = {index: _targets(step) for index, step in enumerate(code) if step.opcode.name in ("bra", "brx")}
+    fold_atomic_sums(code, {label.position for labels in jumps.values() for label in labels})
     labelled = {label.position: Node() for labels in jumps.values() for label in labels}
     entry = node = Node()
 

@@ -21,6 +21,8 @@ _MOST_ELEMENTS = 12288  # in one operation, so that its temporaries stay in the 
 
 
 def _can_join(step: Decoded) -> bool:
+    if step.semantics.together:
+        return not step.guard
     if step.semantics.elementwise is None or step.guard:
         return False
     return isinstance(step.operands[0], Register) and step.operands[0].size == step.opcode.dtype.itemsize
@@ -64,7 +66,7 @@ def gather_runs(code: list[Decoded]) -> list[Decoded]:
     result: list[Decoded] = []
     delayed = _Delayed()
     for step in code:
-        joins = _can_join(step)
+        joins = _can_join(step) and not (step is code[0] and step.semantics.members)  # that one gathers the warp
         if delayed.runs:
             blocked = step.opcode != delayed.runs[0][0].opcode if joins else delayed.earliest_run(step) >= 0
             if blocked or step.semantics.steers:
@@ -85,6 +87,8 @@ def _stack(values: list[Value], dtype: DType, shape: Shape) -> Value:
 
 
 def bind_run(run: list[Decoded], layout: Layout) -> Step:
+    if together := run[0].semantics.together:
+        return together([Site(member.instruction, member.operands, layout) for member in run])
     assert run[0].semantics.elementwise is not None
     operation, inputs = run[0].semantics.elementwise
     targets, sources = [], []

@@ -2,12 +2,15 @@
 
 import re
 
+import numpy as np
+
 from rawconv.cpu.machine.values import (
     F64,
     U32,
     WARP,
+    Value,
 )
-from rawconv.cpu.ptx.batch import Registers, Step, Threads
+from rawconv.cpu.ptx.batch import Batch, Registers, Step, Threads
 from rawconv.cpu.ptx.instructions.matrix.fragments import (
     ELEMENTS,
     TILE_ROWS,
@@ -40,22 +43,32 @@ def _multiply_matrices(opcode: Opcode) -> Semantics:
     counts = [rows // (8 if name == "f16" else 4) for name in (type_d, type_c)]
     counts[1:1] = [extent * depth * ELEMENTS[type_a][0] // word_bits for extent in (rows, TILE_ROWS)]
 
-    def bind(site: Site) -> Step:
-        if [len(items(operand)) for operand in site.operands] != counts:
+    def bind(sites: list[Site]) -> Step:
+        """A product has a high fixed cost, so neighbouring ones are formed together."""
+        if any([len(items(operand)) for operand in site.operands] != counts for site in sites):
             raise Unsupported(f"its operands need {counts} registers")
-        targets = site.targets(site.operands[0])
-        multiply = multiplier(opcode, site.layout.unit.chip, type_a, type_b, type_d)
+        multiply = multiplier(opcode, sites[0].layout.unit.chip, type_a, type_b, type_d)
         word = F64 if type_d == "f64" else U32
-        slots_a, slots_b, slots_c = (site.sources(operand, word) for operand in site.operands[1:])
+        targets = [target for site in sites for target in site.targets(site.operands[0])]
+        slots_a, slots_b, slots_c = (
+            [site.sources(site.operands[place], word) for site in sites] for place in (1, 2, 3)
+        )
+
+        def factors(registers: Registers, batch: Batch, slots: list[list[int]], name: str, is_b: bool) -> Value:
+            each = [
+                factor(batch, [registers[slot] for slot in own], name, TILE_ROWS if is_b else rows, is_b)
+                for own in slots
+            ]
+            return np.stack(np.broadcast_arrays(*each), axis=2)
 
         def step(registers: Registers, threads: Threads) -> None:
             batch = threads.batch
-            a = factor(batch, [registers[slot] for slot in slots_a], type_a, rows, False)
-            b = factor(batch, [registers[slot] for slot in slots_b], type_b, TILE_ROWS, True)
-            c = accumulator([registers[slot] for slot in slots_c], type_c, rows, batch.threads)
-            for target, result in zip(targets, registers_of(multiply(a, b, c), type_d), strict=True):
+            a, b = factors(registers, batch, slots_a, type_a, False), factors(registers, batch, slots_b, type_b, True)
+            c = accumulator([registers[slot] for own in slots_c for slot in own], type_c, rows, batch.threads)
+            d = multiply(a, b, c.reshape(*c.shape[:3], -1, TILE_ROWS).swapaxes(2, 3)).swapaxes(2, 3)
+            for target, result in zip(targets, registers_of(d.reshape(*d.shape[:3], -1), type_d), strict=True):
                 registers[target] = result
 
         return step
 
-    return Semantics(bind, members=WHOLE_WARP)
+    return Semantics(lambda site: bind([site]), members=WHOLE_WARP, together=bind)
