@@ -19,7 +19,7 @@ from tests.cpu.gallery.bugs import BUGS, FOLDER, launch
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
 CASES = [(bug, fixed) for bug in BUGS for fixed in (False, True)]
 _MARK = "### "
-_COMPLAINT = re.compile(r"^=+ (?!COMPUTE-SANITIZER|\w+ SUMMARY)(\S.*)", re.MULTILINE)
+_COMPLAINT = re.compile(r"^=+ (?!COMPUTE-SANITIZER|\w+ SUMMARY|Target application)(\S.*)", re.MULTILINE)
 
 
 def run_cases(first: int) -> None:
@@ -35,6 +35,7 @@ def verdicts_of(tool: str) -> dict[str, str]:
     verdicts: dict[str, str] = {}
     while (first := len(verdicts)) < len(CASES):
         command = ["compute-sanitizer", "--tool", tool, "--print-limit", "0", "--show-backtrace", "no"]
+        command += ["--padding", "256"] if tool == "memcheck" else []  # or an overrun lands in the next allocation
         command += ["--report-api-errors", "no", sys.executable, "-m", __spec__.name, "--from-case", str(first)]
         output = subprocess.run(command, capture_output=True, text=True, check=False)
         parts = output.stdout.split(_MARK)[1:]

@@ -6,21 +6,32 @@ Run it on an H100 after adding or changing a case under tests/cpu/:
 """
 
 import argparse
+import functools
 import sys
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import rawconv as rc
 from rawconv.storage import write_atomically
-from tests.cpu.ptx import recordings
-from tests.cpu.ptx.hopper_runs import RUNS
+from tests.cpu.ptx import hopper_runs, recordings, triton_runs
 from tests.cpu.ptx.instructions import cases, hopper_cases
 from tests.cpu.ptx.instructions.runner import run_cases
 from tests.cpu.ptx.kernel_cases import run_kernels
 
 FAMILIES = cases.FAMILIES | hopper_cases.FAMILIES
-WHOLE = {"kernels": run_kernels, "hopper_runs": lambda device: {name: run(device) for name, run in RUNS.items()}}
+
+
+def run_each(runs: dict[str, Any], device: rc.Device) -> dict[str, Any]:
+    return {name: run(device) for name, run in runs.items()}
+
+
+WHOLE = {
+    "kernels": run_kernels,
+    "hopper_runs": functools.partial(run_each, hopper_runs.RUNS),
+    "triton_runs": functools.partial(run_each, triton_runs.RUNS),
+}
 
 
 def main() -> None:

@@ -97,7 +97,8 @@ def command(ctx: click.Context, /, file: Path, kernel: str, words: tuple[str, ..
     header_options.check_used(is_source or options["header"], **flags)
     if is_source:
         device = Device(options["device"])
-        code = compiler.compile(file, target=device, **flags)
+        lines = ["-lineinfo"] if device.info.emulated and not device.info.is_amd else []  # for findings and waivers
+        code = compiler.compile(file, target=device, options=lines, **flags)
     else:
         code = read(file)
         device = device_for([code], options["device"])

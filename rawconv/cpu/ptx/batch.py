@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,16 @@ from rawconv.cpu.ptx.async_groups import BulkGroups, Products
 from rawconv.cpu.ptx.mbarrier_state import MBarrier
 
 Registers = list[Value]
+
+
+class Unwritten(NamedTuple):
+    """A loaded value that nothing wrote for some threads, which is a mistake only if they use it."""
+
+    value: Value
+    threads: Value
+    access: Access
+    piece: Piece
+    part: slice
 
 
 class Batch:
@@ -33,6 +43,7 @@ class Batch:
         self.commits: Value = np.int64(0)  # the cp.async-groups that each thread has committed
         self.copies: list[tuple[Access, Piece, Value]] = []  # those in flight, and the group of each
         self.bulk_groups: dict[tuple[int, int], BulkGroups] = {}  # by block and thread
+        self.unwritten: dict[int, Unwritten] = {}  # by the id of the value
         self.products = Products(self.memory.shape)
         self.cluster_views: dict[tuple[int, int], View] = {}  # by cluster and phase: what its barrier hands over
         self.fragments: dict[tuple[Any, ...], Any] = {}  # matrices lately unpacked for mma

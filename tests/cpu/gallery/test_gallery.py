@@ -1,11 +1,13 @@
 """Each planted bug is named, at a line of its own kernel, and its repaired twin is quiet."""
 
+import json
 import re
 
 import pytest
 
 import rawconv as rc
 from tests.cpu.gallery.bugs import BUGS, FOLDER, SOURCES, launch
+from tools.compare_sanitizer import table
 
 # These end the launch.
 FATAL = {
@@ -38,3 +40,8 @@ def test_its_twin_is_quiet(hopper_cpu, bug):
     with rc.sanitize():
         launch(hopper_cpu, bug, fixed=True)
     launch(hopper_cpu, bug, fixed=True)
+
+
+def test_the_manuals_table_is_current():
+    verdicts = json.loads((FOLDER / "sanitizer.json").read_text())
+    assert table(verdicts) in (FOLDER.parents[2] / "docs" / "cpu.md").read_text()

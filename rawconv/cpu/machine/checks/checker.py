@@ -4,7 +4,7 @@ A quick run looks only for races between threads' plain accesses to their block'
 at global memory, at other blocks' and at agents too, and at reads of shared and local memory that nothing wrote.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -194,16 +194,25 @@ class Checker:
             piece._replace(region=twin).write(access.size, _mark(twin, access.size))
 
     def _check_written(self, access: Access, piece: Piece) -> None:
+        for part, threads in self.unwritten(access, piece):
+            self.report(unwritten_fault(access, piece, part, threads))
+            return
+
+    def unwritten(self, access: Access, piece: Piece) -> Iterator[tuple[slice, Value]]:
+        """The needed parts of an access that nothing wrote, each with the threads for which that is so."""
         if piece.region.owners is None or not access.needed or not (twin := self._twin(piece.region)):
             return
         flags = np.atleast_2d(piece._replace(region=twin).read(access.size))[..., None].view(U8)
         for part in access.needed if any_set(flags) else ():
-            if any_set(unwritten := both(piece.mask, flags[..., part].all(axis=-1))):
-                where, space = first_set(unwritten), "local" if twin.space == "local" else "shared"
-                address = int(value_at(piece.cell, where)) * access.size + (part.start or 0)
-                what = f"{access.verb} of {space} address {address}, which nothing has written"
-                self.report(Fault(what, where, kind="uninitialised", site=access.site))
-                return
+            if any_set(threads := both(piece.mask, flags[..., part].all(axis=-1))):
+                yield part, threads
+
+
+def unwritten_fault(access: Access, piece: Piece, part: slice, threads: Value) -> Fault:
+    where, space = first_set(threads), "local" if piece.region.space == "local" else "shared"
+    address = int(value_at(piece.cell, where)) * access.size + (part.start or 0)
+    what = f"{access.verb} of {space} address {address}, which nothing has written"
+    return Fault(what, where, kind="uninitialised", site=access.site)
 
 
 def _mark(twin: Region, size: int) -> Value:

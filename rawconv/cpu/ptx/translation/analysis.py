@@ -4,9 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from rawconv.cpu.ptx.facts import Facts
+from rawconv.cpu.ptx.instructions.moves import space_of
 from rawconv.cpu.ptx.syntax import Address, Operand, Register, Variable, items
 from rawconv.cpu.ptx.translation.flow import Decoded, Node
 
+Steps = dict[Register, list[Decoded]]
+
+_UNWRITTEN_SPACES = ("shared", "local", "generic")
 _MEMORY = ("ld", "ldu", "atom", "ldmatrix", "call")
 # The operands from which a result that is an address may come.
 _KEEPS_ORIGIN = {"mov": (1,), "cvt": (1,), "cvta": (1,), "add": (1, 2), "sub": (1,), "mad": (3,), "selp": (1, 2)}
@@ -14,8 +18,8 @@ _KEEPS_ORIGIN = {"mov": (1,), "cvt": (1,), "cvta": (1,), "add": (1, 2), "sub": (
 
 def find_facts(nodes: list[Node], returns_a_value: bool) -> Facts:
     code = [member for node in nodes for step in node.code for member in step.run or [step]]
-    writers: dict[Register, list[Decoded]] = defaultdict(list)
-    readers: dict[Register, list[Decoded]] = defaultdict(list)
+    writers: Steps = defaultdict(list)
+    readers: Steps = defaultdict(list)
     for step in code:
         for register in step.writes:
             writers[register].append(step)
@@ -47,11 +51,27 @@ def find_facts(nodes: list[Node], returns_a_value: bool) -> Facts:
     flags = set(writers) if returns_a_value else _closure(_conditions(nodes), sources) if spins else set()
     return Facts(
         needed=_closure((register for step in code for register in used(step)), originals),
+        hoisted=_hoisted(nodes, writers, readers),
         flags=flags,
         guesses=_closure((operand for operand in expected if isinstance(operand, Register)), sources),
         origins=_origins(code, writers, readers),
         accumulators=_closure((write for step in code if step.opcode.name == "wgmma" for write in step.writes), copies),
     )
+
+
+def _hoisted(nodes: list[Node], writers: Steps, readers: Steps) -> set[Register]:
+    homes = {id(member): node for node in nodes for step in node.code for member in step.run or [step]}
+
+    def is_later(reader: Decoded, load: Decoded) -> bool:
+        is_conditional = reader.guard is not None or homes[id(reader)] is not homes[id(load)]
+        return is_conditional and reader.opcode.name not in ("mov", "selp") and not reader.semantics.steers
+
+    return {
+        register
+        for register, (load, *others) in ((register, steps) for register, steps in writers.items() if steps)
+        if load.opcode.name == "ld" and not others and not load.guard and space_of(load.opcode) in _UNWRITTEN_SPACES
+        if all(is_later(reader, load) for reader in readers[register])
+    }
 
 
 def _conditions(nodes: list[Node]) -> list[Register]:
@@ -75,9 +95,7 @@ def origin_of(operand: Operand, origins: dict[Register, Variable]) -> Variable |
     return origins.get(base) if isinstance(base, Register) else None
 
 
-def _origins(
-    code: list[Decoded], writers: dict[Register, list[Decoded]], readers: dict[Register, list[Decoded]]
-) -> dict[Register, Variable]:
+def _origins(code: list[Decoded], writers: Steps, readers: Steps) -> dict[Register, Variable]:
     """Spread each variable to all that may come from it, then drop the registers that may come from elsewhere too."""
     origins: dict[Register, Variable] = {}
 

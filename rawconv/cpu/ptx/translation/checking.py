@@ -2,16 +2,19 @@
 
 import numpy as np
 
+from rawconv.cpu.machine.checks.checker import unwritten_fault
 from rawconv.cpu.machine.faults import Fault
 from rawconv.cpu.machine.memory import RANK_SHIFT
 from rawconv.cpu.machine.values import S32, U32, any_set, both, first_set, reinterpret, value_at
-from rawconv.cpu.ptx.batch import Registers, Step, Threads
+from rawconv.cpu.ptx.batch import Registers, Step, Threads, Unwritten
+from rawconv.cpu.ptx.instructions.moves import bind_access, space_of
 from rawconv.cpu.ptx.site import Site
-from rawconv.cpu.ptx.syntax import Address, Variable
+from rawconv.cpu.ptx.syntax import Address, Register, Variable, items
 from rawconv.cpu.ptx.translation.analysis import origin_of
 from rawconv.cpu.ptx.translation.flow import Decoded
 from rawconv.text import shortened
 
+_MOST_UNWRITTEN = 512
 _ACCESSES = ("ld", "st", "atom", "red", "cp")
 _AWAIT_PRODUCT = "Wait for it first (wgmma.commit_group, wgmma.wait_group)."
 
@@ -22,6 +25,10 @@ def with_checks(inner: Step, step: Decoded, site: Site) -> Step:
     checks = []
     if name not in ("mov", "wgmma") and (read := facts.accumulators.intersection(step.reads)):
         checks.append(_accumulator_check([site.layout.slots[register] for register in read], site))
+    if read := facts.hoisted.intersection(step.reads):
+        checks.append(_use_check([site.layout.slots[register] for register in read]))
+    if name == "ld" and not facts.hoisted.isdisjoint(step.writes):
+        inner = _noting_unwritten(inner, step, site, facts.hoisted)
     for operand in step.operands if name in _ACCESSES and not step.opcode.has("bulk") else ():
         if isinstance(operand, Address) and (variable := origin_of(operand, facts.origins)):
             checks.append(_bounds_check(operand, variable, site))
@@ -34,6 +41,35 @@ def with_checks(inner: Step, step: Decoded, site: Site) -> Step:
         inner(registers, threads)
 
     return checked
+
+
+def _noting_unwritten(load: Step, step: Decoded, site: Site, hoisted: set[Register]) -> Step:
+    results, size = items(step.operands[0]), step.opcode.dtype.itemsize
+    base, access = bind_access(site, space_of(step.opcode), step.operands[1], size * len(results), "read", False)
+    slots = {at * size: site.target(result) for at, result in enumerate(results) if result in hoisted}
+    access = access._replace(needed=tuple(slice(start, start + size) for start in slots))
+
+    def noting(registers: Registers, threads: Threads) -> None:
+        batch, address = threads.batch, registers[base]
+        load(registers, threads)
+        if len(batch.unwritten) > _MOST_UNWRITTEN:
+            batch.unwritten = dict(list(batch.unwritten.items())[_MOST_UNWRITTEN // 2 :])
+        for piece in batch.memory.resolve(access, address, threads.mask):
+            for part, unwritten in batch.memory.checker.unwritten(access, piece):
+                value = registers[slots[part.start]]
+                batch.unwritten[id(value)] = Unwritten(value, unwritten, access, piece, part)
+
+    return noting
+
+
+def _use_check(slots: list[int]) -> Step:
+    def check(registers: Registers, threads: Threads) -> None:
+        for slot in slots:
+            found = threads.batch.unwritten.get(id(registers[slot]))
+            if found and any_set(users := both(threads.mask, found.threads)):
+                threads.batch.memory.report(unwritten_fault(found.access, found.piece, found.part, users))
+
+    return check
 
 
 def _accumulator_check(slots: list[int], site: Site) -> Step:

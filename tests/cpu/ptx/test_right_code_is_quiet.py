@@ -1,0 +1,93 @@
+"""The thorough checks on code that is right, in the usual order of warps and in others."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import rawconv as rc
+from rawconv.cpu.machine import watch
+from rawconv.cpu.ptx.scheduling.scheduler import Scheduler
+from tests.cpu.ptx.kernel_cases import ALL, FOLDER, run_kernel
+
+X = np.arange(512, dtype="i")
+
+
+def in_groups(size, values=X):
+    return values.reshape(-1, size)
+
+
+def thirds():
+    y = np.zeros_like(X)
+    for lanes in in_groups(32):
+        present = lanes[lanes % 128 % 3 == 0]
+        y[present] = present.sum() + present.cumsum() - present
+    return y
+
+
+def at_first_threads(values):
+    return np.eye(1, 128, dtype="i") * values[:, None]
+
+
+def starting_with(*values):
+    return np.concatenate([values, np.zeros(512 - len(values), "i")])
+
+
+EXPECTED = {
+    "tiles_of_two_warps": in_groups(64).sum(1, keepdims=True) + in_groups(64).cumsum(1),
+    "coalesced_threads": thirds(),
+    "tiles_of_eight": X ^ 7,
+    "copy_and_wait": X ^ 127,
+    "cub_collectives": at_first_threads(in_groups(128)[:, :100].sum(1))
+    + in_groups(128).cumsum(1)
+    - in_groups(128)
+    + X[:128],
+    "cub_raking": in_groups(128).cumsum(1) + at_first_threads(in_groups(128)[:, :24].sum(1)),
+    "chain_of_blocks": X + (X >= 128) * (127 - X % 128),
+    "lock_in_shared_memory": np.repeat(in_groups(128)[:, ::16].sum(1), 128),
+    "compare_and_swap_loop": starting_with(511),
+    # In bfloat16, a sum of ones stops at 256, and one of twos at 512.
+    "sums_of_halves": starting_with(0x4280_4380, 0xDC00_6000 - (1 << 32), 0x4400),
+    "one_value_from_all": starting_with(1),
+}
+
+
+@functools.cache
+def idioms(target):
+    return rc.compile(FOLDER / "idioms.cu", target=target, options=["-lineinfo", "-diag-suppress=20054"])
+
+
+def run(device, name):
+    y = device.zeros(512, "i")
+    kernel = device.load(idioms(device.info.target)).kernel(name, "const int* x, int* y, int* flags")
+    kernel.launcher(4, 128, shared=0)(device.array(X), y, device.zeros(4, "i"))
+    np.testing.assert_array_equal(y.numpy(), EXPECTED[name].ravel())
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_an_idiom_is_right_and_quiet(target, name):
+    device = rc.Device(f"cpu:{target}")
+    run(device, name)
+    for seed in (None, 1):
+        with rc.sanitize(), watch.watching(seed=seed):
+            run(device, name)
+
+
+def test_blocks_that_hand_over_across_batches_are_quiet(cpu, monkeypatch):
+    monkeypatch.setattr("rawconv.cpu.machine.grid._THREADS_A_BATCH", 128)
+    with rc.sanitize():
+        run(cpu, "chain_of_blocks")
+
+
+def test_contended_sums_of_halves_take_no_turn_for_each_thread(cpu, monkeypatch):
+    blocks, run_block = [], Scheduler.run_block
+    monkeypatch.setattr(Scheduler, "run_block", lambda *arguments: blocks.append(run_block(*arguments)))
+    run(cpu, "sums_of_halves")
+    assert len(blocks) < 20
+
+
+@pytest.mark.parametrize(("source", "kernel"), ALL, ids=[kernel.name for _, kernel in ALL])
+def test_a_recorded_kernel_is_quiet(hopper_cpu, source, kernel):
+    with rc.sanitize():
+        run_kernel(hopper_cpu, source, kernel)
