@@ -92,6 +92,14 @@ def test_a_load_to_lds_must_be_waited_for(load):
         run(body % 2)
 
 
+def test_what_lies_past_the_lds_is_reported_and_may_be_waived():
+    body = "v_mov_b32 v2, 7\nds_write_b32 v1, v2 offset:4088\nds_read_b32 v2, v1 offset:4088\ns_waitcnt lgkmcnt(0)"
+    with pytest.raises(rc.KernelError, match="write of 4 bytes at shared address 4096; the block has 4096 bytes"):
+        run(body + STORE)
+    with rc.sanitize(waive="shared-overrun"):
+        assert run(body + STORE)[:3] == [7, 7, 0]
+
+
 def test_a_transposing_read():
     body = (
         "v_lshlrev_b32 v3, 3, v0\nglobal_load_dwordx2 v[4:5], v3, s[8:9]\ns_waitcnt vmcnt(0)\nds_write_b64 v3, v[4:5]\n"

@@ -12,6 +12,7 @@ from rawconv.cpu.amdgpu.instructions.memory.access import Place
 from rawconv.cpu.amdgpu.instructions.operands import reader
 from rawconv.cpu.amdgpu.waves import Reader, Step, Waves
 from rawconv.cpu.machine.values import Value
+from rawconv.text import counted
 
 _NAME = re.compile(
     r"ds_(?P<verb>read|load|write|store)(?P<two>2|_2addr)?(?P<far>st64|_stride64)?(?P<by_lane>_addtid)?"
@@ -22,6 +23,27 @@ _TRANSPOSING_LANES = 16
 
 def _lane_address(waves: Waves) -> Value:
     return (waves.scalar[M0] & 0xFFFF) + 4 * waves.lane_numbers
+
+
+def in_range(waves: Waves, place: Place, verb: str) -> Place:
+    """Without the lanes that go past the end of the LDS, which a card drops in silence."""
+    size = waves.memory.sizes["shared"]
+    if int(place.address.max()) + place.size <= size:
+        return place
+    addresses = np.broadcast_to(place.address, waves.shape).astype(np.int64)
+    if (beyond := place.lanes & (addresses + place.size > size)).any():
+        what = f"out-of-bounds {verb} of {counted(place.size, 'byte')} at shared address {addresses[beyond][0]}"
+        waves.memory.report(waves.fault(f"{what}; the block has {size} bytes", beyond, kind="shared-overrun"))
+        return place._replace(lanes=place.lanes & ~beyond)
+    return place
+
+
+def _load(waves: Waves, place: Place, synchronizing: bool) -> Value:
+    inside = in_range(waves, place, "read")
+    if inside is place:
+        return access.load(waves, place, synchronizing)
+    data = np.zeros((*waves.shape, place.size), np.uint8)
+    return access.load(waves, inside, synchronizing) * inside.lanes[..., None] if inside.lanes.any() else data
 
 
 def _transposed(data: Value, width: int) -> Value:
@@ -43,7 +65,7 @@ def load_or_store(context: Context) -> Step | None:
         return [Place("shared", address(waves) + each, waves.lanes, 0, form.size) for each in offsets]
 
     def read(waves: Waves) -> None:
-        parts = [access.load(waves, place, is_guess) for place in places(waves)]
+        parts = [_load(waves, place, is_guess) for place in places(waves)]
         data = np.concatenate(parts, axis=2) if name["two"] else parts[0]
         if name["transposed"]:
             if (disabled := waves.active & ~waves.lanes).any():
@@ -53,7 +75,8 @@ def load_or_store(context: Context) -> Step | None:
 
     def write(waves: Waves) -> None:
         for place, field in zip(places(waves), ("data0", "data1"), strict=False):
-            access.store(waves, place, form.from_registers(waves, context[field]))
+            if (inside := in_range(waves, place, "write")) is place or inside.lanes.any():
+                access.store(waves, inside, form.from_registers(waves, context[field]))
 
     step = read if name["verb"] in ("read", "load") else write
     return lambda waves: step(waves) if waves.any_lane else None

@@ -6,7 +6,7 @@ import numpy as np
 
 from rawconv.cpu.amdgpu.decoding.instruction import M0
 from rawconv.cpu.amdgpu.instructions.context import Context
-from rawconv.cpu.amdgpu.instructions.memory import access, addressing, copies, formats
+from rawconv.cpu.amdgpu.instructions.memory import access, addressing, copies, formats, lds
 from rawconv.cpu.amdgpu.instructions.memory.access import Place
 from rawconv.cpu.amdgpu.instructions.memory.formats import Format
 from rawconv.cpu.amdgpu.waves import Reader, Step, Waves
@@ -43,7 +43,8 @@ def _load_to_lds(context: Context, form: Format) -> Step:
     def step(waves: Waves) -> None:
         address = (waves.scalar[M0] & (1 << address_bits) - 1) + offsets
         data = form.words(fetch(waves)).view(np.uint8)
-        copies.start(waves, Place("shared", address, waves.lanes, 0, size), data)
+        if (place := lds.in_range(waves, Place("shared", address, waves.lanes, 0, size), "write")).lanes.any():
+            copies.start(waves, place, data)
 
     return step
 
