@@ -26,8 +26,8 @@ ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "build" / "benchmark.jsonl"
 
 
-def needed_sources(case: Case, info: DeviceInfo) -> set[Source]:
-    picks, shortlist = lineup(case.problem, info)
+def needed_sources(case: Case, info: DeviceInfo, tune: bool) -> set[Source]:
+    picks, shortlist = lineup(case.problem, info, tune)
     return {source for choice in (*picks.values(), *shortlist) for source in choice.candidate.sources}
 
 
@@ -35,10 +35,10 @@ def compile_source(source: Source, info: DeviceInfo) -> None:
     sources.prepare(source, info)
 
 
-def compile_all(todo: list[Case], info: DeviceInfo) -> None:
+def compile_all(todo: list[Case], info: DeviceInfo, tune: bool) -> None:
     """Fill the disk cache on every core, before anything is timed."""
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        needed = set().union(*pool.map(needed_sources, todo, [info] * len(todo), chunksize=4))
+        needed = set().union(*pool.map(needed_sources, todo, [info] * len(todo), [tune] * len(todo), chunksize=4))
         print(f"preparing {len(needed)} kernels", file=sys.stderr)
         list(pool.map(compile_source, needed, [info] * len(needed)))
 
@@ -60,7 +60,7 @@ def append_row(path: Path, row: dict[str, Any]) -> None:
         file.write(f"\n{json.dumps(row)}")
 
 
-def run(patterns: list[str], path: Path) -> int:
+def run(patterns: list[str], path: Path, tune: bool) -> int:
     """Returns how many cases failed."""
     from tools.benchmarking import measure, shift
 
@@ -69,12 +69,12 @@ def run(patterns: list[str], path: Path) -> int:
         case for group in GROUPS for case in cases(group) if any(text in f"{group}/{case.name}" for text in patterns)
     ]
     todo = [case for case in chosen if (case.group, case.name) not in done]
-    compile_all(todo, rc.Device("cuda").info)
+    compile_all(todo, rc.Device("cuda").info, tune)
     path.parent.mkdir(parents=True, exist_ok=True)
     failures = 0
     for number, case in enumerate(todo, 1):
         try:
-            row = measure.measure(case)
+            row = measure.measure(case, tune)
         except rc.VerificationError as error:
             failures += 1
             print(f"{case.group} {case.name}: {error}", file=sys.stderr)
@@ -92,8 +92,9 @@ def main() -> int:
     parser.add_argument("patterns", nargs="*", default=[""], help="parts of suite/type/layout/direction/problem")
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--report-only", action="store_true")
+    parser.add_argument("--untuned", action="store_true", help="time only the defaults, which compiles far less")
     options = parser.parse_args()
-    failures = 0 if options.report_only else run(options.patterns, options.results)
+    failures = 0 if options.report_only else run(options.patterns, options.results, not options.untuned)
     rows = read_rows(options.results)
     print(report.table(rows, REPORTED_GROUPS))
     measured = {(row["group"], row["name"]) for row in rows}

@@ -1,6 +1,6 @@
 """Fit the rates of a Hopper cost model to the trials that tools/benchmark.py recorded, and print them.
 
-    python -m tools.fit_cost_model [--weights] [RESULTS.jsonl ...]
+    python -m tools.fit_cost_model [--weights] [--rate NAME] [RESULTS.jsonl ...]
 
 The model is rawconv/kernels/hopper/cost.py, or with --weights that of the weight gradient. It needs SciPy, and no GPU.
 """
@@ -20,7 +20,7 @@ from rawconv.kernels.hopper import cost
 from rawconv.kernels.hopper.weight_gradient import cost as weights_cost
 from rawconv.ops import choices
 from tools.benchmark import RESULTS, read_rows
-from tools.benchmarking.cases import GROUPS, cases
+from tools.benchmarking.cases import GROUPS, REPORTED_GROUPS, cases
 
 Trials = list[tuple[tuple[Any, ...], float]]  # one problem's: what each estimate comes from, and the measured time
 
@@ -55,28 +55,34 @@ def regret(problems: list[Trials], model: ModuleType, rates: Any) -> float:
     return geometric_mean(us / min(us for _, us in trials) for us, trials in zip(chosen, problems, strict=True))
 
 
-def fit(problems: list[Trials], model: ModuleType) -> Any:
-    old = np.log(dataclasses.astuple(model.RATES))
+def fit(problems: list[Trials], model: ModuleType, names: list[str]) -> Any:
+    old = np.log([getattr(model.RATES, name) for name in names])
+
+    def rates_of(logs: np.ndarray) -> Any:
+        return dataclasses.replace(model.RATES, **dict(zip(names, np.exp(logs).tolist(), strict=True)))
 
     def all_residuals(logs: np.ndarray) -> np.ndarray:
-        rates = model.Rates(*np.exp(logs).tolist())
+        rates = rates_of(logs)
         return np.concatenate(
             [*(residuals(each, model, rates) for each in problems), _PULL_TO_OLD_RATES * (logs - old)]
         )
 
-    return model.Rates(*np.exp(least_squares(all_residuals, old, loss="soft_l1", f_scale=0.05, max_nfev=12).x).tolist())
+    return rates_of(least_squares(all_residuals, old, loss="soft_l1", f_scale=0.05, max_nfev=12).x)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("results", nargs="*", type=Path, default=[RESULTS])
     parser.add_argument("--weights", action="store_true", help="fit the model of the weight gradient")
+    parser.add_argument("--rate", action="append", metavar="NAME", help="fit only these, and keep the others")
+    parser.add_argument("--reported", action="store_true", help="also use the layers that the benchmark reports on")
     options = parser.parse_args()
     model = weights_cost if options.weights else cost
-    problems = trials_of([row for path in options.results for row in read_rows(path)], model)
+    rows = [row for path in options.results for row in read_rows(path)]
+    problems = trials_of([row for row in rows if row["group"] not in REPORTED_GROUPS or options.reported], model)
     if not problems:
         parser.error("the results hold no trials of this model's kernels")
-    fitted = fit(problems, model)
+    fitted = fit(problems, model, options.rate or list(dataclasses.asdict(model.RATES)))
     for name, value in dataclasses.asdict(fitted).items():
         print(f"    {name}: float = {value:.3g}")
     before, after = (regret(problems, model, rates) for rates in (model.RATES, fitted))

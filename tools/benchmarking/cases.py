@@ -69,11 +69,13 @@ def cases(group: str) -> list[Case]:
     return [Case(group, name, problem) for name, problem in problems.items()]
 
 
-def lineup(problem: ConvProblem, info: DeviceInfo) -> tuple[dict[str, choices.Choice], list[choices.Choice]]:
+def lineup(
+    problem: ConvProblem, info: DeviceInfo, tune: bool
+) -> tuple[dict[str, choices.Choice], list[choices.Choice]]:
     """What the planner picks with and without a compiler, and the candidates that `tune=True` would time."""
     offered = choices.offered(problem, info)
     picks = {
         "untuned": defaults.ranked(problem, info)[0],
-        "prebuilt": next(each for each in offered if each.prebuilt),
+        "prebuilt": (choices.quick(problem, info) or [each for each in offered if each.prebuilt])[0],
     }
-    return picks, search.shortlist(choices.runnable(offered, info))
+    return picks, search.shortlist(choices.runnable(offered, info)) if tune else []

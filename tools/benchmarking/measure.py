@@ -147,21 +147,21 @@ def machine() -> str:
     return f"{info.name}, driver for CUDA {info.driver}, {versions}"
 
 
-def measure(case: Case) -> dict[str, Any]:
+def measure(case: Case, tune: bool) -> dict[str, Any]:
     """The case's row: medians over rounds in which the contenders and cuDNN take turns."""
     torch.backends.cudnn.benchmark, torch.backends.cudnn.benchmark_limit = True, 0
     torch.backends.cudnn.allow_tf32 = case.problem.math == "tf32"
     torch.cuda.empty_cache()  # the last case's graphs had pools of their own
     tensors = Tensors(case.problem)
-    picks, shortlist = lineup(case.problem, rc.Device("cuda").info)
+    picks, shortlist = lineup(case.problem, rc.Device("cuda").info, tune)
     built = {
         id(choice): Contender(tensors, choice)
         for choice in {id(each): each for each in (*picks.values(), *shortlist)}.values()
     }
     trials = {key: min(each.replay.microseconds() for _ in range(_TUNING_ROUNDS)) for key, each in built.items()}
-    ours = {mode: built[id(choice)] for mode, choice in picks.items()} | {
-        "tuned": built[min(trials, key=trials.__getitem__)]
-    }
+    ours = {mode: built[id(choice)] for mode, choice in picks.items()}
+    if tune:
+        ours["tuned"] = built[min(trials, key=trials.__getitem__)]
     replays = list(dict.fromkeys(each.replay for each in ours.values()))
     peer = Replay(tensors.sets, tensors.by_pytorch) if case.has_peer else None
     replays += [peer] if peer else []

@@ -23,7 +23,7 @@ _COLUMNS = [
     "problem",
     *(f"{side}_us" for side in SIDES),
     "floor_us",
-    "tuned_kernel",
+    "kernel",
 ]
 _OURS, _THEIRS = "#1f6feb", "#8c959f"
 
@@ -36,12 +36,19 @@ def _of(rows: Sequence[Row], group: str) -> list[Row]:
     return [row for row in rows if row["group"] == group]
 
 
+def _best(row: Row) -> Row:
+    return row.get("tuned") or row["untuned"]
+
+
 def _gain(row: Row, side: str = "untuned") -> float:
     return float(row["cudnn"]["us"] / row[side]["us"])
 
 
 def _summary_line(rows: Sequence[Row], group: str) -> list[object]:
-    means = [f"{geometric_mean(_gain(row, side) for row in rows):.2f}" for side in ("untuned", "tuned", "prebuilt")]
+    means = [
+        f"{geometric_mean(_gain(row, side) for row in rows):.2f}" if all(side in row for row in rows) else ""
+        for side in ("untuned", "tuned", "prebuilt")
+    ]
     floors = [
         f"{geometric_mean(row[side]['us'] / row['floor_us'] for row in rows):.2f}" for side in ("untuned", "cudnn")
     ]
@@ -84,7 +91,7 @@ def _as_csv(rows: Sequence[Row]) -> str:
         for row in _of(rows, group):
             times = [f"{row[side]['us']:.2f}" if side in row else "" for side in SIDES]
             parts = [*group.split("/"), "forward"][:4]
-            writer.writerow([*parts, row["name"], *times, f"{row['floor_us']:.2f}", row["tuned"]["kernel"]])
+            writer.writerow([*parts, row["name"], *times, f"{row['floor_us']:.2f}", _best(row)["kernel"]])
     return text.getvalue()
 
 
@@ -93,7 +100,7 @@ def _from_csv(text: str) -> list[Row]:
     for line in csv.DictReader(io.StringIO(text)):
         group = "/".join(line[column] for column in _COLUMNS[:4]).removesuffix("/forward")
         row: Row = {side: {"us": float(line[f"{side}_us"])} for side in SIDES if line[f"{side}_us"]}
-        row["tuned"]["kernel"] = line["tuned_kernel"]
+        _best(row)["kernel"] = line["kernel"]
         rows.append(row | {"group": group, "name": line["problem"], "floor_us": float(line["floor_us"])})
     return rows
 
@@ -149,7 +156,7 @@ def write(measured: Sequence[Row], docs: Path) -> None:
             page = _replaced(page, mark, f"Measured on: {machine}.\n\n{table(rows, groups)}")
         if fresh & set(charted) and all(_of(rows, group) for group in charted):
             storage.write_atomically(docs / picture, _chart(rows, charted, machine))
-    if fresh >= {*FORWARD_GROUPS, "shift"}:
+    if fresh >= {*FORWARD_GROUPS, "shift"} and all("tuned" in row for row in measured if "untuned" in row):
         page = _replaced(page, "other", _other_figures(measured))
     storage.write_atomically(docs / "performance.md", page.encode())
     storage.write_atomically(docs / "performance.csv", _as_csv(rows).encode())
