@@ -36,6 +36,11 @@ def staging_bytes(tile_k: int) -> int:
     return 9216 + round_up(8 * tile_k, SWIZZLE_PERIOD)
 
 
+def weight_run(filters: int) -> int:
+    """The output channels in a row of transposed weights: as many as divide a box, up to the widest swizzle."""
+    return math.gcd(filters, 64)
+
+
 def output_pixels(problem: ConvProblem) -> int:
     return problem.n * math.prod(problem.out_size)
 
@@ -106,7 +111,10 @@ def tile_widths(channels: int, problem: ConvProblem) -> list[int]:
 def _tile_widths(channels: int, narrowest: int) -> list[int]:
     covered = {width: round_up(channels, width) for width in TILE_WIDTHS if width >= narrowest}
     least = min(total for width, total in covered.items() if width >= min(channels, 64))
-    return [width for width, total in covered.items() if total <= 1.15 * least and width >= min(channels, 32)]
+    widths = [width for width, total in covered.items() if total <= 1.15 * least and width >= min(channels, 32)]
+    # Pixels that start between sectors are best stored in few pieces, which only whole multiples of 64 give.
+    whole = round_up(channels, 64)
+    return [*widths, whole] if channels % 16 == 8 and whole in covered and whole not in widths else widths
 
 
 class Format(NamedTuple):

@@ -19,6 +19,7 @@ SHARED_BYTES_A_CYCLE = 128
 _L1_AND_SHARED_BYTES = 256 * 1024
 _TRANSPOSING_WARPS = 8
 _LINE = 128
+_SECTOR = 32
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,10 @@ class Rates:
     stored_row_byte: float = 0.0443
     stored_plane_byte: float = 0.0549
     stored_plane_piece: float = 0.125
-    strided_element: float = 1.0
-    shared_line_element: float = 0.3
+    strided_element: float = 1
+    shared_line_element: float = 0.0291
+    paired_element: float = 0.0122
+    partial_sectors_a_us: float = 65000
     stored_block: float = 89.9
     converted_element: float = 0.139
     short_store_bytes: float = 9.11
@@ -169,6 +172,7 @@ def _storing(problem: ConvProblem, numbers: Format, work: Work, rates: Rates) ->
         )
     cycles += elements * (work.store_stride - 1) * rates.strided_element
     cycles += elements * work.shared_lines * rates.shared_line_element
+    cycles += elements * (work.stored_parts > 1) * rates.paired_element
     short = 1 + rates.short_store_bytes / (size * min(work.store_run, math.prod(problem.out_size)))
     return cycles + short * (elements * size * rates.stored_plane_byte + pieces * rates.stored_plane_piece)
 
@@ -239,6 +243,17 @@ def _busy_cycles(problem: ConvProblem, numbers: Format, work: Work, rates: Rates
     return first_bytes / rates.first_bytes_a_cycle + rounds * tile + last
 
 
+def _partial_sectors(problem: ConvProblem, numbers: Format, work: Work) -> float:
+    """Where channels-last pixels do not start on sectors, each piece of one that is stored fills some only in part."""
+    row = problem.k * problem.out_itemsize
+    if numbers.planar or row % _SECTOR == 0:
+        return 0
+    piece = (
+        math.gcd(work.tile_k * problem.out_itemsize, _LINE) if numbers.store_bytes == CHUNK else 4 * numbers.store_bytes
+    )
+    return 0 if row <= piece else problem.n * math.prod(problem.out_size) * math.ceil(row / piece)
+
+
 def estimate_us(operands: Operands, numbers: Format, work: Work, rates: Rates = RATES) -> float:
     problem = operands.problem
     busy = _busy_cycles(problem, numbers, work, rates) / CYCLES_A_MICROSECOND
@@ -253,9 +268,10 @@ def estimate_us(operands: Operands, numbers: Format, work: Work, rates: Rates = 
         not work.loads and not work.pixel_major and work.row < min(_LINE, problem.c * problem.itemsize)
     )
     moved *= 1 + reads_partial_lines * rates.partial_line_share
+    memory = moved / rates.memory_bytes_a_us + _partial_sectors(problem, numbers, work) / rates.partial_sectors_a_us
     total = rates.launch_us + work.paired * rates.cluster_launch_us
     if operands.repacks:
         total += (
             rates.repack_launch_us + sum(repack.moved_bytes for repack in operands.repacks) / rates.repack_bytes_a_us
         )
-    return total + blend(rates.memory_sharpness, busy, moved / rates.memory_bytes_a_us)
+    return total + blend(rates.memory_sharpness, busy, memory)

@@ -7,7 +7,7 @@ from typing import Any
 from rawconv.kernels import sources
 from rawconv.kernels.arguments import INDEX_LIMIT, ceil_div, divisor, pointer, round_up
 from rawconv.kernels.family import Buffers, Source, Step
-from rawconv.kernels.hopper.common import CHUNK, TARGET, Format, prototype
+from rawconv.kernels.hopper.common import CHUNK, TARGET, Format, prototype, weight_run
 from rawconv.kernels.pitches import weight_pitches
 from rawconv.numerics.types import TYPES
 from rawconv.problems.conv import ConvProblem
@@ -21,7 +21,7 @@ _AXES = 4
 _TILE_PIXELS = 128
 _TILE_BYTES = 128
 _WORKSPACE_ALIGNMENT = 256
-_LEAST_RUN, _LONGEST_RUN = 16, 64  # elements in the narrowest and the widest swizzle
+_LEAST_RUN = 16  # elements in the narrowest swizzle
 
 
 def repack_source(itemsize: int) -> Source:
@@ -209,7 +209,7 @@ class Operands:
         """For boxes of this many filters. None if transposed weights have no rows that divide them."""
         if self.gradient is None or self.weights:
             return Format.of(self.problem, store_bytes)
-        run = math.gcd(filters, _LONGEST_RUN)
+        run = weight_run(filters)
         return Format.of(self.problem, store_bytes, run) if run >= _LEAST_RUN and self.problem.k % run == 0 else None
 
     def as_forward(self, buffers: Buffers) -> Buffers:
@@ -255,7 +255,7 @@ class Operands:
         problem = self.problem
         taps = math.prod((self.gradient or problem).filter)
         if self.gradient and not self.weights:
-            run, size = math.gcd(filters, _LONGEST_RUN), problem.itemsize
+            run, size = weight_run(filters), problem.itemsize
             strides = (problem.k * size, run * size, taps * problem.k * size, size)
             runs = DeviceArray.at(
                 device, buffers.w, (taps, problem.k // run, problem.c, run), problem.dtype, strides=strides

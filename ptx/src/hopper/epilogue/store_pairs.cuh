@@ -35,7 +35,8 @@ class PairWriter : public Writer {
           bits[pass] = interleaved<STORE_BYTES>(buffer + (pass * kDown + row) * kPitch, element);
         }
         RC_UNROLL for (int pass = 0; pass < kPasses; ++pass, to += step) {
-          if (base + pass * kDown < room) *reinterpret_cast<StoreBits*>(to) = bits[pass];
+          // By an intrinsic, or the compiler stores each word apart, as it was put together.
+          if (base + pass * kDown < room) __stwb(reinterpret_cast<StoreBits*>(to), bits[pass]);
         }
       }
     }

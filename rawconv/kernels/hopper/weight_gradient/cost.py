@@ -17,30 +17,30 @@ SLICE_PIXELS = SLICE // 2
 class Rates:
     """Cycles for one of the thing named, unless it says otherwise."""
 
-    launch_us: float = 3.0
-    repack_launch_us: float = 2.0
-    repack_bytes_a_us: float = 3000000
-    memory_bytes_a_us: float = 2900000
-    l2_bytes_a_cycle: float = 10000
-    sharpness: float = 4.0  # of the blend of units that work at the same time: the p of a p-norm
-    memory_sharpness: float = 4.0
-    tensor_stretch: float = 1.0
-    shared_stretch: float = 0.9
-    stride_conflict: float = 12
-    gathered_product: float = 24
-    tma_row: float = 1.0
-    tma_box: float = 30
-    step: float = 60
-    gathered_step: float = 300
-    load_latency: float = 1200
-    batch_latency: float = 700
-    loaded_word: float = 19
-    loaded_byte: float = 0.055
-    short_load_bytes: float = 20
-    stored_sum: float = 0.15
-    part_bytes_a_us: float = 4000000
-    sum_launch_us: float = 2.0
-    summed_a_us: float = 1500000
+    launch_us: float = 1.97
+    repack_launch_us: float = 1.66
+    repack_bytes_a_us: float = 2950000
+    memory_bytes_a_us: float = 2990000
+    l2_bytes_a_cycle: float = 12400
+    sharpness: float = 2.47  # of the blend of units that work at the same time: the p of a p-norm
+    memory_sharpness: float = 2.99
+    tensor_stretch: float = 0.692
+    shared_stretch: float = 0.594
+    stride_conflict: float = 2.85
+    gathered_product: float = 29.5
+    tma_row: float = 1.36
+    tma_box: float = 27.1
+    step: float = 249
+    gathered_step: float = 359
+    load_latency: float = 183
+    batch_latency: float = 2210
+    loaded_word: float = 39.3
+    loaded_byte: float = 0.0544
+    short_load_bytes: float = 73.6
+    stored_sum: float = 0.0714
+    part_bytes_a_us: float = 2780000
+    sum_launch_us: float = 2.54
+    summed_a_us: float = 420000
 
 
 RATES = Rates()

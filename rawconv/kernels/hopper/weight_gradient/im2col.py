@@ -103,11 +103,16 @@ class Tiling(NamedTuple):
 
 
 _SHIPPED = (
-    Tiling(tile_k=128, groups=2, blocks=2),
+    Tiling(tile_k=256, groups=2, blocks=1),
+    Tiling(tile_k=192, groups=3, blocks=1),
+    Tiling(tile_k=128, groups=3, blocks=1),
     Tiling(tile_k=128, groups=2, blocks=1),
+    Tiling(tile_k=128, groups=1, blocks=1, pixels=128),
     Tiling(tile_k=64, groups=3, blocks=1),
+    Tiling(tile_k=64, groups=1, blocks=1, pixels=128),
     Tiling(tile_k=32, groups=2, blocks=1, row=64, pixels=128),
     Tiling(tile_k=128, groups=2, blocks=1, planar=1),
+    Tiling(tile_k=64, groups=1, blocks=1, pixels=128, planar=1),
 )
 
 
