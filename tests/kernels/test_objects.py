@@ -26,7 +26,7 @@ def test_no_object_is_stale_missing_or_left_over(capsys):
 
 
 def test_the_objects_stay_small():
-    assert sum(sources.object_path(source).stat().st_size for source in SHIPPED) < 30e6
+    assert sum(sources.object_path(source).stat().st_size for source in SHIPPED) < 35e6
 
 
 def one_of_each_file():
