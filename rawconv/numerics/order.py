@@ -79,7 +79,10 @@ class Order:
 
     def _forward(self, taps: int, channels: int, instruction_depth: int) -> Terms:
         if self.terms is not None:
-            return np.asarray(self.terms)
+            given = np.asarray(self.terms)
+            if given.ndim != 1 or not np.array_equal(np.sort(given[given != ZERO]), np.arange(taps * channels)):
+                raise ProblemError(f"an order's terms must list each of the {taps * channels} products once")
+            return given
         usual_pad = 1 if self.channels == 1 else instruction_depth
         terms = walk(taps, channels, self.channels, self.pad or usual_pad)
         if self.remainder_first:

@@ -100,11 +100,9 @@ def chosen(hardware: Any, order: Order | None, accumulate: str | None) -> tuple[
 
 
 def chip_of(device: Any) -> str:
-    """Of a device, its `info`, or a name such as "sm_90" or "cpu:gfx1100"."""
+    """Of a device, its `info`, or a name such as "sm_90" or "cpu:gfx1100". Anything else is named as it prints."""
     target = getattr(getattr(device, "info", device), "target", device)
-    if not isinstance(target, str):
-        raise ProblemError(f"expected a chip such as 'sm_90', a device or a plan, got {quote(device)}")
-    return target.strip().lower().removeprefix("cpu:").partition(":")[0]
+    return str(target).strip().lower().removeprefix("cpu:").partition(":")[0]
 
 
 def _depth_first(values: Array, axis: int, dtype: type[np.floating[Any]]) -> Array:

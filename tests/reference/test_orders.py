@@ -56,6 +56,7 @@ def test_chips_whose_sums_are_not_published_keep_the_bound():
     a = np.ones((4, 32), np.float16)
     nearly = np.full((4, 4), np.nextafter(np.float32(32), 0))
     assert not rc.compare(nearly, gemm(a, a.T, out_dtype="fp32", device="gfx942"))
+    assert not gemm(a, a.T, device=0).bound.any()
     for options in ({"device": "cpu:gfx1151"}, {"hardware": "gfx1201"}):
         expected = gemm(a, a.T, out_dtype="fp32", **options)
         assert expected.hardware is None and rc.compare(nearly, expected) and not rc.compare(nearly - 1, expected)
@@ -112,6 +113,7 @@ def test_a_fault_is_no_order():
         (lambda a: gemm(a, a, hardware="sm_90", order={"splits": 2}), "must be an rc.reference.Order"),
         (lambda a: gemm(a, a, hardware="sm_90", scale_a=np.ones((4, 1))), "nor with scales"),
         (lambda a: gemm(a, a, hardware=rc.plan(rc.GemmProblem(4, 4, 8), "cpu")), "for another problem"),
+        (lambda a: gemm(a, a, hardware="sm_90", order=Order(terms=np.arange(3))), "each of the 4 products once"),
         (lambda a: Order(splits=0), "splits must be a whole number"),
         (lambda a: Order(tf32="up"), "tf32 must be one of"),
         (lambda a: find_order(a[:2], a, a), r"of shape \(4, 4\)"),

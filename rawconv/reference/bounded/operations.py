@@ -38,14 +38,14 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, 
     """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axis, or as many as the weight has."""
     x = _floats("x", x)
     axes, (weight, bias) = _affine(x, weight=weight, bias=bias)
-    return _by_rows(lambda rows: formulas.layer_norm(rows, weight, bias, eps), x, axes, out_dtype)
+    return _by_rows(lambda rows: formulas.layer_norm(rows, weight, bias, _real("eps", eps)), x, axes, out_dtype)
 
 
 def rms_norm(x: Any, weight: Any = None, eps: float | None = None, *, out_dtype: Any = None) -> Expected:
     """x / sqrt(mean(x^2) + eps) * weight, over axes as in `layer_norm`. As in PyTorch, `eps` defaults to fp32's."""
     x = _floats("x", x)
     axes, (weight,) = _affine(x, weight=weight)
-    epsilon = 2 * FLOATS[_working_type(x)].roundoff if eps is None else eps
+    epsilon = 2 * FLOATS[_working_type(x)].roundoff if eps is None else _real("eps", eps)
     return _by_rows(lambda rows: formulas.rms_norm(rows, weight, epsilon), x, axes, out_dtype)
 
 
@@ -77,7 +77,7 @@ def attention(
     tf32 = precision is not None and fields.choice("precision", precision, ("fp32", "tf32")) == "tf32"
     held = type_name(probabilities or ("tf32" if tf32 else v.dtype))
     factor, ahead = (
-        1 / math.sqrt(depth) if scale is None else float(scale),
+        1 / math.sqrt(depth) if scale is None else _real("scale", scale),
         (causal == "bottom_right") * (keys - queries),
     )
     masks = None if mask is None else _broadcast_mask(mask, (*leading, queries, keys))
@@ -111,6 +111,13 @@ def _floats(name: str, given: Any) -> Array:
     if not array.ndim or not array.size:
         raise ProblemError(f"{name} must have at least one axis and one element, but its shape is {array.shape}")
     return array
+
+
+def _real(name: str, given: Any) -> float:
+    try:
+        return float(given)
+    except (TypeError, ValueError):
+        raise ProblemError(f"{name} must be a number, got {fields.quote(given)}") from None
 
 
 def _working_type(x: Array) -> str:
