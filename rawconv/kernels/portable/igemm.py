@@ -74,7 +74,7 @@ class WindowedFamily(TiledFamily[P]):
         if tiling.specialize:
             slabs = _slabs(layout, info, tiling.tile)
             shapes = [_shape(layout, tiling, slab, layout.within(slab, ALIGNED)) for slab in slabs]
-            prelude += targets.sizes_prelude(shapes, arguments.epilogue(layout.problem, ALIGNED))
+            prelude += targets.sizes_prelude(shapes, layout.problem)
         return (tiles.tile_source(self.kernel, problem.math, tiling.tile, targets.target_of(info), prelude),)
 
     def program(self, problem: P, device: Device, tiling: Tiling) -> Program:

@@ -70,7 +70,7 @@ class Shift(TiledFamily[ShiftProblem]):
     def kernel_sources(self, problem: ShiftProblem, info: DeviceInfo, tiling: Tiling) -> tuple[Source, ...]:
         prelude = ""
         if tiling.specialize:
-            prelude = targets.sizes_prelude([_shape(problem, tiling.tile, ALIGNED)], plain_epilogue(problem.out_dtype))
+            prelude = targets.sizes_prelude([_shape(problem, tiling.tile, ALIGNED)], problem)
         return (tiles.tile_source("shift", problem.math, tiling.tile, targets.target_of(info), prelude),)
 
     def program(self, problem: ShiftProblem, device: Device, tiling: Tiling) -> Program:

@@ -7,9 +7,10 @@ from typing import Any
 from rawconv import storage
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.errors import ProblemError
-from rawconv.kernels import sources
-from rawconv.kernels.family import Source
+from rawconv.kernels import arguments, sources
+from rawconv.kernels.family import Buffers, Source
 from rawconv.objects.amd_targets import GENERIC_TARGETS
+from rawconv.problems.base import Problem
 from rawconv.problems.conv import ConvProblem
 
 OLDEST_SM = 80
@@ -88,8 +89,11 @@ def _check_expression(name: str, expression: str) -> None:
         raise ProblemError(f"{name} has unbalanced parentheses: {expression!r}")
 
 
-def sizes_prelude(shapes: Sequence[Mapping[str, Any]], epilogue: Mapping[str, Any]) -> str:
-    """Makes a constant of each field on which all the launches agree."""
+def sizes_prelude(shapes: Sequence[Mapping[str, Any]], problem: Problem) -> str:
+    """Makes a constant of each field on which all the launches agree, and of each absent operand's null pointer."""
+    present = {operand.name: 1 for operand in problem.operands}
+    epilogue = arguments.epilogue(problem, Buffers(**present))
+    epilogue |= {name: 0 for name, value in epilogue.items() if value is None}
     first, *others = (dict(_flatten("shape", shape)) for shape in shapes)
     fixed = {field: value for field, value in first.items() if all(other[field] == value for other in others)}
     fixed |= {field: value for field, value in _flatten("epilogue", epilogue) if isinstance(value, int)}
