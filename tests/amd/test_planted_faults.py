@@ -33,7 +33,8 @@ class Igemm:
 
     def __init__(self, target):
         self.target, self.family = target, family_named("portable_igemm")
-        self.problems = list(itertools.islice(shipped.ragged_problems("fp16"), 3))  # one for each main loop
+        forward = filter(self.family.takes, shipped.ragged_problems("fp16"))
+        self.problems = list(itertools.islice(forward, 3))  # one for each main loop
         _, self.candidate = prebuilt_candidates(self.problems[0], Substituting(target).info, [self.family])[0]
         self.image = sources.object_path(self.candidate.sources[0]).read_bytes()
 

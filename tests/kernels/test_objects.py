@@ -50,7 +50,8 @@ def test_each_object_holds_one_kernel_for_its_target():
     for source in SHIPPED:
         (image,) = rc.read(sources.object_path(source)).images
         assert (len(image.kernels), image.target.partition(":")[0]) == (1, source.target), source.name
-        assert image.version == ("4" if sources.is_amd(source) else sources.PTX_VERSION), source.name
+        of_amd = "6" if source.target.endswith("-generic") else "4"
+        assert image.version == (of_amd if sources.is_amd(source) else sources.PTX_VERSION), source.name
 
 
 @pytest.fixture
