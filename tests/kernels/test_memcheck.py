@@ -14,7 +14,7 @@ from rawconv.kernels.families import FAMILIES
 from rawconv.kernels.family import Buffers
 from rawconv.reference import data
 from tests.kernels.checking import family_named
-from tests.kernels.generating import pick, random_problem
+from tests.kernels.generating import pick, random_gradient, random_problem
 
 RUNS, MOST_COMPILED = 12, 3
 pytestmark = pytest.mark.gpu
@@ -23,8 +23,12 @@ pytestmark = pytest.mark.gpu
 def runs_of(family, info):
     compiled = 0
     for seed in range(3000):
-        problem = random_problem(seed, 1e8)
-        if not isinstance(problem, family.problem_type) or family.refusal(problem, info):
+        direction = family.directions[seed % len(family.directions)]
+        if direction == "forward":
+            problem = random_problem(seed, 1e8)
+        else:
+            problem = random_gradient(np.random.default_rng(seed), direction, 1e8)
+        if not family.takes(problem) or family.refusal(problem, info):
             continue
         offered = family.candidates(problem, info)
         if prebuilt := [each for each in offered if all(map(sources.is_prebuilt, each.sources))]:
@@ -37,7 +41,9 @@ def runs_of(family, info):
 def launch(device, family, problem, config, missing_bytes):
     program = family.build(problem, device, config)
     arrays = {name: device.array(array) for name, array in data.operands(problem).items()}
-    arrays["y"] = device.empty(np.prod(problem.y_shape) * problem.out_itemsize - missing_bytes, "uint8")
+    for operand in problem.operands:
+        if operand.role == "output":
+            arrays[operand.name] = device.empty(operand.nbytes - missing_bytes, "uint8")
     if program.workspace_size:
         arrays["workspace"] = device.zeros(program.workspace_size, "uint8")
     if program.counters_size:
@@ -74,8 +80,8 @@ def watched(device, name, missing_bytes=0):
 
 @pytest.mark.parametrize("name", [family.name for family in FAMILIES])
 def test_memcheck_is_clean(device, name):
-    if name.startswith("hopper") and device.info.target != "sm_90":
-        pytest.skip("needs a Hopper GPU")
+    if name.startswith("amd") or (name.startswith("hopper") and device.info.target != "sm_90"):
+        pytest.skip("it does not run on this GPU")
     result = watched(device, name)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     assert "launched" in result.stdout
