@@ -11,7 +11,6 @@ from rawconv.drivers.backend import LaunchConfig
 from rawconv.errors import ArgumentError
 from rawconv.runtime.arguments import Arguments
 from rawconv.runtime.array import DeviceArray, new_bytes
-from rawconv.runtime.core.base import BaseDevice
 from rawconv.runtime.launching import observers
 from rawconv.runtime.launching.loaded import BaseKernel
 from rawconv.runtime.launching.site import Site
@@ -33,7 +32,8 @@ class Launcher:
     _scratch: dict[int, list[tuple[int, DeviceArray]]]  # by stream: Triton's buffers and their offsets
 
     @property
-    def device(self) -> BaseDevice:
+    def device(self) -> Any:
+        """The kernel's `Device`, a class that is built on this one and so cannot be named here."""
         return self.kernel.device
 
     @property

@@ -23,7 +23,7 @@ class Rig:
             "RAWCONV_CUDA_LIBRARY": str(self.library),
             "RAWCONV_CUPTI_LIBRARY": str(self.library),
             "KERNELS": str(folder / "kernels.ptx"),
-            "PYTHONPATH": os.pathsep.join([str(HERE.parents[1]), str(HERE)]),
+            "PYTHONPATH": os.pathsep.join([str(HERE.parents[1]), str(HERE), *filter(None, sys.path)]),
         }
 
     def compile(self, source, output, *flags):
