@@ -38,6 +38,7 @@ class Rates:
     shared_stretch: float = 0.796
     stride_conflict: float = 11.8
     copied_row: float = 1.03
+    narrow_row_stretch: float = 1.7  # of transposed weights, each in a line of its own
     copy_step: float = 144
     pair_step: float = 172
     gathered_product: float = 14.6
@@ -187,9 +188,13 @@ def _transposing(problem: ConvProblem, work: Work, rates: Rates) -> float:
     return blend(rates.sharpness, latency, work.input_bytes * rates.loaded_byte * stretch)
 
 
-def _copying(work: Work, weight_bytes: float, rates: Rates) -> float:
+def _copying(numbers: Format, work: Work, weight_bytes: float, rates: Rates) -> float:
     rows = (0 if work.loads else work.input_bytes) / (2 * BLOCK_PIXELS if work.pixel_major else work.row)
-    engine = (rows + weight_bytes / work.row) * rates.copied_row
+    if 0 < 2 * numbers.weight_run < _LINE:
+        rows += weight_bytes / (2 * numbers.weight_run) * rates.narrow_row_stretch
+    else:
+        rows += weight_bytes / (2 * numbers.weight_run or work.row)
+    engine = rows * rates.copied_row
     starting = work.steps * rates.copy_step * (not work.resident)
     l2 = (work.input_bytes + weight_bytes) * work.blocks / rates.l2_bytes_a_cycle
     return blend(rates.sharpness, engine, starting, l2)
@@ -218,7 +223,7 @@ def _busy_cycles(problem: ConvProblem, numbers: Format, work: Work, rates: Rates
     store = _storing(problem, numbers, work, rates) * work.stored_parts
     tensor, shared, instructions = _multiplying(problem, work, rates)
     shared += work.input_bytes * rates.transposed_byte * bool(work.loads)
-    loading = _transposing(problem, work, rates), _copying(work, streamed / (1 + work.paired), rates)
+    loading = _transposing(problem, work, rates), _copying(numbers, work, streamed / (1 + work.paired), rates)
     exposed = store * rates.store_exposed + rates.tile
     if work.splits > 1:
         exposed += rates.split_tile + work.splits * work.tile_pixels * work.tile_k * 4 * rates.split_byte
@@ -249,7 +254,7 @@ def _partial_sectors(problem: ConvProblem, numbers: Format, work: Work) -> float
     if numbers.planar or row % _SECTOR == 0:
         return 0
     piece = (
-        math.gcd(work.tile_k * problem.out_itemsize, _LINE) if numbers.store_bytes == CHUNK else 4 * numbers.store_bytes
+        math.gcd(work.tile_k * problem.out_itemsize, _LINE) if numbers.store_bytes == CHUNK else 8 * numbers.store_bytes
     )
     return 0 if row <= piece else problem.n * math.prod(problem.out_size) * math.ceil(row / piece)
 

@@ -30,7 +30,7 @@ IM2COL: Table[Im2col] = {
         Im2col(tile_k=48, blocks=1, row=128, pingpong=1, store_bytes=2),
         Im2col(tile_k=128, blocks=2, row=128, pingpong=1, transposed=1),
         Im2col(tile_k=64, blocks=1, row=128, pingpong=1, transposed=1),
-        Im2col(tile_k=80, blocks=1, row=128, pingpong=1, transposed=1),
+        Im2col(tile_k=128, blocks=3, row=128, pingpong=1, transposed=1),
     ],
     ("16-bit", "nchw"): [
         Im2col(tile_k=128, blocks=2, row=128, pingpong=1),
@@ -73,6 +73,7 @@ IM2COL: Table[Im2col] = {
 
 PHASES: Table[Im2col] = {
     ("16-bit", "nhwc"): [
+        Im2col(tile_k=128, blocks=3, row=128, pingpong=1, transposed=1),
         Im2col(tile_k=128, blocks=2, row=128, pingpong=1, transposed=1),
         Im2col(tile_k=64, blocks=2, row=128, pingpong=1, transposed=1),
         Im2col(tile_k=64, blocks=2, row=128, pingpong=1),
@@ -85,7 +86,7 @@ PAIRED_PHASES: Table[Im2col] = {
     ("16-bit", "nchw"): [
         Im2col(tile_k=128, blocks=1, row=128, pingpong=1, store_bytes=4),
         Im2col(tile_k=64, blocks=3, row=128, pingpong=1, store_bytes=2),
-        Im2col(tile_k=32, blocks=2, row=128, pingpong=1, store_bytes=2),
+        Im2col(tile_k=32, blocks=2, row=64, pingpong=1, store_bytes=2),
     ],
 }
 

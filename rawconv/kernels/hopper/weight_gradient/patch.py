@@ -31,7 +31,7 @@ _SHIPPED = (
     Tiling(tile_k=16, groups=3, blocks=1, row=32),
     Tiling(tile_k=64, groups=2, blocks=1, row=64, loads=32, loaders=3),
     Tiling(tile_k=32, groups=3, blocks=2, row=64, loads=32, loaders=3),
-    Tiling(tile_k=16, groups=3, blocks=1, row=32, loads=32, loaders=3),
+    Tiling(tile_k=16, groups=3, blocks=1, row=32, loads=32, loaders=2),
 )
 
 

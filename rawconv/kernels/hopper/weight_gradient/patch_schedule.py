@@ -13,7 +13,7 @@ ROWS = (128, 64, 32, 16)
 _HEADER_BYTES = 1024
 _MOST_STAGES = 8
 _CORNER_BYTES = 8
-_LOADER_REGISTERS = {0: 40, 32: 72}
+_LOADER_REGISTERS = {0: (40,), 32: (96, 80, 72)}  # the most that leaves enough for the sums
 _OTHER_REGISTERS = 24
 _TRANSPOSING_BYTES = 163 * 1024  # ordinary loads wait in L1, which gets what shared memory leaves
 
@@ -69,11 +69,18 @@ class Tiling(NamedTuple):
             self.loads and not 32 <= self.row <= 2 * self.loads
         ):
             return False
-        at_launch, available = registers_for(self.groups, self.loaders, _LOADER_REGISTERS[self.loads])
+        return self.loader_registers > 0
+
+    @property
+    def loader_registers(self) -> int:
+        """0 if there is no way to divide the registers."""
         fragments = self.turn_pixels // 4 * self.blocks
         needed = self.blocks * (self.tile_k // 2 + 1) + fragments + _OTHER_REGISTERS
-        loaders_fit = _LOADER_REGISTERS[self.loads] <= at_launch
-        return loaders_fit and needed <= available and self.tile_k // 2 + 32 <= at_launch
+        for count in _LOADER_REGISTERS[self.loads]:
+            at_launch, available = registers_for(self.groups, self.loaders, count)
+            if max(count, self.tile_k // 2 + 32) <= at_launch and needed <= available:
+                return count
+        return 0
 
     def source(self, dtype: str) -> Source:
         shape = f"{self.groups}x{self.blocks * BLOCK_PIXELS}x{self.tile_k}_row{self.row}"
@@ -87,7 +94,7 @@ class Tiling(NamedTuple):
             "Y_ROW": self.y_row,
             "LOADS": self.loads,
             "LOADERS": self.loaders,
-            "LOADER_REGISTERS": _LOADER_REGISTERS[self.loads],
+            "LOADER_REGISTERS": self.loader_registers,
             "TURN_PIXELS": self.turn_pixels,
             "MOST_STAGES": _MOST_STAGES,
             "HEADER_BYTES": _HEADER_BYTES,
