@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from pathlib import Path
 
 import numpy as np
 
@@ -135,6 +136,13 @@ def built_map(element, device):
         for name, value in fields
     )
     return launch(device, body, np.zeros(TILE_BYTES, "u1"), device.zeros(4, "u1"))[0][:128].view("u4")
+
+
+def neighbours(device):
+    code = rc.compile(Path(__file__).parent / "kernels" / "cluster.cu", target="sm_90")
+    x, y = device.array(numbers("blocks", 16 * 32, "uint32")), device.zeros((16, 32, 12), "u4")
+    device.load(code).kernel("neighbours", "const unsigned* x, unsigned* y")[(4, 4), 32](x, y)
+    return y.numpy()
 
 
 def descriptor(start, leading, stride, swizzle, base_offset=0):
@@ -298,6 +306,7 @@ PRODUCTS = {
     },
 }
 RUNS = {
+    "clusters": neighbours,
     **{f"map {name}": functools.partial(map_bytes, *arguments) for name, arguments in MAPS.items()},
     **{f"built map {element}": functools.partial(built_map, element) for element in range(13)},
     **{f"load {name}": functools.partial(tma_load, *arguments) for name, arguments in LOADS.items()},

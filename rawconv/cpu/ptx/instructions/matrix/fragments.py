@@ -103,7 +103,7 @@ def registers_of(sums: Value, type_name: str) -> Value:
 def multiplier(opcode: Opcode, chip: Chip, type_a: str, type_b: str, type_d: str) -> Operation:
     """The function (A, B, C) -> D, with the chip's own way of adding."""
     if type_d == "s32":
-        return lambda a, b, c: _whole_sums(opcode, a.astype(F64), b.astype(F64), c)
+        return lambda a, b, c: _whole_sums(opcode, a.astype(F32), b.astype(F32), c)
     try:
         names = [BY_PTX[name].name for name in (type_a, type_b, type_d)]
         unit = matrix_cores.unit(chip.target, *names, "wgmma" if opcode.name == "wgmma" else "mma")
@@ -113,5 +113,8 @@ def multiplier(opcode: Opcode, chip: Chip, type_a: str, type_b: str, type_d: str
 
 
 def _whole_sums(opcode: Opcode, a: Value, b: Value, c: Value) -> Value:
-    sums = (a @ (1 - b) + (1 - a) @ b if opcode.has("xor") else a @ b) + c
-    return (np.clip(sums, -(1 << 31), (1 << 31) - 1) if opcode.has("satfinite") else sums).astype(S64).astype(S32)
+    """One instruction's products add up to less than 2**24, so float32 is exact."""
+    products = (a @ (1 - b) + (1 - a) @ b if opcode.has("xor") else a @ b).astype(S32)
+    if opcode.has("satfinite"):
+        return np.clip(products.astype(S64) + c, -(1 << 31), (1 << 31) - 1).astype(S32)
+    return products + c
