@@ -39,7 +39,7 @@ def _modifiers(instruction, text):
     if "offset0" in theirs or "offset1" in theirs:
         theirs["offset"] = str(int(theirs.get("offset0", 0)) | int(theirs.get("offset1", 0)) << 8)
     if instruction.encoding == "SMEM" and "offset" not in theirs:
-        theirs["offset"] = next(iter(re.findall(r", (-?0x\w+)", text)), "0")
+        theirs["offset"] = next(iter(re.findall(r" (-?0x\w+)", text)), "0")
     if "swizzle" not in text and instruction.operands:
         kept = 0xFFF if instruction.encoding == "FLAT" and instruction.size == 8 else 0xFFFFF  # the rest is ignored
         yield int(theirs.get("offset", "0"), 0) & kept, ours.get("offset", 0) & kept
