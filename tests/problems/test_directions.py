@@ -106,3 +106,9 @@ def test_an_epilogue_stays_with_its_own_pass():
 def test_all_leaves_what_has_no_gradients_alone():
     text = '{"op": "gemm", "m": 1, "n": 1, "k": 1}\n{"n": 1, "c": 1, "k": 1, "size": 1, "filter": 1, "dtype": "int8"}'
     assert problems(text, direction="all") == problems(text)
+
+
+def test_a_list_runs_the_weight_gradients_that_it_has():
+    found = reading.read(["awkward10"], {"direction": "weights"})
+    assert [entry.problem.direction for entry in found.entries] == ["weights"] * 9
+    assert "skipped 1 problem(s) with no weight gradient" in found.notes[0]

@@ -56,6 +56,7 @@ class TiledFamily(Family[P]):
     later_keys: ClassVar[Config] = {"splits": 1}
     nvidia_tiles: tuple[Tile, ...] = (tiles.NARROW,)  # that ship; AMD has the narrow one
     specializes = True
+    preparation_us = 0.0
     most_splits_offered = split_sum.PARTS_IN_TURN
 
     @abstractmethod
@@ -135,7 +136,7 @@ class TiledFamily(Family[P]):
         self, problem: P, info: DeviceInfo, tiling: Tiling, blocks: int, loads: tuple[Fields, Fields]
     ) -> float:
         estimate = tiles.estimate_us(problem, info, tiling.tile, blocks, tiling.splits, *loads)
-        estimate *= self.relative_cost(problem)
+        estimate = self.preparation_us + estimate * self.relative_cost(problem)
         return estimate + (split_sum.estimate_us(problem.output.size, tiling.splits, info) if tiling.splits > 1 else 0)
 
     def _candidate(self, problem: P, info: DeviceInfo, tiling: Tiling, estimate_us: float) -> Candidate:

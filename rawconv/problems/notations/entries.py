@@ -72,9 +72,12 @@ def _passes(draft: Draft, overrides: Mapping[str, Any]) -> tuple[str, ...]:
     asked = overrides.get("direction")
     if asked != "all":
         return draft.passes if asked is None else (asked,)
+    return DIRECTIONS if has_gradients(draft, overrides) else draft.passes
+
+
+def has_gradients(draft: Draft, overrides: Mapping[str, Any]) -> bool:
     values = {**draft.fields, **overrides}
-    trains = str(values.get("op", "conv")).lower() == "conv" and type_name(values.get("dtype")) != "int8"
-    return DIRECTIONS if trains else draft.passes
+    return str(values.get("op", "conv")).lower() == "conv" and type_name(values.get("dtype")) != "int8"
 
 
 def _for_pass(draft: Draft, overrides: Mapping[str, Any], name: str) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -90,8 +90,12 @@ def _from_log(text: str, name: str, overrides: Mapping[str, Any], notes: list[st
     return merged
 
 
-def _entries(drafts: Sequence[Draft], overrides: Mapping[str, Any]) -> list[Entry]:
+def _entries(drafts: Sequence[Draft], overrides: Mapping[str, Any], notes: list[str]) -> list[Entry]:
     found = []
+    trained = [draft for draft in drafts if entries.has_gradients(draft, overrides)]
+    if overrides.get("direction") == "weights" and 0 < len(trained) < len(drafts):
+        notes.append(f"skipped {len(drafts) - len(trained)} problem(s) with no weight gradient: int8, shift or gemm")
+        drafts = trained
     for draft in drafts:
         problems = entries.build(draft, overrides)
         for problem in problems:
@@ -118,13 +122,13 @@ def _from_source(source: str, overrides: Mapping[str, Any], notes: list[str]) ->
     if _is_log(text, header):
         found = _from_log(text, name, overrides, notes)
     elif json_list.recognises(text):
-        found = _entries(json_list.read(text, name), overrides)
+        found = _entries(json_list.read(text, name), overrides, notes)
     elif header is not None:
-        found = _entries(csv_list.read(text, name, *header, notes), overrides)
+        found = _entries(csv_list.read(text, name, *header, notes), overrides, notes)
     elif composable_kernel.recognises(text):
-        found = _entries(composable_kernel.read(text, name), overrides)
+        found = _entries(composable_kernel.read(text, name), overrides, notes)
     elif name.lower().endswith(".json") or text.lstrip().startswith(("{", "[")):
-        found = _entries(json_list.read(text, name), overrides)  # for its message on where the JSON breaks
+        found = _entries(json_list.read(text, name), overrides, notes)  # for its message on where the JSON breaks
     else:
         raise _unrecognised(source, name)
     if not found:
@@ -143,5 +147,5 @@ def read(sources: Sequence[str], overrides: Mapping[str, Any] | None = None) -> 
         reading.entries += _from_source(source, overrides, reading.notes)
     if not sources:
         example = _EXAMPLES[fields.choice("op", overrides.get("op", "conv"), _EXAMPLES)]
-        reading.entries = _entries([Draft(_PASTED, example)], overrides)
+        reading.entries = _entries([Draft(_PASTED, example)], overrides, reading.notes)
     return reading

@@ -184,11 +184,13 @@ class DataGradient(TiledFamily[ConvProblem]):
     problem_type = ConvProblem
     directions = ("data",)
     takes_residual = True
+    preparation_us = 3.0  # the copy of the weights
     specializes = False
 
     def relative_cost(self, problem: ConvProblem) -> float:
-        """It copies the weights and scatters its stores, but most phases have fewer taps than `depth` counts."""
-        return 1.15 * math.sqrt(problem.flop / (2 * problem.output.size * problem.depth))
+        """It scatters its stores, but most phases have fewer taps than `depth` counts."""
+        ragged = problem.layout == "nhwc" and problem.c // problem.groups % WIDE_STORE
+        return (1.9 if ragged else 1.15) * math.sqrt(problem.flop / (2 * problem.output.size * problem.depth))
 
     def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
         most = max(_tile_blocks(problem, tile, 1) for tile in tiles.TILES)
