@@ -303,12 +303,18 @@ def concatenated(data, ident=b""):
 
 
 @pytest.mark.parametrize("ident", [b"", b"saxpy.cu".ljust(16, b"\0")])
-def test_concatenated_fatbins(ident, tmp_path):
-    data = concatenated(building.fatbin(), ident)
-    check_sample(rc.read(data), FATBIN_IMAGES)
-    (tmp_path / "joined.fatbin").write_bytes(data)
-    command = [building.tool("cuobjdump"), "--list-elf", tmp_path / "joined.fatbin"]
-    assert ident or subprocess.run(command, capture_output=True, text=True).stdout.count(".cubin") == 2
+def test_concatenated_fatbins(ident):
+    check_sample(rc.read(concatenated(building.fatbin(), ident)), FATBIN_IMAGES)
+
+
+def test_cuobjdump_reads_the_concatenated_fatbin_that_these_tests_build(tmp_path):
+    def cuobjdump(*args):
+        return subprocess.run([building.tool("cuobjdump"), *args], capture_output=True, text=True).stdout
+
+    if tuple(map(int, re.search(r"release (\d+)\.(\d+)", cuobjdump("--version")).groups())) < (13, 5):
+        pytest.skip("needs the cuobjdump of CUDA 13.5")
+    (tmp_path / "joined.fatbin").write_bytes(concatenated(building.fatbin()))
+    assert cuobjdump("--list-elf", tmp_path / "joined.fatbin").count(".cubin") == 2
 
 
 def test_a_concatenated_entry_whose_images_do_not_add_up_is_corrupt():

@@ -129,13 +129,14 @@ def test_a_structs_padding_need_not_be_written(module):
 
 
 def test_a_raw_address_of_another_librarys_memory_is_followed(device, saxpy):
+    x = device.array(integers())  # made first, since a driver gives a freed address to the next allocation
     address = device.backend.allocate(4 * (N - 1))
     with pytest.warns(UserWarning, match="its whole allocation was taken"):
         report = rc.guard(saxpy, 1.0, integers(), rc.ptr(address), N, check=False)
     assert report.kinds == ("overrun",)
     device.backend.free(address)
     with pytest.raises(rc.ArgumentError, match="raw address"):
-        rc.guard(saxpy, 1.0, integers(), rc.ptr(address), N, isolate=True)
+        rc.guard(saxpy, 1.0, x, rc.ptr(address), N, isolate=True)
 
 
 def test_results_that_differ_between_runs(device):
