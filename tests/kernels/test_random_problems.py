@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import rawconv as rc
+from rawconv.kernels import sources
 from rawconv.kernels.families import FAMILIES
 from rawconv.kernels.family import Program
 from rawconv.ops import choices
@@ -47,7 +48,8 @@ def test_the_generator_reaches_every_family_that_ships_on_hopper():
     info = dataclasses.replace(
         rc.Device("cpu").info, kind="cuda", target="sm_90", driver="13.0", multiprocessors=132, max_shared=227 * 1024
     )
-    unreached = [family for family in FAMILIES if family.prebuilt() and "forward" in family.directions]
+    forward = [family for family in FAMILIES if "forward" in family.directions]
+    unreached = [family for family in forward if not all(map(sources.is_amd, family.prebuilt()))]
     for seed in range(GPU_PROBLEMS // 5):
         reached = [family for family, _ in prebuilt_candidates(random_problem(seed, 1e8), info, unreached)]
         unreached = [family for family in unreached if family not in reached]
