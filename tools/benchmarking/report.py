@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -59,18 +60,20 @@ def _summary_line(rows: Sequence[Row], group: str) -> list[object]:
 def table(rows: Sequence[Row], groups: Sequence[str]) -> str:
     header = ["Problems", "Untuned", "Tuned", "Prebuilt only", "Worst", "Losses", "Ours / floor", "cuDNN / floor"]
     compared = {group: [row for row in _of(rows, group) if "cudnn" in row] for group in groups}
-    return _table(header, (_summary_line(own, group) for group, own in compared.items() if own))
+    lines = [_summary_line(own, group) for group, own in compared.items() if own]
+    filled = [any(line[column] for line in lines) for column in range(len(header))]
+    return _table(list(compress(header, filled)), (list(compress(line, filled)) for line in lines))
 
 
 def _other_figures(rows: Sequence[Row]) -> str:
     parts = []
-    half = {row["name"]: row["tuned"]["us"] for row in _of(rows, "core42/fp16/nhwc")}
+    half = {row["name"]: row["untuned"]["us"] for row in _of(rows, "core42/fp16/nhwc")}
     if gains := [
-        half[row["name"]] / row["tuned"]["us"] for row in _of(rows, "core42/int8/nhwc") if row["name"] in half
+        half[row["name"]] / row["untuned"]["us"] for row in _of(rows, "core42/int8/nhwc") if row["name"] in half
     ]:
         parts.append(f"int8 to int8 in NHWC is {geometric_mean(gains):.2f} times as fast as our own fp16 on core42.")
     for layout in ("nhwc", "nchw"):
-        if errors := [row["tuned"]["error"] / row["cudnn"]["error"] for row in _of(rows, f"core42/fp32/{layout}")]:
+        if errors := [row["untuned"]["error"] / row["cudnn"]["error"] for row in _of(rows, f"core42/fp32/{layout}")]:
             parts.append(
                 f"In fp32 {layout.upper()} our error against float64 is {geometric_mean(errors):.2f} times cuDNN's "
                 f"in the mean, and {max(errors):.2f} at most."
@@ -156,7 +159,7 @@ def write(measured: Sequence[Row], docs: Path) -> None:
             page = _replaced(page, mark, f"Measured on: {machine}.\n\n{table(rows, groups)}")
         if fresh & set(charted) and all(_of(rows, group) for group in charted):
             storage.write_atomically(docs / picture, _chart(rows, charted, machine))
-    if fresh >= {*FORWARD_GROUPS, "shift"} and all("tuned" in row for row in measured if "untuned" in row):
+    if fresh >= {*FORWARD_GROUPS, "shift"}:
         page = _replaced(page, "other", _other_figures(measured))
     storage.write_atomically(docs / "performance.md", page.encode())
     storage.write_atomically(docs / "performance.csv", _as_csv(rows).encode())
