@@ -59,7 +59,9 @@ class Repack:
     def moved_bytes(self) -> int:
         """Read and written. Pixels that a stride skips share their sectors with those that it keeps."""
         source = self.images * self.image_stride * self.itemsize
-        return self.nbytes + max(self.nbytes, source if self.channel_stride > 1 else 0)
+        # Reversed channels-last filters are read a few elements to a sector.
+        scattered = self.start > 0 and self.channel_stride > 1 and abs(self.strides[-1]) > 1
+        return self.nbytes + max(self.nbytes * (3 if scattered else 1), source if self.channel_stride > 1 else 0)
 
     @property
     def channel_tiles(self) -> int:

@@ -30,6 +30,7 @@ IM2COL: Table[Im2col] = {
         Im2col(tile_k=48, blocks=1, row=128, pingpong=1, store_bytes=2),
         Im2col(tile_k=128, blocks=2, row=128, pingpong=1, transposed=1),
         Im2col(tile_k=64, blocks=1, row=128, pingpong=1, transposed=1),
+        Im2col(tile_k=128, blocks=1, row=128, splits=2, transposed=1),
         Im2col(tile_k=128, blocks=3, row=128, pingpong=1, transposed=1),
     ],
     ("16-bit", "nchw"): [
