@@ -81,3 +81,4 @@ class Transfer(NamedTuple):
     end: int
     where: tuple[int, int]
     agent: Agent
+    repeats: bool  # it writes what is there already

@@ -119,15 +119,19 @@ class Memory:
         memory, index = self.transfer(access, where, addresses, agent)
         return memory.take(index)
 
-    def transfer(self, access: Access, where: tuple[int, int], addresses: Value, agent: Agent) -> tuple[Value, Value]:
+    def transfer(
+        self, access: Access, where: tuple[int, int], addresses: Value, agent: Agent, new: Value = None
+    ) -> tuple[Value, Value]:
         """Check an agent's access, and return the region's cells with the index of those at the addresses."""
         low = int(addresses.min())
         size = int(addresses.max()) - low + access.size
         region, copy, offset = self.locate(access, where, low, size)
-        index = addresses - (low - offset) >> access.size.bit_length() - 1
+        cells, index = region.cells(access.size)[copy], addresses - (low - offset) >> access.size.bit_length() - 1
         self.stores += access.verb != "read"
-        self.checker.transfer(access, Transfer(region, copy, index.ravel(), offset, offset + size, where, agent))
-        return region.cells(access.size)[copy], index
+        repeats = self.thorough and new is not None and cells.take(index).tobytes() == new.tobytes()
+        transfer = Transfer(region, copy, index.ravel(), offset, offset + size, where, agent, repeats)
+        self.checker.transfer(access, transfer)
+        return cells, index
 
     def resolve(self, access: Access, base: Value, mask: Mask) -> list[Piece]:
         """Where each active thread's access falls. Raises a Fault if one falls nowhere."""

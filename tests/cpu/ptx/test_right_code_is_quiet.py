@@ -8,6 +8,7 @@ import pytest
 import rawconv as rc
 from rawconv.cpu.machine import watch
 from rawconv.cpu.ptx.scheduling.scheduler import Scheduler
+from tests.cpu.ptx import hopper_runs
 from tests.cpu.ptx.kernel_cases import ALL, FOLDER, run_kernel
 
 X = np.arange(512, dtype="i")
@@ -72,6 +73,15 @@ def test_an_idiom_is_right_and_quiet(target, name):
     for seed in (None, 1):
         with rc.sanitize(), watch.watching(seed=seed):
             run(device, name)
+
+
+def test_every_lane_may_start_the_same_bulk_store(hopper_cpu):
+    store = "cp.async.bulk.global.shared::cta.bulk_group [other], [near], 16;"
+    store += "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"
+    with rc.sanitize():
+        hopper_runs.launch(hopper_cpu, f"mov.u32 near, tile; {store}", X, hopper_cpu.zeros(4, "i"))
+    with pytest.raises(rc.KernelError, match="a bulk copy may still be writing"), rc.sanitize():
+        hopper_runs.launch(hopper_cpu, f"mad.lo.u32 near, thread, 16, tile; {store}", X, hopper_cpu.zeros(4, "i"))
 
 
 def test_blocks_that_hand_over_across_batches_are_quiet(cpu, monkeypatch):

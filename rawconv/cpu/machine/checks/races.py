@@ -46,7 +46,8 @@ class RaceDetector:
         cells = self._locate(shadow, touch)
         self._check(shadow, touch, cells, WRITES, READS, UPDATES)
         if not isinstance(place := touch.place, Piece):
-            self._check(shadow, touch, cells, WRITES, WRITES)
+            if not place.repeats:  # in CUTLASS, every lane of a warp starts the same store
+                self._check(shadow, touch, cells, WRITES, WRITES)
             shadow.mark(WRITES, touch, cells)
             return
         for stamps in shadow.stamps(WRITES, touch, cells) if shadow.is_near(WRITES, touch) else ():

@@ -65,7 +65,7 @@ class Issue:
 
     def write(self, space: str, addresses: Value, cells: Value, agent: Agent, reduction: Opcode | None) -> None:
         access = self.access(space, cells.itemsize, "atomic update" if reduction else "write")
-        memory, index = self.memory.transfer(access, self.where, addresses, agent)
+        memory, index = self.memory.transfer(access, self.where, addresses, agent, cells)
         if reduction:
             old, operand = (np.ascontiguousarray(part).view(reduction.dtype) for part in (memory[index], cells))
             cells = update_of(reduction, space, old, operand)(old, operand).astype(reduction.dtype).view(cells.dtype)
