@@ -5,9 +5,9 @@ import dataclasses
 import numpy as np
 import pytest
 
-import rawconv as rc
 from rawconv.kernels.portable import targets
 from rawconv.ops import choices
+from tests.amd.shipped import device_for
 from tests.kernels.checking import Case, Chosen, Run, check_together
 from tests.kernels.generating import pick, random_gradient
 
@@ -47,7 +47,7 @@ def test_small_gradient(device, direction, seed):
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("seed", range(16, 31))
 def test_small_gradient_on_amd(direction, seed):
-    device = rc.Device(f"cpu:{targets.AMD[seed % len(targets.AMD)]}")
+    device = device_for(targets.AMD[seed % len(targets.AMD)])
     check_together(device, runs_for(seed, direction, device.info, most_flop=1e6))
 
 

@@ -39,9 +39,10 @@ def test_walking_the_tables_visits_each_window(seed):
     tables = build_tables(problem, tile_depth=tile_depth)
     assert sum(array.nbytes for array in (tables.steps, tables.masks, *tables.rows)) <= table_bytes(problem, tile_depth)
 
-    addresses = channels_first(np.arange(np.prod(problem.x_shape)).reshape(problem.x_shape), problem)
+    x = np.arange(np.prod(problem.x_shape)).reshape(problem.x_shape)
+    addresses = channels_first(x, problem)
     padded = np.pad(addresses, [(0, 0), *zip(problem.pad_left, problem.pad_right, strict=True)], constant_values=-1)
-    pitches = np.array(addresses.strides[1:]) // addresses.itemsize
+    pitches = np.array(x.strides[1 if problem.layout == "nhwc" else 2 :][: problem.dims]) // x.itemsize
     for _ in range(20):
         output = rng.integers(problem.out_size)
         starts = output * problem.stride
