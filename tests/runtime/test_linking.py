@@ -114,7 +114,7 @@ def test_the_symbols_of_an_amd_object():
     source = """__attribute__((device)) int count[3]; __attribute__((device)) float helper(float);
     extern "C" __attribute__((global)) void k(float* y) { *y = helper(count[1]); }"""
     found = symbols_of(rc.read(building.hsaco(source, linked=False)).images[0])
-    assert found == ((("count", 12, "device"),), ("_Z6helperf",))
+    assert (found.variables, found.undefined) == ((("count", 12, "device"),), ("_Z6helperf",))
 
 
 def test_a_variable_goes_by_its_name_in_cpp(nvidia):
