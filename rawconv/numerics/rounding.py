@@ -79,6 +79,8 @@ def round_to(values: Any, dtype: Any, rounding: str = "even", *, saturate: bool 
         if name not in FLOATS:
             limits = np.iinfo(name)
             wide = TO_INTEGER[mode](np.clip(np.nan_to_num(wide), limits.min, limits.max))
+            if limits.bits == 64:  # whose largest number float64 lacks
+                return np.where(wide >= float(limits.max), limits.max, np.asarray(wide).astype(name))
         elif name == "e8m0":  # a scale: no sign, and no zero
             wide = rounded(
                 np.maximum(np.abs(wide), FLOATS[name].smallest_normal), FLOATS[name], mode, saturate=saturate

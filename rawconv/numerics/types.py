@@ -80,6 +80,7 @@ BY_PTX = {row.ptx: row for row in _ROWS if row.ptx}
 # The first row wins, so that float32 is fp32 and not tf32.
 BY_NUMPY = {row.numpy: row for row in reversed(_ROWS)}
 _NAMES = {spelling: row.name for row in reversed(_ROWS) for spelling in (row.numpy, row.c, *row.aliases) if spelling}
+_NAMES |= {"f2": "fp16", "f4": "fp32"}  # NumPy's short spellings; its f8 and i8 would be mistaken for bits
 
 
 def type_name(dtype: Any) -> str:

@@ -6,8 +6,8 @@ import numpy as np
 
 from rawconv.errors import ProblemError
 from rawconv.numerics.dtypes import resolve
-from rawconv.numerics.rounding import Array, round_to
-from rawconv.numerics.types import TYPES, type_name
+from rawconv.numerics.rounding import Array, odd_sum, round_to
+from rawconv.numerics.types import FLOATS, TYPES, type_name
 from rawconv.problems import fields
 
 _ROUNDINGS = ("even", "away", "rn", "rna", "rz", "rm", "rp")
@@ -35,6 +35,14 @@ def number_type(what: str, dtype: Any) -> str:
     return name
 
 
+def one_number(what: str, given: Any) -> float:
+    """From a number, or any library's array that holds one."""
+    host = host_array(given)
+    if host.size != 1 or type_name(host.dtype) not in TYPES:
+        raise ProblemError(f"{what} must be a number, got {fields.quote(given)}")
+    return float(host.item())
+
+
 def convert(x: Any, dtype: Any, rounding: str = "even", *, saturate: bool | None = None) -> Array:
     """x in another type, rounded once, as PTX's `cvt` gives it.
 
@@ -44,8 +52,15 @@ def convert(x: Any, dtype: Any, rounding: str = "even", *, saturate: bool | None
     host = host_array(x)
     number_type("x's type", host.dtype)
     name, mode = number_type("dtype", dtype), fields.choice("rounding", rounding, _ROUNDINGS)
+    if host.dtype.kind in "iu" and name not in FLOATS:
+        source, target = np.iinfo(host.dtype), np.iinfo(name)
+        return np.asarray(host.clip(max(source.min, target.min), min(source.max, target.max))).astype(name)
     with np.errstate(invalid="ignore"):
         wide = host.astype(np.float64)
+    if host.dtype.kind in "iu" and host.itemsize == 8 and name != "fp64":  # float64 would round these a first time
+        low = host & host.dtype.type(0xFFFFFFFF)
+        halves = (np.asarray(half, np.float64) for half in (host - low, low))
+        wide = odd_sum(*halves)
     return with_one_nan(round_to(wide, name, mode, saturate=saturate), np.isnan(wide))
 
 

@@ -56,7 +56,9 @@ class Epilogue:
         result = self._activate(result)
         if self.output_op is not None:
             result = _through(self.output_op, result)
-        return round_float(result, self.out_dtype) if self.out_dtype in FLOATS else self._round_integer(result)
+        if self.out_dtype in FLOATS:
+            return round_float(result, self.out_dtype)
+        return round_integer(result, self.out_dtype, self.rounding)
 
     def _multiply_add(self, sums: Floats, channels: Channels, residual: Floats | None) -> Floats:
         value = sums if self.scale is None else sums * self.scale[channels]
@@ -91,17 +93,16 @@ class Epilogue:
         after = silu(value) if self.activation == "silu" else gelu(value)
         return Estimate(after, _STEEPEST_SLOPE * bound + own_error, _STEEPEST_SLOPE * rms + own_error / 2)
 
-    def _round_integer(self, result: Estimate) -> tuple[NDArray[Any], Estimate]:
-        value, bound, rms = result
-        bound = np.where(np.isfinite(value), bound, 0)
-        lowest, rounded, highest = (
-            round_to(edge, self.out_dtype, self.rounding) for edge in (value - bound, value, value + bound)
-        )
-        limits = np.iinfo(self.out_dtype)
-        value = np.clip(np.nan_to_num(value), limits.min, limits.max)
-        certain = lowest == highest
-        rms = np.where(certain, np.abs(rounded - value), rms + 0.5)
-        return rounded, Estimate(value, np.where(certain, 0, bound + 0.5), rms)
+
+def round_integer(result: Estimate, name: str, rounding: str = "even") -> tuple[NDArray[Any], Estimate]:
+    value, bound, rms = result
+    bound = np.where(np.isfinite(value), bound, 0)
+    lowest, rounded, highest = (round_to(edge, name, rounding) for edge in (value - bound, value, value + bound))
+    limits = np.iinfo(name)
+    value = np.clip(np.nan_to_num(value), limits.min, limits.max)
+    certain = lowest == highest
+    rms = np.where(certain, np.abs(rounded - value), rms + 0.5)
+    return rounded, Estimate(value, np.where(certain, 0, bound + 0.5), rms)
 
 
 def round_float(result: Estimate, name: str) -> tuple[NDArray[Any], Estimate]:

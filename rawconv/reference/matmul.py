@@ -71,6 +71,9 @@ def gemm_task(given: Mapping[str, Any]) -> Task:
 
     types, count = _math_types(a.type, b.type, given["precision"]), math.prod(batch)
     scales = [None if given[name] is None else host_array(given[name]) for name in ("scale_a", "scale_b")]
+    for name, scale in zip(("scale_a", "scale_b"), scales, strict=True):
+        if scale is not None:
+            number_type(f"{name}'s type", scale.dtype)
     out_dtype = _out_type(given["out_dtype"], a.type, b.type, any(scale is not None for scale in scales))
     held = np.float64 if "fp64" in types else np.float32
     factors = [scale.astype(held).item() for scale in scales if scale is not None and scale.size == 1]

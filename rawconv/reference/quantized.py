@@ -11,7 +11,7 @@ from rawconv.numerics.dtypes import resolve
 from rawconv.numerics.rounding import Array, Floats, round_to
 from rawconv.numerics.types import FLOATS, type_name
 from rawconv.problems import fields
-from rawconv.reference.arrays import host_array, number_type
+from rawconv.reference.arrays import host_array, number_type, one_number
 
 
 class BlockFormat(NamedTuple):
@@ -23,6 +23,8 @@ class BlockFormat(NamedTuple):
 FORMATS = {
     "mxfp8": BlockFormat("e4m3", "e8m0", 32),
     "mxfp8_e5m2": BlockFormat("e5m2", "e8m0", 32),
+    "mxfp6_e2m3": BlockFormat("e2m3", "e8m0", 32),
+    "mxfp6_e3m2": BlockFormat("e3m2", "e8m0", 32),
     "mxfp4": BlockFormat("e2m1", "e8m0", 32),
     "nvfp4": BlockFormat("e2m1", "e4m3", 16),
 }
@@ -56,7 +58,7 @@ class Quantized:
                 f"{name} has a scale for each {form.block} elements along axis {axis}, so elements of shape "
                 f"{elements.shape} need scales of shape {wanted}; got {scales.shape}"
             )
-        tensor_scale = float(host_array(self.tensor_scale).item())
+        tensor_scale = one_number("tensor_scale", self.tensor_scale)
         self.__dict__.update(elements=elements, scales=scales, format=name, axis=axis, tensor_scale=tensor_scale)
 
     def __repr__(self) -> str:
@@ -76,7 +78,7 @@ class Quantized:
         return self.elements.astype(np.float64) * scales * self.tensor_scale
 
     def packed(self) -> Array:
-        """The elements' bytes, as kernels read them."""
+        """The elements' bytes, as kernels read them. fp6 elements keep a byte each."""
         return (
             pack_fp4(self.elements, self.axis) if FORMATS[self.format].element == "e2m1" else self.elements.view("u1")
         )
@@ -94,7 +96,7 @@ class Quantized:
 def quantize(
     x: Any, format: str, axis: int = -1, *, scale_rounding: str = "down", tensor_scale: float | None = None
 ) -> Quantized:
-    """x as "mxfp8", "mxfp8_e5m2", "mxfp4" or "nvfp4", in blocks along `axis`. A block with NaN or infinity is all NaN.
+    """x in a format such as "mxfp8" or "nvfp4", in blocks along `axis`. A block with NaN or infinity is all NaN.
 
     An MX scale is the OCP specification's, under which a block's largest elements may saturate; `scale_rounding="up"`
     takes the power of two under which none does. NVFP4's `tensor_scale` by default fits the largest block's scale.
@@ -106,7 +108,7 @@ def quantize(
     element, length = FLOATS[form.element], values.shape[axis]
     if not values.size:
         raise ProblemError(f"x is empty: its shape is {values.shape}")
-    if tensor_scale is not None and not 0 < tensor_scale < np.inf:
+    if tensor_scale is not None and not 0 < (tensor_scale := one_number("tensor_scale", tensor_scale)) < np.inf:
         raise ProblemError(f"tensor_scale must be positive and finite, got {tensor_scale}")
     largest = np.maximum.reduceat(np.abs(values), np.arange(0, length, form.block), axis)
     finite = np.isfinite(largest)

@@ -127,6 +127,15 @@ FORMULAS = {
     "standard scores": lambda x, y: ((x - np.mean(x, 0)) * np.var(x, axis=0) ** -0.5).clip(-2, 2),
     "leaky": lambda x, y: np.where(x > 0, x, 0.1 * x) - np.minimum(y, 0.5) + abs(x / 3).max() + (y / 7).min(0),
     "vectors": lambda x, y: np.stack([x @ y[0], y[1] @ x.T]).reshape(-1),
+    "scan": lambda x, y: np.cumsum(x, 1) * y.cumsum(0) / np.std(x, axis=1, ddof=1, keepdims=True),
+    "heads": lambda x, y: np.einsum("q...d,k...d->...qk", x.reshape(40, 3, 32), y.reshape(40, 3, 32)),
+    "traces": lambda x, y: (
+        np.einsum("ii", np.dot(x, y.T)) + np.einsum("ij,ij->i", x, y) + np.einsum("ji,k", x, y[0])[0, :, 0]
+    ),
+    "halves": lambda x, y: np.pad(np.hstack(np.split(x, 2, 1)[::-1]) * y, 1, constant_values=2).ravel(),
+    "picked": lambda x, y: np.take_along_axis(np.logaddexp(x, y), np.argsort(y, 1, kind="stable"), 1),
+    "powers": lambda x, y: x ** (np.arange(96, dtype="f") % 4) + np.clip(y, a_min=0.5, a_max=None) ** -1,
+    "quantised": lambda x, y: np.rint(x / 0.037) * np.sign(y) * ((y > 0.3) | ~(x < 1)),
 }
 
 
@@ -145,8 +154,77 @@ def test_a_stated_rounding_is_allowed_once():
     twice = round_to(single(rms_norm_kernel(x)) * single(weight), "bf16")
     normed = Bounded(x) / np.sqrt(np.square(Bounded(x)).mean(-1, keepdims=True) + 2.0**-23)
     assert rc.compare(twice, normed.rounded("bf16") * weight)
-    assert not rc.compare(twice, normed * weight)
+    assert "more than the reference allows" in str(rc.compare(twice, normed * weight))
     assert not rc.compare(twice, (normed * weight).rounded("bf16").T.T)
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        np.full((4, 4096), 3.3),
+        np.where(normal((4, 4096), "fp32") > 0, 1.8, 0.1),
+        np.sort(normal((24, 4096), "fp32")),
+        normal((24, 4096), "fp32") ** 5,
+    ],
+    ids=["constant", "two values", "sorted", "heavy tails"],
+)
+def test_one_thread_may_sum_a_whole_row(x):
+    """The roundings of such terms do not cancel."""
+    x = single(x)
+    centred = x - x.cumsum(1)[:, -1:] / 4096
+    got = centred / np.sqrt(np.square(centred).cumsum(1)[:, -1:] / 4096 + np.float32(1e-5))
+    assert rc.compare(got, rc.reference.layer_norm(x))
+    assert not rc.compare(x.astype("f2").cumsum(1), Bounded(x.astype("f2")).cumsum(1))
+
+
+def test_a_condition_in_doubt_allows_either_branch():
+    x, w = normal((64, 64), "bf16"), normal((64, 64), "bf16", 1)
+    hidden, got = (Bounded(x) @ w).rounded("bf16") @ w, held(single(x) @ single(w), "bf16") @ single(w)
+    assert ((got > 0) != (hidden.value > 0)).any()
+    expected = np.where(hidden > 0, hidden, -1)
+    assert rc.compare(np.where(got > 0, got, -1), expected)
+    assert not rc.compare(np.where(got > 20, got, -1), expected)
+
+
+def test_a_divisor_may_overflow():
+    x = np.linspace(-110, -80, 300, dtype="f")
+    with np.errstate(over="ignore"):
+        got = x / (1 + np.exp(-x))
+    expected = Bounded(x) / (1 + np.exp(-Bounded(x)))
+    assert rc.compare(got, expected) and not rc.compare(got * 0, expected)
+
+
+@pytest.mark.parametrize("wrong", [np.nan, np.inf, -6e4])
+def test_only_minus_infinity_will_do_for_it(wrong):
+    x = np.float32([1, -np.inf, 2])
+    assert rc.compare(x - 3, Bounded(x) - 3)
+    assert not rc.compare(np.float32([-2, wrong, -1]), Bounded(x) - 3)
+
+
+def test_elements_with_no_bound_are_named():
+    x = Bounded(np.float32([0.5, 1, 2, 3]))
+    assert "unbounded" in rc.compare(np.float32([5, 1, 2, 3]), np.where(x * 2 >= 1, x, -np.inf)).kinds
+
+
+def test_a_reference_goes_on_with_its_errors_to_integers():
+    a, b = normal((2, 48, 48), "fp16")
+    product = single(round_to(single(a) @ single(b), "fp16"))
+    expected = Bounded(rc.reference.gemm(a, b)) * 5
+    assert rc.compare(product * 5, expected) and rc.compare(round_to(product * 5, "int8"), expected)
+    assert not rc.compare(round_to(product * 5, "int8", "rz"), expected)
+
+
+def test_a_recurrence_fills_an_array():
+    def decayed(x):
+        state = np.zeros_like(x)
+        for step in range(len(x)):
+            state[step] = state[step - 1] * 0.75 + x[step]
+        state[state < 0] = 0
+        return state
+
+    x = normal((20, 16), "fp32")
+    assert rc.compare(decayed(x), decayed(Bounded(x)))
+    assert not rc.compare(single(decayed(x.astype("f2"))), decayed(Bounded(x)))
 
 
 def test_a_kernel_that_works_in_fp16():
@@ -161,6 +239,7 @@ def test_a_kernel_that_works_in_fp16():
     [
         (lambda x: np.arctan(Bounded(x)), "no rule for the error of np.arctan"),
         (lambda x: np.cumprod(Bounded(x)), "no rule for the error of np.cumprod"),
+        (lambda x: np.einsum("ij,ij,ij", Bounded(x), x, x), "one or two arrays"),
         (lambda x: np.asarray(Bounded(x)), "would lose its errors"),
         (lambda x: Bounded(x).rounded("int8"), "must be one of fp64"),
         (lambda x: rc.reference.softmax(x, 2), "no axis 2"),

@@ -65,6 +65,12 @@ def test_an_fp8_result_saturates():
     assert rc.compare(np.full((2, 2), 448, ml_dtypes.float8_e4m3fn), gemm(a, a.T, out_dtype="e4m3"))
 
 
+def test_conversions_of_64_bit_integers():
+    assert convert(np.array([1e30, -1e30, np.nan]), "int64").tolist() == [2**63 - 1, -(2**63), 0]
+    assert convert(np.array([2**62 + 1, -5]), "uint64").tolist() == [2**62 + 1, 0]
+    assert convert(np.array([1, -1]) * (2**60 + 2**36 + 1), "f4").tolist() == [2**60 + 2**37, -(2**60) - 2**37]
+
+
 def test_scales_follow_the_specifications():
     x = np.zeros(96)
     x[[0, 1, 32, 33]] = 7.9, 1.2, 3 * 2.0**-20, -(2.0**-21)
@@ -127,6 +133,7 @@ def test_a_bias_at_a_tie_may_be_rounded_alone_or_with_the_sum():
         (lambda x: gemm(x.astype(int), x), "convert it to a float type"),
         (lambda x: gemm(x[0], x), "must be matrices"),
         (lambda x: Quantized(x.astype("u1"), x.astype("u1"), "nvfp4"), r"need scales of shape \(32, 4\)"),
+        (lambda x: quantize(x, "nvfp4", tensor_scale="large"), "tensor_scale must be a number"),
         (lambda x: quantize(x, "fp4"), "format must be one of"),
         (lambda x: pack_fp4(convert(x[:, :3], "e2m1")), "packed in pairs"),
     ],

@@ -13,7 +13,7 @@ from rawconv.numerics.dtypes import resolve
 from rawconv.numerics.rounding import Array
 from rawconv.numerics.types import FLOATS, type_name
 from rawconv.problems import fields
-from rawconv.reference.arrays import host_array
+from rawconv.reference.arrays import host_array, one_number
 from rawconv.reference.bounded import formulas
 from rawconv.reference.bounded.array import Bounded
 from rawconv.reference.expected import Expected
@@ -28,7 +28,7 @@ _PARTS = ("values", "exact", "bound", "rms")
 def softmax(x: Any, axis: int = -1, *, out_dtype: Any = None) -> Expected:
     """exp(x) / sum(exp(x)) along an axis, for a kernel that works in fp32."""
     x = _floats("x", x)
-    if not isinstance(axis, int) or not -x.ndim <= axis < x.ndim:
+    if not isinstance(axis, int | np.integer) or not -x.ndim <= axis < x.ndim:
         raise ProblemError(f"x has shape {x.shape}, and so no axis {fields.quote(axis)}")
     last = _by_rows(formulas.softmax, np.moveaxis(x, axis, -1), 1, out_dtype)
     return _rearranged(last, lambda part: np.moveaxis(part, -1, axis))
@@ -38,14 +38,14 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, 
     """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axis, or as many as the weight has."""
     x = _floats("x", x)
     axes, (weight, bias) = _affine(x, weight=weight, bias=bias)
-    return _by_rows(lambda rows: formulas.layer_norm(rows, weight, bias, _real("eps", eps)), x, axes, out_dtype)
+    return _by_rows(lambda rows: formulas.layer_norm(rows, weight, bias, one_number("eps", eps)), x, axes, out_dtype)
 
 
 def rms_norm(x: Any, weight: Any = None, eps: float | None = None, *, out_dtype: Any = None) -> Expected:
     """x / sqrt(mean(x^2) + eps) * weight, over axes as in `layer_norm`. As in PyTorch, `eps` defaults to fp32's."""
     x = _floats("x", x)
     axes, (weight,) = _affine(x, weight=weight)
-    epsilon = 2 * FLOATS[_working_type(x)].roundoff if eps is None else _real("eps", eps)
+    epsilon = 2 * FLOATS[_working_type(x)].roundoff if eps is None else one_number("eps", eps)
     return _by_rows(lambda rows: formulas.rms_norm(rows, weight, epsilon), x, axes, out_dtype)
 
 
@@ -77,7 +77,7 @@ def attention(
     tf32 = precision is not None and fields.choice("precision", precision, ("fp32", "tf32")) == "tf32"
     held = type_name(probabilities or ("tf32" if tf32 else v.dtype))
     factor, ahead = (
-        1 / math.sqrt(depth) if scale is None else _real("scale", scale),
+        1 / math.sqrt(depth) if scale is None else one_number("scale", scale),
         (causal == "bottom_right") * (keys - queries),
     )
     masks = None if mask is None else _broadcast_mask(mask, (*leading, queries, keys))
@@ -101,7 +101,9 @@ def attention(
 
     heads = np.split(rows, np.flatnonzero(np.diff(rows // queries)) + 1)
     step = max(_ELEMENTS_AT_ONCE // keys, _FEWEST_QUERIES)
-    return _collected(attend, [run for head in heads for run in _runs(head, step)], shape, out_dtype or q.dtype)
+    expected = _collected(attend, [run for head in heads for run in _runs(head, step)], shape, out_dtype or q.dtype)
+    expected.bound[np.isinf(expected.exact)] = np.inf  # an infinity in v gives NaN where a probability underflows
+    return expected
 
 
 def _floats(name: str, given: Any) -> Array:
@@ -111,13 +113,6 @@ def _floats(name: str, given: Any) -> Array:
     if not array.ndim or not array.size:
         raise ProblemError(f"{name} must have at least one axis and one element, but its shape is {array.shape}")
     return array
-
-
-def _real(name: str, given: Any) -> float:
-    try:
-        return float(given)
-    except (TypeError, ValueError):
-        raise ProblemError(f"{name} must be a number, got {fields.quote(given)}") from None
 
 
 def _working_type(x: Array) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from rawconv.numerics.rounding import Floats, rounded, spacing
 from rawconv.numerics.types import NumberType
@@ -18,6 +19,9 @@ _TYPICAL_SHARE = 0.3  # of those limits, as an RMS
 _COHERENCE = 0.6
 _RMS_OF_ROUNDING = 0.425  # in unit roundoffs, where the significands are spread evenly on a log scale
 _INSTRUCTION_DEPTH = 16
+_DRIFT_OF_EQUAL_TERMS = 0.2  # unit roundoffs of the sum for each term: over half of the most that they can drift
+_PAIRED_TERMS = 128
+_LIKELY = 6  # RMS errors, within which a kernel may well fall on the other side of a step
 
 Axes = int | tuple[int, ...] | None
 
@@ -81,6 +85,9 @@ def divide(a: Number, b: Number, form: NumberType) -> Number:
     value, least = a.value / b.value, np.maximum(np.abs(b.value) - b.bound, 0)
     bound = (a.bound + np.abs(value) * b.bound) / least
     variance = (a.variance + np.square(value) * b.variance) / np.square(b.value)
+    # Such a divisor has overflowed, or its reciprocal is flushed, and either way the quotient may be zero.
+    if (huge := np.abs(b.value) + b.bound >= form.largest / (1 if form.name == "fp16" else 4)).any():
+        bound, variance = bound + huge * np.abs(value), np.where(huge, np.square(value), variance)
     return _result(value, bound, variance, form, _APPROXIMATE)
 
 
@@ -120,6 +127,45 @@ def periodic(function: Callable[[Floats], Floats]) -> Callable[[Number, NumberTy
     return rule
 
 
+def stepwise(function: Callable[[Floats], Floats]) -> Callable[[Number, NumberType], Number]:
+    """For a rising function that is computed exactly, so that only an error across one of its steps matters."""
+
+    def rule(x: Number, form: NumberType) -> Number:
+        value = function(x.value)
+
+        def spread(error: Floats) -> Any:
+            return np.maximum(function(x.value + error) - value, value - function(x.value - error))
+
+        return _number(value, spread(x.bound), np.square(spread(np.minimum(_LIKELY * np.sqrt(x.variance), x.bound))))
+
+    return rule
+
+
+def comparison(test: np.ufunc) -> Callable[[Number, Number, NumberType], Number]:
+    """One where it holds and zero elsewhere, with an error of one where a right kernel may find otherwise."""
+
+    def rule(a: Number, b: Number, form: NumberType) -> Number:
+        gap, bound = np.abs(a.value - b.value), a.bound + b.bound
+        possible = (gap <= bound) & (bound > 0)
+        likely = possible & (gap <= _LIKELY * np.sqrt(a.variance + b.variance))
+        return _number(*(np.asarray(part, float) for part in (test(a.value, b.value), possible, likely)))
+
+    return rule
+
+
+def choice(condition: Number, a: Number, b: Number) -> Number:
+    """`np.where`. Where the condition is in doubt, the other operand is as right."""
+    holds = condition.value != 0
+    chosen, other = (
+        Number(*(np.where(side, *pair) for pair in zip(a, b, strict=True))) for side in (holds, np.logical_not(holds))
+    )
+    possible = (condition.bound >= np.abs(condition.value)) & (condition.bound > 0)
+    jump = np.abs(chosen.value - other.value)
+    bound = np.where(possible, np.maximum(chosen.bound, jump + other.bound), chosen.bound)
+    likely = possible & (condition.variance > 0)
+    return _number(chosen.value, bound, chosen.variance + np.where(likely, np.square(jump) + other.variance, 0))
+
+
 def maximum(a: Number, b: Number, form: NumberType) -> Number:
     """Only an operand that may be the larger passes its error on."""
     value = np.maximum(a.value, b.value)
@@ -140,16 +186,48 @@ def largest(x: Number, axis: Axes, keepdims: bool) -> Number:
 
 def total(x: Number, axis: Axes, keepdims: bool, form: NumberType) -> Number:
     """In any order, by additions that round to the nearest."""
+    shape = x.value.shape
+    axes = normalize_axis_tuple(range(len(shape)) if axis is None else axis, len(shape))
+    count, last = math.prod(shape[each] for each in axes), range(-len(axes), 0)
+    kept = [1 if each in axes else extent for each, extent in enumerate(shape) if keepdims or each not in axes]
+    rows = x.rearranged(lambda part: np.moveaxis(part, axes, last).reshape(*kept, count))
+    peak = np.abs(rows.value.cumsum(-1)).max(-1, keepdims=True, initial=0)
+    sums = _sums(rows, lambda terms: terms.sum(-1, keepdims=True), count, peak, form)
+    return sums.rearranged(lambda part: part[..., 0])
 
-    def over_axis(terms: Floats) -> Any:
-        return terms.sum(axis, keepdims=keepdims)
 
-    value, magnitude, norm = over_axis(x.value), over_axis(np.abs(x.value)), np.sqrt(over_axis(np.square(x.value)))
-    count, bound = x.value.size // max(np.size(value), 1), over_axis(x.bound)
-    variance = over_axis(x.variance) + np.square(_COHERENCE * over_axis(_signed_rms(x)))
-    running = norm + np.abs(value) + magnitude / 8  # the size of the partial sums, sorted terms allowed for
-    variance += np.square(form.roundoff * (math.sqrt(count) / 2 + _BASIC) * running)
+def running_total(x: Number, axis: int, form: NumberType) -> Number:
+    """Each result is a sum of the terms so far, in any order."""
+    rows = x.rearranged(lambda part: np.moveaxis(part, axis, -1))
+    peak = np.maximum.accumulate(np.abs(rows.value.cumsum(-1)), -1)
+    sums = _sums(rows, lambda terms: terms.cumsum(-1), np.arange(1, peak.shape[-1] + 1), peak, form)
+    return sums.rearranged(lambda part: np.moveaxis(part, -1, axis))
+
+
+def _sums(x: Number, add_up: Callable[[Floats], Floats], count: Any, peak: Floats, form: NumberType) -> Number:
+    """Along the last axis. `peak` is the largest partial sum when the terms are taken as they lie."""
+    sizes = np.abs(x.value)
+    value, magnitude, bound = add_up(x.value), add_up(sizes), add_up(x.bound)
+    variance = add_up(x.variance) + np.square(_COHERENCE * add_up(_signed_rms(x)))
+    # The size of the partial sums, with room for orders that gather the terms of one sign.
+    running = np.sqrt(add_up(np.square(sizes))) + 2 * peak - np.abs(value) + magnitude / 8
+    # Roundings are a random walk, except that equal terms are rounded alike and the smallest are lost whole.
+    equal = _share_of_equal_pairs(x.value, form.roundoff * peak[..., -1:])
+    steps = np.hypot(np.sqrt(count) / 2 + _BASIC, count * np.sqrt(equal) * _DRIFT_OF_EQUAL_TERMS)
+    lost = add_up(x.value * (sizes < form.roundoff * peak))
+    variance += np.square(form.roundoff * steps * running) + np.square(lost)
     return _number(value, bound + (count + _BASIC) * form.roundoff * (magnitude + bound), variance)
+
+
+def _share_of_equal_pairs(rows: Floats, resolution: Floats) -> Floats:
+    """Among a sample of each row's terms, zeros aside."""
+    sample = rows[..., :: rows.shape[-1] // _PAIRED_TERMS | 1]
+    ordered = np.sort(np.rint(sample / np.maximum(resolution, np.finfo(float).smallest_normal)))
+    places = np.arange(1, count := ordered.shape[-1])
+    starts = (ordered[..., 1:] != ordered[..., :-1]) | (ordered[..., 1:] == 0)
+    pairs = (places - np.maximum.accumulate(places * starts, -1)).sum(-1, keepdims=True)
+    share: Floats = pairs / max(math.comb(count, 2), 1)
+    return share
 
 
 def _signed_rms(x: Number) -> Floats:

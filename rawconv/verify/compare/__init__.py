@@ -57,6 +57,9 @@ def compare(
     criterion = _fit(criterion, got)
     tally, mask = scan.scan(got, criterion)
     doubts, inconclusive = _doubts(criterion, failed=bool(tally.wrong))
+    if tally.unbounded:
+        message = f"the reference bounds no error in {counted(tally.unbounded, 'element')}, so any number passes there"
+        doubts += (Finding("unbounded", message),)
     report = Comparison(
         passed=not tally.wrong,
         count=tally.wrong,
@@ -244,6 +247,9 @@ def _diagnose(
         cause = causes.precision(evidence)
     if criterion.hardware and cause and cause.kind == "rounding":
         cause = Finding("rounding", "the errors are those of rounding: rc.reference.find_order looks for the order")
+    elif criterion.bound is not None and cause and cause.kind == "rounding":
+        message = "the errors are small, but more than the reference allows: a sum or another value on the way seems"
+        cause = Finding("rounding", f"{message} to be rounded. If that is meant, say so by accumulate= or .rounded()")
     findings += [*filter(None, [cause, causes.tight_tolerance(evidence, criterion)]), *where]
 
     worst = []

@@ -53,6 +53,7 @@ class Tally:
     wrong: int = 0
     nans: int = 0  # where the reference has none
     infinities: int = 0
+    unbounded: int = 0  # finite, but with neither a bound nor a model, so that any number passes
     noisy_tiles: int = 0
     only_noisy: int = 0  # wrong by the RMS model, though within the bound
     max_error: float = 0.0
@@ -64,6 +65,7 @@ class Tally:
         self.wrong += other.wrong
         self.nans += other.nans
         self.infinities += other.infinities
+        self.unbounded += other.unbounded
         self.noisy_tiles += other.noisy_tiles
         self.only_noisy += other.only_noisy
         self.max_error = max(self.max_error, other.max_error)
@@ -158,6 +160,11 @@ def _judge(got: Values, wanted: Values, criterion: Criterion, block: Block, tall
     wrong = ~right
     if bound is not None:
         tally.bound_ratio = float(np.fmax.reduce(error / bound, where=bound > 0, initial=0.0))
+        if np.isinf(bound.max()):
+            modelled = criterion.rms is not None and criterion.rms[block].ravel() > 0
+            tally.unbounded = int(
+                np.count_nonzero(np.isinf(bound) & np.isfinite(wanted_wide) & np.logical_not(modelled))
+            )
     if criterion.rms is not None:
         noisy = _judge_rms(error, criterion.rms[block].ravel(), tally)
         if noisy is not None:
@@ -176,8 +183,8 @@ def _judge_special(
     right: Values = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
     if bound is None or exact is None or numbers.family(dtype) != "float":
         return right
-    # Infinities of both signs in one sum give infinity or NaN, depending on the order.
-    right |= np.isinf(bound) & ~np.isfinite(got) & ~np.isfinite(wanted)
+    # Infinities in one sum give infinity or NaN, depending on the order, but never the opposite infinity.
+    right |= np.isinf(bound) & ~np.isfinite(got) & ~np.isfinite(wanted) & (got != -wanted)
     # A sum at the edge of the range may round to either side of it.
     largest = float(numbers.float_info(dtype).max)
     usable = np.isfinite(exact) & np.isfinite(bound) & (bound > 0)
