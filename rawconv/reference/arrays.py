@@ -59,8 +59,7 @@ def convert(x: Any, dtype: Any, rounding: str = "even", *, saturate: bool | None
         wide = host.astype(np.float64)
     if host.dtype.kind in "iu" and host.itemsize == 8 and name != "fp64":  # float64 would round these a first time
         low = host & host.dtype.type(0xFFFFFFFF)
-        halves = (np.asarray(half, np.float64) for half in (host - low, low))
-        wide = odd_sum(*halves)
+        wide = odd_sum(np.asarray(host - low, np.float64), np.asarray(low, np.float64))
     return with_one_nan(round_to(wide, name, mode, saturate=saturate), np.isnan(wide))
 
 

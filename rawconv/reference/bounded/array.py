@@ -19,7 +19,7 @@ from rawconv.reference.expected import Expected
 from rawconv.reference.sums import Estimate
 
 _WORKING_TYPES = ("fp32", "fp16", "bf16", "fp64")
-_METHODS = {
+_METHODS: dict[Any, str] = {
     **{function: function.__name__ for function in (np.sum, np.mean, np.var, np.std, np.cumsum, np.max, np.min)},
     **{np.amax: "max", np.amin: "min", np.dot: "dot", np.copy: "copy"},
 }
