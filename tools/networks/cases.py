@@ -1,31 +1,30 @@
 """One network in one layout and one way of running it, on PyTorch's kernels and on ours."""
 
 import collections
+import contextlib
 import copy
 import functools
+import gc
 import random
 import statistics
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
 
 import rawconv.torch
-from tools.networks.models import NETWORKS
+from tools.networks.catalogue import NETWORKS, TINY, Case
+from tools.networks.models import build
 
 Step = Callable[[], Any]
 
 ROUNDS = 5
 NEW_SIZES = 8
 _STOCK_OPS = ("aten::convolution", "aten::convolution_backward")
-
-
-class Case(NamedTuple):
-    mode: str
-    network: str
-    layout: str
+_PLACE = "cuda" if torch.cuda.is_available() else "cpu"
+_ROOM = 4 << 30  # bytes that the allocator holds before a pass at a new size, so that neither side pays for its growth
 
 
 def _memory_format(case: Case) -> torch.memory_format:
@@ -35,16 +34,16 @@ def _memory_format(case: Case) -> torch.memory_format:
 
 
 def _input(case: Case, dtype: torch.dtype, shape: tuple[int, ...] | None = None) -> torch.Tensor:
-    x = torch.randn(shape or NETWORKS[case.network].shape, device="cuda")
+    x = torch.randn(shape or NETWORKS[case.network].shape, device=_PLACE)
     return x.to(dtype, memory_format=_memory_format(case))
 
 
-@functools.cache
+@functools.lru_cache(1)
 def _built(network: str) -> nn.Module:
     """With batch norms that have seen an input, so that activations stay in fp16's range."""
     torch.manual_seed(0)
-    with torch.device("cuda"), torch.no_grad(), torch.backends.cudnn.flags(enabled=False):
-        model = NETWORKS[network].build()
+    with torch.device(_PLACE), torch.no_grad(), torch.backends.cudnn.flags(enabled=False):
+        model = build(NETWORKS[network].model)
         norms = [layer for layer in model.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)]
         for layer in norms:
             layer.momentum = None
@@ -74,7 +73,7 @@ def _training(model: nn.Module, x: torch.Tensor) -> Step:
 
     def step() -> torch.Tensor:
         optimiser.zero_grad()
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast(_PLACE, torch.bfloat16):
             loss = model(x).float().square().mean()
         loss.backward()
         optimiser.step()
@@ -91,25 +90,24 @@ def _in_fp32(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
     return y.square().mean() if model.training else y
 
 
-@functools.cache
-def _graph_pool() -> object:
-    """The graphs replay one at a time, and only their times are used."""
-    return torch.cuda.graph_pool_handle()
-
-
 def _graphed(step: Step) -> Step:
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool=_graph_pool()):
+    with torch.cuda.graph(graph):
         step()
     return lambda: (graph.replay(), step)  # the step keeps the model and the input alive
 
 
+def _wait() -> None:
+    if _PLACE == "cuda":
+        torch.cuda.synchronize()
+
+
 def seconds(step: Step, count: int = 1) -> float:
-    torch.cuda.synchronize()
+    _wait()
     start = time.perf_counter()
     for _ in range(count):
         step()
-    torch.cuda.synchronize()
+    _wait()
     return (time.perf_counter() - start) / count
 
 
@@ -142,6 +140,8 @@ class Repeated:
     def measure(self, budget: float) -> list[float]:
         """The medians of rounds that alternate, over about `budget` seconds."""
         torch.backends.cudnn.benchmark = True
+        for step in self.steps:  # the allocator grows again
+            step()
         once = [seconds(step) for step in self.steps]
         count = max(2, round(budget / ROUNDS / sum(once)))
         rounds = [[seconds(step, count) for step in self.steps] for _ in range(ROUNDS)]
@@ -155,7 +155,8 @@ class FirstPass:
         self.case, torch.backends.cudnn.benchmark = case, False
         self.models, self.rng = models(case, torch.float16), random.Random(repr(case))
         steps = [_inference(model, _input(case, torch.float16, self._new_shape())) for model in self.models]
-        steps[0]()
+        for step in steps:
+            step()
         self.facts = {"handed_back": handed_back(steps[1])}
 
     def _new_shape(self) -> tuple[int, ...]:
@@ -170,17 +171,40 @@ class FirstPass:
         torch.backends.cudnn.benchmark, rounds = False, []
         for _ in range(NEW_SIZES):
             x = _input(self.case, torch.float16, self._new_shape())
-            for model in self.models:  # neither side pays for the allocator's growth
-                torch.empty(4 << 30, dtype=torch.uint8, device="cuda")
+            for model in self.models:
+                torch.empty(0 if self.case.network == TINY else _ROOM, dtype=torch.uint8, device=_PLACE)
                 rounds.append(seconds(_inference(model, x)))
         self.facts["slowest_ms"] = [1e3 * max(rounds[side::2]) for side in (0, 1)]
         return [statistics.median(rounds[side::2]) for side in (0, 1)]
 
 
-def prepare(case: Case) -> Repeated | FirstPass:
-    return FirstPass(case) if case.mode == "first" else Repeated(case)
+def _release() -> None:
+    """Other processes share the GPU's memory. A switched model holds cycles, so only a collection frees it."""
+    gc.collect()
+    _wait()
+    torch.cuda.empty_cache()
 
 
-def row(prepared: Repeated | FirstPass, budget: float) -> dict[str, Any]:
-    stock, ours = prepared.measure(budget)
-    return prepared.case._asdict() | {"stock_ms": 1e3 * stock, "ours_ms": 1e3 * ours} | prepared.facts
+def _machine() -> str:
+    if _PLACE == "cpu":
+        return f"The CPU, emulating a GPU, PyTorch {torch.__version__}"
+    return f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+
+
+@contextlib.contextmanager
+def prepared(case: Case, budget: float) -> Iterator[Callable[[], dict[str, Any]]]:
+    """Gives the function that times the case and returns its row."""
+    if _PLACE == "cpu" and case.network != TINY:
+        raise RuntimeError("this PyTorch finds no GPU")
+    ready: Any = FirstPass(case) if case.mode == "first" else Repeated(case)
+
+    def row() -> dict[str, Any]:
+        stock, ours = ready.measure(budget)
+        return case._asdict() | {"stock_ms": 1e3 * stock, "ours_ms": 1e3 * ours, "machine": _machine()} | ready.facts
+
+    _release()
+    yield row
+    ready = None
+    if case.mode == "compile":
+        torch.compiler.reset()
+    _release()

@@ -1,26 +1,21 @@
 """The networks, with random weights: torchvision's, a latent diffusion decoder and a 3D U-Net."""
 
 import itertools
-from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import nn
 
 
-class Network(NamedTuple):
-    build: Callable[[], nn.Module]
-    shape: tuple[int, ...]
-    step: int = 1  # image sizes are multiples of this
+def build(name: str) -> nn.Module:
+    if own := {"decoder": decoder, "UNet3d": UNet3d, "tiny": tiny}.get(name):
+        return own()
+    import torchvision
+
+    return getattr(torchvision.models, name)()
 
 
-def _torchvision(name: str) -> Callable[[], nn.Module]:
-    def build() -> nn.Module:
-        import torchvision
-
-        return getattr(torchvision.models, name)()
-
-    return build
+def tiny() -> nn.Module:
+    return nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU())
 
 
 class _ResidualBlock(nn.Module):
@@ -80,16 +75,3 @@ class UNet3d(nn.Module):
         for up, merge, skip in zip(self.up, self.merge, skips[-2::-1], strict=True):
             x = merge(torch.cat([up(x), skip], 1))
         return self.classes(x)
-
-
-NETWORKS = {
-    "resnet50": Network(_torchvision("resnet50"), (64, 3, 224, 224)),
-    "resnet50_batch1": Network(_torchvision("resnet50"), (1, 3, 224, 224)),
-    "resnext50": Network(_torchvision("resnext50_32x4d"), (64, 3, 224, 224)),
-    "mobilenet_v3": Network(_torchvision("mobilenet_v3_large"), (64, 3, 224, 224)),
-    "efficientnet_b0": Network(_torchvision("efficientnet_b0"), (64, 3, 224, 224)),
-    "convnext_tiny": Network(_torchvision("convnext_tiny"), (64, 3, 224, 224)),
-    "vgg16": Network(_torchvision("vgg16"), (64, 3, 224, 224)),
-    "decoder": Network(decoder, (1, 4, 64, 64)),
-    "unet3d": Network(UNet3d, (2, 4, 64, 64, 64), step=8),
-}
