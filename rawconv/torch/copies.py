@@ -1,12 +1,13 @@
-"""What is computed from parameters alone, such as weights in another format, kept from one call to the next.
+"""Weights in another memory format, kept from one call to the next under `switch(model, keep_copies=True)`.
 
 No one sign shows every write. A tensor's version misses those through `.data`, so its storage is also marked
 copy-on-write, with nothing left to share it: the mark costs no copy, and goes when anyone asks to write there. Fused
 optimisers slip past both, and so do graphs, so nothing is kept where those are at work.
 """
 
+import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -23,9 +24,8 @@ _OWN_HOLDERS = 2  # the tensor, and the storage's Python object
 class _Unwritten(NamedTuple):
     """A storage since it was last written."""
 
-    token: object
     version: int | None  # a tensor made in inference mode has none
-    kept: dict[Hashable, tuple[list[object], Any]]  # each with the tokens of all that it was computed from
+    kept: dict[Hashable, Any]
 
 
 _storages: dict[int, _Unwritten | None] = {}  # by id
@@ -33,24 +33,18 @@ _optimisers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def converted(tensor: Any, convert: Callable[[Any], Any], form: Hashable) -> Any:
-    """`convert(tensor)`, kept if it is a parameter. `form` says what it is and what it becomes."""
-    return derived((tensor,), convert, form) if type(tensor) is torch.nn.Parameter else convert(tensor)
-
-
-def derived(tensors: Sequence[Any], compute: Callable[..., Any], form: Hashable) -> Any:
-    """`compute(*tensors)`, or what it gave last time if nothing has written to them since."""
-    first, stream = tensors[0], 0
-    if first.is_cuda:
+    """`convert(tensor)`, or what it gave for this parameter before. `form` says what it is and what it becomes."""
+    stream = 0
+    if tensor.is_cuda:
         if torch.cuda.is_current_stream_capturing() or scratch.any_foreign_graph():
-            return compute(*tensors)
-        stream = foreign.stream_reader("torch")(first.get_device())
-    states = [state for tensor in tensors if (state := _state(tensor)) is not None]
-    if len(states) < len(tensors):
-        return compute(*tensors)
-    key, tokens = (form, first.storage_offset(), stream), [state.token for state in states]
-    if (kept := states[0].kept.get(key)) is None or kept[0] != tokens:
-        kept = states[0].kept[key] = (tokens, compute(*tensors))
-    return kept[1]
+            return convert(tensor)
+        stream = foreign.stream_reader("torch")(tensor.get_device())
+    if type(tensor) is not torch.nn.Parameter or (state := _state(tensor)) is None:
+        return convert(tensor)
+    key = (form, tensor.storage_offset(), stream)
+    if (kept := state.kept.get(key)) is None:
+        kept = state.kept[key] = convert(tensor)
+    return kept
 
 
 def _state(tensor: Any) -> _Unwritten | None:
@@ -59,11 +53,14 @@ def _state(tensor: Any) -> _Unwritten | None:
         return None
     storage = tensor.untyped_storage()
     known = _storages.get(id(storage))
+    if _holders(storage._cdata) > _OWN_HOLDERS:  # a list of `.data`, or another library, may write without asking
+        if known is not None:
+            _storages[id(storage)] = None
+        return None
     if known is not None and _is_marked(tensor) and (known.version is None or known.version == tensor._version):
         return known
-    if _holders(storage._cdata) > _OWN_HOLDERS or (not tensor.is_cuda and storage.is_shared()):
-        return None  # another library or process may hold the address, and write without asking
-    if _is_trained(tensor):
+    _watch_optimisers()
+    if (not tensor.is_cuda and storage.is_shared()) or _is_trained(tensor):
         return None
     try:
         torch._lazy_clone(tensor.detach())
@@ -71,7 +68,7 @@ def _state(tensor: Any) -> _Unwritten | None:
         return None
     if id(storage) not in _storages:
         weakref.finalize(storage, _storages.pop, id(storage), None)
-    known = _storages[id(storage)] = _Unwritten(object(), None if tensor.is_inference() else tensor._version, {})
+    known = _storages[id(storage)] = _Unwritten(None if tensor.is_inference() else tensor._version, {})
     return known
 
 
@@ -92,4 +89,6 @@ def forget() -> None:
         _storages[key] = None
 
 
-register_optimizer_step_post_hook(_after_step)
+@functools.cache
+def _watch_optimisers() -> None:
+    register_optimizer_step_post_hook(_after_step)

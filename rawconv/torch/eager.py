@@ -9,11 +9,12 @@ import torch
 from rawconv.errors import ArgumentError
 from rawconv.problems import calls
 from rawconv.torch import copies, launches, stock
-from rawconv.torch.options import Settings, dense, is_dense, parse, spread
+from rawconv.torch.options import Settings, dense, dense_strides, is_dense, parse, spread
 
 _LOWERED = frozenset({torch.float32, torch.float16, torch.bfloat16})  # autocast leaves other types alone
 
 _is_grad_enabled, _is_autocast_enabled = torch.is_grad_enabled, torch.is_autocast_enabled
+_is_compiling, _has_storage = torch.compiler.is_dynamo_compiling, torch._C._has_storage
 _known: dict[Hashable, launches.Launch] = {}
 
 
@@ -23,8 +24,18 @@ def convolve(x: Any, w: Any, bias: Any, settings: tuple[Any, ...], scale: Any = 
     lower = _is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
     try:
         key = (
-            (settings, lower, x.shape, x.stride(), x.dtype, x.device, x.is_neg()),
-            (w.shape, w.stride(), w.dtype, w.device, w.is_neg()),
+            settings,
+            lower,
+            x.shape,
+            x.stride(),
+            x.dtype,
+            x.device,
+            x.is_neg(),
+            w.shape,
+            w.stride(),
+            w.dtype,
+            w.device,
+            w.is_neg(),
             None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.device, bias.is_neg()),
         )
         run = _known.get(key)
@@ -76,12 +87,18 @@ class Prepared:
         epilogue = (bias is not None, settings.scaled, settings.residual, launches.per_channel_type(bias))
         self.call = call = launches.Call(tuple(x.shape), tuple(w.shape), options, dtype, x.device, *epilogue)
         if settings.is_layer:
-            _check_layer(call, bias, lower)
+            _check_layer(call, settings, bias, lower)
         self.forward = launches.convolution(call)
         self.y_shape = options.output_shape(x.shape, w.shape)
         self.channels = self.y_shape[1]
         self.x_is_ready, self.w_is_ready = (is_dense(each, options.channels_last, dtype) for each in (x, w))
         self._w_form = (w.shape, w.stride(), dtype, options.channels_last)
+        self._keeps_w = settings.keep_copies and w.dtype is dtype
+        self.empty = launches.allocator(x.device)
+        self.x_strides = x.stride() if self.x_is_ready else dense_strides(call.x_shape, options.channels_last)
+        self.w_strides = w.stride() if self.w_is_ready else dense_strides(call.w_shape, options.channels_last)
+        self.y_strides = dense_strides(self.y_shape, options.channels_last)
+        self.sums_bias = not options.transposed and len(x) > 0  # in the kernel of the weight gradient
         # Under autocast that is the parameter's own fp32, which saves a conversion and a rounding.
         self._weight_gradient_type = torch.float32 if w.dtype == torch.float32 else dtype
         self.bias_is_ready = True
@@ -92,6 +109,10 @@ class Prepared:
     def dense(self, tensor: Any) -> Any:
         return dense(tensor, self.options.channels_last, self.dtype)
 
+    def dense_weights(self, w: Any) -> Any:
+        """A copy that records no gradient, in half the host's time of `w.to`."""
+        return self.empty(self.call.w_shape, self.w_strides, self.dtype).copy_(w)
+
     def per_channel(self, values: Any) -> Any:
         return dense(spread(values, self.channels), False, self.call.per_channel_type)
 
@@ -99,14 +120,15 @@ class Prepared:
         if residual is not None:
             if (residual.shape, residual.dtype, residual.device) != (self.y_shape, self.dtype, self.call.place):
                 return None
-            residual = self.dense(residual)
+            if not is_dense(residual, self.options.channels_last, self.dtype):  # the sum might take its format
+                return None
         if not self.x_is_ready:
             x = self.dense(x)
         if _is_grad_enabled() and (w.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)):
             y = _record(x, w, bias if self.bias_is_ready else spread(bias, self.channels), self)
             return y if self.options.activation is None else stock.activated(y, self.options.activation)
         if not self.w_is_ready:
-            w = copies.converted(w, self.dense, self._w_form) if w.dtype is self.dtype else self.dense(w)
+            w = copies.converted(w, self.dense_weights, self._w_form) if self._keeps_w else self.dense_weights(w)
         if not self.bias_is_ready:
             bias = self.per_channel(bias)
         return self.forward(x, w, bias, scale, residual)
@@ -135,13 +157,19 @@ class Prepared:
         return launches.weight_gradient(self._linear, self._weight_gradient_type)
 
 
-def _check_layer(call: launches.Call, bias: Any, lower: Any) -> None:
+def _check_layer(call: launches.Call, settings: Settings, bias: Any, lower: Any) -> None:
     """Refuse what PyTorch would refuse, or would give another type for."""
     if call.dtype not in _LOWERED or (call.bias and not call.scaled and lowered(bias.dtype, lower) != call.dtype):
         raise ArgumentError("a layer's tensors must have one floating-point type")
     channels = call.w_shape[1] * call.options.groups if call.options.transposed else call.w_shape[0]
     if call.bias and bias.shape != (channels,):
         raise ArgumentError("a layer's bias must have one value for each channel")
+    options = call.options
+    if settings.padding == "same" and max(options.stride) > 1:
+        raise ArgumentError("a layer with a stride cannot have the padding 'same'")
+    axes = zip(options.pad_left, options.pad_right, options.stride, options.dilation, strict=True)
+    if options.transposed and not all(0 <= left - right < max(step, gap) for left, right, step, gap in axes):
+        raise ArgumentError("a layer's output padding must be less than its stride or its dilation")
     launches.check_worth_emulating(call)
 
 
@@ -151,41 +179,60 @@ class RawconvConvolution(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, x: Any, w: Any, bias: Any, prepared: Prepared) -> Any:
         ctx.prepared = prepared
-        dense_w = w if prepared.w_is_ready else prepared.dense(w)
-        ctx.save_for_backward(x, w, None if dense_w is w else dense_w)
+        dense_w = w if prepared.w_is_ready else prepared.dense_weights(w)
+        # What PyTorch's own op saves: a checkpoint may recompute with that one. So under autocast the parameter
+        # may be written before the backward pass.
+        if w.dtype is prepared.dtype:
+            ctx.save_for_backward(x, w)
+        else:
+            ctx.save_for_backward(x, dense_w)
+            ctx.unlowered = w
         if bias is not None:
             ctx.bias_dtype, bias = bias.dtype, bias if prepared.bias_is_ready else prepared.per_channel(bias)
         return prepared.before_activation(x, dense_w, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
-        prepared, (x, w, dense_w) = ctx.prepared, ctx.saved_tensors
+        if _is_grad_enabled() or _is_compiling() or stock.is_watched() or type(gradient) not in stock.PLAIN_TYPES:
+            return _stock_backward(ctx, gradient)
+        if not _has_storage(gradient) or gradient._is_zerotensor():
+            return _stock_backward(ctx, gradient)
+        prepared, (x, w) = ctx.prepared, ctx.saved_tensors
         wants_x, wants_w, wants_bias, _ = ctx.needs_input_grad
         of_x = of_w = of_bias = None
-        if _is_grad_enabled() or torch.compiler.is_compiling() or stock.is_watched() or not _has_memory(gradient):
-            options = prepared.options
-            if wants_x:
-                back = options.of_data_gradient(x.shape, w.shape)
-                of_x = stock.convolution(gradient, w.to(x.dtype), None, None, None, back)
-            if wants_w:
-                of_w = stock.weight_gradient(x, gradient, w.shape, options, w.dtype)
-        else:
-            # Hooks on saved tensors may give them back in another memory format.
+        if gradient.stride() != prepared.y_strides or gradient.is_neg():
             gradient = prepared.dense(gradient)
-            if wants_x:
-                of_x = prepared.data_gradient(gradient, prepared.dense(w if dense_w is None else dense_w))
-            if wants_w and wants_bias and not prepared.options.transposed and len(x):
-                of_bias = gradient.new_empty(prepared.channels, dtype=prepared.call.per_channel_type)
-                of_w = prepared.weight_and_bias_gradient(prepared.dense(x), gradient, of_bias)
-            elif wants_w:
-                of_w = prepared.weight_gradient(prepared.dense(x), gradient)
+        # Hooks on saved tensors may give them back in another memory format.
+        if wants_x:
+            if w.stride() != prepared.w_strides or w.dtype is not prepared.dtype or w.is_neg():
+                w = prepared.dense(w)
+            of_x = prepared.data_gradient(gradient, w)
+        if wants_w:
+            if x.stride() != prepared.x_strides or x.dtype is not prepared.dtype or x.is_neg():
+                x = prepared.dense(x)
+            if wants_bias and prepared.sums_bias:
+                of_bias = prepared.empty((prepared.channels,), (1,), prepared.call.per_channel_type)
+                of_w = prepared.weight_and_bias_gradient(x, gradient, of_bias)
+            else:
+                of_w = prepared.weight_gradient(x, gradient)
         if wants_bias and of_bias is None:
             of_bias = stock.bias_gradient(gradient, ctx.bias_dtype)
         return of_x, of_w, of_bias, None
 
 
-def _has_memory(tensor: Any) -> bool:
-    return type(tensor) in stock.PLAIN_TYPES and torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+def _stock_backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+    """By ops that can be watched, batched and differentiated again."""
+    options, (x, w), unlowered = ctx.prepared.options, ctx.saved_tensors, getattr(ctx, "unlowered", None)
+    wants_x, wants_w, wants_bias, _ = ctx.needs_input_grad
+    of_x = of_w = None
+    if wants_x:
+        if unlowered is not None and _is_grad_enabled() and not w.requires_grad:
+            w = w + (unlowered - unlowered.detach()).to(w.dtype)  # the saved values, with the parameter's gradient
+        with torch.autocast(x.device.type, enabled=False):
+            of_x = stock.convolution(gradient, w, None, None, None, options.of_data_gradient(x.shape, w.shape))
+    if wants_w:
+        of_w = stock.weight_gradient(x, gradient, w.shape, options, w.dtype)
+    return of_x, of_w, stock.bias_gradient(gradient, ctx.bias_dtype) if wants_bias else None, None
 
 
 # What `apply` does in Python first concerns only torch.func, which never gets here.

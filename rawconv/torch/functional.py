@@ -10,7 +10,7 @@ from rawconv.torch.options import Options, Settings, checked_precision, parse
 
 _OUR_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
-_is_compiling, _is_watched, _PLAIN = torch.compiler.is_compiling, stock.is_watched, stock.PLAIN_TYPES
+_is_compiling, _is_watched, _PLAIN = torch.compiler.is_dynamo_compiling, stock.is_watched, stock.PLAIN_TYPES
 
 
 def conv(
@@ -61,6 +61,12 @@ def _is_exporting() -> bool:
     return bool(torch.compiler.is_exporting() if flag is None else flag)
 
 
+def _are_plain(sizes: Any) -> bool:
+    if isinstance(sizes, (list, tuple)):
+        return all(map(_are_plain, sizes))
+    return sizes is None or isinstance(sizes, (int, str, torch.SymInt))
+
+
 def _in_graph(x: Any, w: Any, bias: Any, settings: Settings) -> Any:
     kind = x.device.type
     # An exported program is for runtimes that know nothing of our ops.
@@ -69,6 +75,10 @@ def _in_graph(x: Any, w: Any, bias: Any, settings: Settings) -> Any:
     lower = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
     dtype = eager.lowered(x.dtype, lower)
     if dtype not in _OUR_TYPES or eager.lowered(w.dtype, lower) != dtype or x.layout != torch.strided:
+        return None
+    if settings.is_layer and bias is not None and eager.lowered(bias.dtype, lower) != dtype:
+        return None
+    if settings.is_layer and not _are_plain(settings[:5]):  # Dynamo takes NumPy's integers for tensors
         return None
     batch = x if x.dim() == w.dim() else x.unsqueeze(0)
     options: Options = parse(settings, batch, w, dtype)

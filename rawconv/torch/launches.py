@@ -198,6 +198,11 @@ def _zeros(shape: Sizes, strides: Sizes, dtype: Any, place: Any, *tensors: Any, 
     return (torch.empty_strided(shape, strides, dtype=dtype, device=place) if out is None else out).zero_()
 
 
+def allocator(place: Any) -> Callable[[Sizes, Sizes, Any], Any]:
+    """The quickest way from a shape, strides and a type to a new tensor there."""
+    return _tensor_functions(_device(place))[0]
+
+
 @functools.cache
 def _tensor_functions(device: Device) -> tuple[Callable[..., Any], Callable[[Any], int], Callable[[int], int]]:
     """The quickest ways to make a tensor there, to read one's address, and to find the current stream."""

@@ -12,6 +12,7 @@ from rawconv.problems import calls, fields
 
 Sizes = tuple[Any, ...]  # integers, or symbols under torch.compile
 
+_NOT_SIZES = (float, str, torch.Tensor)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -56,6 +57,14 @@ class Options(NamedTuple):
         return back._replace(pad_right=tuple(pad - more for pad, more in zip(self.pad_right, unread, strict=True)))
 
 
+class Switch(NamedTuple):
+    """What `switch` was asked for."""
+
+    precision: str | None
+    fold: bool
+    keep_copies: bool
+
+
 class Settings(NamedTuple):
     """The options as a layer or a caller wrote them."""
 
@@ -67,6 +76,7 @@ class Settings(NamedTuple):
     activation: str | None
     precision: str | None
     is_layer: bool  # it does what PyTorch's would, where ours would refuse or differ
+    keep_copies: bool = False
     scaled: bool = False  # these two are for folding, which records no gradient
     residual: bool = False
 
@@ -94,7 +104,7 @@ def checked_precision(precision: Any) -> str | None:
 def _each(name: str, value: Any, count: int) -> Sizes:
     """`count` items from one or from that many. They are not converted, since under torch.compile they are symbols."""
     items = tuple(value) if isinstance(value, (list, tuple)) else (value,)
-    if len(items) not in (1, count) or any(item is None or isinstance(item, (float, str)) for item in items):
+    if len(items) not in (1, count) or any(item is None or isinstance(item, _NOT_SIZES) for item in items):
         raise ArgumentError(f"{name} takes one integer or {count}, got {value!r}")
     return items * count if len(items) == 1 else items
 

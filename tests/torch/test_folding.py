@@ -1,8 +1,10 @@
 """`switch(model, fold=True)`, and what is kept of parameters between calls."""
 
 import copy
+import ctypes
 import inspect
 import pickle
+import types
 
 import pytest
 
@@ -10,7 +12,8 @@ torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
 import rawconv.torch as rt  # noqa: E402
-from tests.torch.models import Block, pytorchs_ops, randomised  # noqa: E402
+from rawconv.torch.folding.forward import Folded  # noqa: E402
+from tests.torch.models import Block, launches, pytorchs_ops, randomised  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 
@@ -26,18 +29,25 @@ def pair(model, place):
     return plain, rt.switch(copy.deepcopy(plain), fold=True), torch.randn(2, 4, 4, 4, device=place)
 
 
-def assert_alike(plain, folded, x):
-    inputs = x.clone(), x.clone()
-    torch.testing.assert_close(folded(inputs[0]), plain(inputs[1]), rtol=1e-4, atol=1e-4)
+def assert_alike(plain, folded, x, seed=0):
+    inputs, outputs = (x.clone(), x.clone()), []
+    for model, own in zip((folded, plain), inputs, strict=True):
+        torch.manual_seed(seed)
+        outputs.append(model(own))
+    torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-4, check_stride=True)
     torch.testing.assert_close(*inputs, rtol=1e-4, atol=1e-4)
 
 
-def test_nothing_is_left_to_pytorch(place):
+VIEWS = {"as_strided", "narrow", "select", "slice", "split_with_sizes", "to", "unbind", "view"}
+FOR_SCALES = VIEWS | {"cat", "add", "rsqrt_", "mul_", "sub", "addcmul", "copy_", "_to_copy"}
+
+
+def test_nothing_is_left_to_pytorch_but_the_scales(place):
     up = nn.Sequential(nn.ConvTranspose2d(4, 4, 2), nn.BatchNorm2d(4), nn.SiLU())
     plain, folded, x = pair(nn.Sequential(Block(4), up, nn.Conv2d(4, 2, 1), nn.GELU()), place)
     for model in (folded, pickle.loads(pickle.dumps(folded)), copy.deepcopy(folded)):
         assert_alike(plain, model, x)
-        assert pytorchs_ops(model, x) == set()
+        assert pytorchs_ops(model, x) <= FOR_SCALES
     assert list(folded.state_dict()) == list(plain.state_dict())
     assert list(inspect.signature(folded[0].forward).parameters) == ["x"]
     assert "batch_norm" in pytorchs_ops(rt.restore(folded), x)
@@ -80,7 +90,41 @@ def keeps_its_result(self, x):
     return sum(self.kept)
 
 
+def is_tensor(value):
+    return isinstance(value, torch.Tensor)
+
+
+def catches(self, x):
+    try:
+        sign = 1 if x.sum() > 0 else -1
+    except Exception:
+        sign = 0
+    return self.conv(x).relu() * sign
+
+
+def shape_before_a_change(self, x):
+    y = self.conv(x).relu()
+    shape = y.shape
+    return y.unsqueeze_(0).reshape(shape)
+
+
+def writes_its_norm(self, x):
+    self.norm.running_mean.add_(1)
+    return self.norm(self.conv(x))
+
+
+def draws(self, x):
+    return self.conv(x).relu() * torch.rand(()).item()
+
+
 BODIES = {
+    **{each.__name__: each for each in (catches, shape_before_a_change, writes_its_norm, draws)},
+    "a helper that asks for a type": lambda self, x: self.conv(x).relu() + is_tensor(x),
+    "the same type": lambda self, x: self.conv(x).relu() + (x.dtype is torch.float32),
+    "a type in a set": lambda self, x: self.conv(x).relu() + (x.dtype in {torch.float32, torch.float64}),
+    "a type as text": lambda self, x: self.conv(x).relu() + ("32" in str(x.dtype)) + ("32" in f"{x.dtype}"),
+    "inference mode": lambda self, x: self.conv(x).relu() + torch.is_inference_mode_enabled(),
+    "residual in another format": lambda self, x: x.to(memory_format=torch.channels_last) + self.conv(x),
     **{each.__name__: each for each in (input_written_between, added_to_the_input, read_twice, keeps_its_result)},
     "under_autocast": under_autocast,
     "broadcast residual": lambda self, x: (x[:1, :, :1] + self.norm(self.conv(x))).relu(),
@@ -94,8 +138,9 @@ BODIES = {
 @pytest.mark.parametrize("name", BODIES)
 def test_code_that_cannot_be_folded_keeps_its_meaning(place, name):
     plain, folded, x = pair(Written(BODIES[name]), place)
-    for each in (x, -x):
-        assert_alike(plain, folded, each)
+    assert_alike(plain, folded, x)
+    with torch.inference_mode():
+        assert_alike(plain, folded, -x, seed=1)
 
 
 class Asking(Written):
@@ -110,7 +155,86 @@ def test_code_that_asks_for_a_type_gets_the_truth(place):
     assert_alike(*pair(Asking(None), place))
 
 
+GAIN = 1
+
+
+class Configured(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Conv2d(4, 4, 1), nn.ReLU())
+        self.options, self.gains = types.SimpleNamespace(gain=1), [1]
+
+    def forward(self, x):
+        return super().forward(x) * self.options.gain * self.gains[0] * self[0].groups * GAIN
+
+
+def test_whatever_the_code_reads_is_watched(place, monkeypatch):
+    plain, folded, x = pair(Configured(), place)
+    changes = (
+        lambda model: setattr(model.options, "gain", 2),
+        lambda model: model.gains.insert(0, 3),
+        lambda model: monkeypatch.setitem(globals(), "GAIN", 5),
+        lambda model: monkeypatch.setattr(nn.ReLU, "forward", lambda self, x: -x),
+    )
+    for change in changes:
+        assert "relu" not in pytorchs_ops(folded, x)
+        for model in (plain, folded):
+            change(model)
+        assert_alike(plain, folded, x)
+
+
+class NormAndActivation(nn.BatchNorm2d):
+    def forward(self, x):
+        torch._assert(x.ndim == 4, f"got {x.ndim} axes")
+        return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, self.training).relu()
+
+
+def test_chains_cross_modules_and_all_norms_share_their_launches(place):
+    def layers(channels):
+        conv, norm = nn.Conv2d(4, channels, 1), NormAndActivation(channels)
+        return [conv, nn.Identity(), norm, nn.Sequential(nn.Conv2d(channels, 4, 1), nn.Dropout()), nn.BatchNorm2d(4)]
+
+    plain, folded, x = pair(nn.Sequential(*layers(3), *layers(5)), place)
+    assert_alike(plain, folded, x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert launches(folded, x)[1] == 4
+    names = [event.name for event in profile.events()]
+    assert (names.count("aten::rsqrt_"), names.count("aten::batch_norm"), names.count("aten::relu")) == (1, 0, 0)
+
+
+def test_a_module_that_changes_for_each_call_is_seldom_traced(place, monkeypatch):
+    _, folded, x = pair(Configured(), place)
+    traces, trace = [], Folded._trace
+    monkeypatch.setattr(Folded, "_trace", lambda *args: traces.append(args) or trace(*args))
+    for gain in range(20):
+        folded.options.gain = gain
+        folded.forward.args[1].function(folded, (x,))
+    assert len(traces) == 6
+
+
+def by_address(tensor):
+    """A write that leaves no sign on the tensor."""
+    address = tensor.data_ptr()
+    return lambda: torch._foreach_zero_([tensor.data]) if tensor.is_cuda else ctypes.memset(address, 0, tensor.nbytes)
+
+
+@pytest.mark.parametrize("fold", [False, True])
+def test_writes_that_leave_no_sign_are_followed(place, fold):
+    model = rt.switch(randomised(nn.Sequential(nn.Conv2d(2, 2, 2), nn.BatchNorm2d(2))).to(place).eval(), fold=fold)
+    x = torch.randn(1, 2, 3, 3, device=place).to(memory_format=torch.channels_last)
+    for write in [by_address(tensor) for tensor in (model[0].weight, model[1].running_mean)]:
+        before = model(x)
+        write()
+        assert not torch.allclose(model(x), before)
+
+
+def wrap_forward(layer):
+    inner = layer.forward
+    layer.forward = lambda x: inner(x) + 1
+
+
 CHANGES = {
+    "a layer's forward wrapped": lambda block: wrap_forward(block.conv1),
+    "a norm's forward wrapped": lambda block: wrap_forward(block.norm2),
     "in place": lambda block: block.norm1.running_mean.add_(1),
     "through .data": lambda block: block.norm2.weight.data.mul_(2),
     "new data": lambda block: setattr(block.conv1.bias, "data", block.conv1.bias + 1),
@@ -149,8 +273,8 @@ WRITES = {
 
 
 @pytest.mark.parametrize("name", WRITES)
-def test_weights_in_the_other_format_cost_nothing_and_are_never_stale(place, name):
-    layer = rt.switch(nn.Conv2d(8, 8, 3).to(place, torch.half))
+def test_kept_weights_cost_nothing_and_follow_writes(place, name):
+    layer = rt.switch(nn.Conv2d(8, 8, 3).to(place, torch.half), keep_copies=True)
     x = torch.randn(1, 8, 5, 5, device=place).to(torch.half, memory_format=torch.channels_last)
     before = layer(x)
     assert pytorchs_ops(layer, x) == set()
@@ -160,8 +284,9 @@ def test_weights_in_the_other_format_cost_nothing_and_are_never_stale(place, nam
 
 
 def test_nothing_is_kept_of_weights_that_another_library_can_write(device, place):
-    layer = rt.switch(nn.Conv2d(2, 2, 2, bias=False).to(place))
+    layer = rt.switch(nn.Conv2d(2, 2, 2, bias=False).to(place), keep_copies=True)
     x = torch.randn(1, 2, 3, 3, device=place).to(memory_format=torch.channels_last)
+    layer(x)
     alias = torch.from_dlpack(layer.weight.detach())
     before = layer(x)
     alias.neg_()
@@ -170,7 +295,7 @@ def test_nothing_is_kept_of_weights_that_another_library_can_write(device, place
 
 @pytest.mark.gpu
 def test_a_graph_follows_the_weights_and_eager_calls_follow_the_graph(place):
-    layer = rt.switch(nn.Conv2d(8, 8, 3, bias=False).to(place))
+    layer = rt.switch(nn.Conv2d(8, 8, 3, bias=False).to(place), keep_copies=True)
     x = torch.randn(1, 8, 5, 5, device=place).to(memory_format=torch.channels_last)
     first, graph = layer(x), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

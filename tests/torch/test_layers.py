@@ -19,7 +19,23 @@ class Causal(nn.Conv1d):
         return super().forward(nn.functional.pad(x, (2, 0)))
 
 
+class Standardised(nn.Conv2d):
+    def forward(self, x):
+        return nn.functional.conv2d(x, self.weight - self.weight.mean(), self.bias, padding=[1, 0])
+
+
+class Upsampling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.taps = nn.Parameter(torch.randn(2, 1, 3))
+
+    def forward(self, x):
+        return nn.functional.conv_transpose1d(x, weight=self.taps, stride=2, groups=2, output_padding=1)
+
+
 LAYERS = {
+    "a subclass that calls the function": (lambda: Standardised(2, 3, 2), (1, 2, 4, 4)),
+    "another layer that calls one": (Upsampling, (1, 2, 4)),
     "1d subclass": (lambda: Causal(3, 4, 3), (2, 3, 9)),
     "2d same": (lambda: nn.Conv2d(4, 6, (2, 3), padding="same", dilation=(1, 2), groups=2), (1, 4, 5, 6)),
     "2d reflect, unbatched": (lambda: nn.Conv2d(2, 3, 3, 2, 1, padding_mode="reflect", bias=False), (2, 6, 6)),

@@ -5,6 +5,7 @@ import io
 import pickle
 import warnings
 
+import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -70,6 +71,88 @@ def save_on_cpu(model, x):
 @use
 def checkpointing(model, x):
     return gradients(model, x, checkpoint(model, x, use_reentrant=False))
+
+
+@use
+def checkpoint_recomputed_by_pytorch(model, x):
+    y = checkpoint(model, x.to(memory_format=torch.channels_last), use_reentrant=False)
+    with FlopCounterMode(display=False):
+        return gradients(model, x, y)
+
+
+def integers(model, x):
+    """Which bf16 holds exactly."""
+    for parameter in model.parameters():
+        parameter.data.sign_()
+    return x.detach().sign().requires_grad_()
+
+
+@use
+def weights_written_before_backward_under_autocast(model, x):
+    x = integers(model, x)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        y = model[0](x)
+    with torch.no_grad():
+        model[0].weight.zero_()
+    return torch.autograd.grad(y.sum(), [x, model[0].weight])
+
+
+@use
+def second_derivatives_under_autocast(model, x):
+    x = integers(model, x)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        y = model[0](x)
+    (first,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    return first, torch.autograd.grad((first * x).sum(), model[0].weight)
+
+
+@use
+def backward_under_autocast(model, x):
+    y = model(x)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        return torch.autograd.grad(y.sum(), x, create_graph=True)
+
+
+@use
+def shallow_copies(model, x):
+    first, second = map(copy.copy, model)
+    first.stride, second._parameters = (2, 2), {"weight": -second.weight, "bias": None}
+    return second(first(x))
+
+
+@use
+def tensors_as_sizes(model, x):
+    model[0].dilation = (torch.tensor(2), torch.tensor(1))
+    return model(x)
+
+
+@use
+def numpy_sizes_compiled(model, x):
+    model[0].padding = tuple(np.array([1, 2]))
+    return torch.compile(model[0], backend="eager")(x)
+
+
+@use
+def patched_classes(model, x):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(nn.Conv2d, "_conv_forward", lambda self, x, w, bias: x + 1)
+        patch.setattr(nn.ConvTranspose2d, "forward", lambda self, x: 2 * x)
+        return model(x)
+
+
+@use
+def wrapped_and_then_restored(model, x):
+    layer = model[1]
+    layer.inner, layer.forward = layer.forward, lambda x: layer.inner(x) + 1
+    return model(x), rt.restore(model)(x)
+
+
+@use
+def geometry_that_pytorch_refuses(model, x):
+    model[0].padding, model[0].stride, model[1].output_padding = "same", (2, 2), (2, 2)
+    for layer in model:
+        with pytest.raises(RuntimeError, match="padding"):
+            layer(x.new_ones(1, layer.in_channels, 5, 5))
 
 
 @use

@@ -1,44 +1,49 @@
-"""A module's `forward` with its chains folded, for as long as the module stays as it was traced."""
+"""A module's `forward` with its chains folded, for as long as all that it read stays as it was traced."""
 
-import contextlib
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
 from torch.nn.modules import module as modules
 
 from rawconv.torch import stock
-from rawconv.torch.folding import chains, tracing
+from rawconv.torch.folding import chains
+from rawconv.torch.folding.reads import Reads
+from rawconv.torch.folding.stand_ins import Untraceable, is_plain_code
+from rawconv.torch.folding.tracing import Trace
+from rawconv.torch.options import Switch
+
+_QUICK_CHANGES = 4  # traces in a row that serve one call each, before it waits ever longer for the next
 
 
-def holds_convolution(module: Any) -> bool:
-    """Among the layers that its trace would call."""
-    return any(
-        chains.is_convolution(child) or (_is_container(child) and holds_convolution(child))
-        for child in module.children()
-    )
+def may_fold(module: Any) -> bool:
+    forward = type(module).forward
+    if forward is nn.Module.forward or not hasattr(forward, "__code__") or not is_plain_code(forward.__code__):
+        return False
+    return any(isinstance(layer, nn.modules.conv._ConvNd) and layer is not module for layer in module.modules())
 
 
-def _is_container(module: Any) -> bool:
-    return tracing.is_plain_sequence(module) or isinstance(module, nn.ModuleList | nn.ModuleDict)
+class _Traced(NamedTuple):
+    inputs: int
+    reads: Reads
+    function: Callable[..., Any] | None
 
 
 class Folded:
-    """Traces at the first call, and again when an attribute, a layer or a hook of the traced code has changed."""
+    """Traces at the first call, and again when anything that the traced code read has changed."""
 
-    def __init__(self, precision: str | None) -> None:
-        self.precision = precision
-        self._inputs = -1
-        self._function: Callable[..., Any] | None = None
-        self._watched: list[dict[str, Any]] = []
-        self._as_traced: list[dict[str, Any]] = []
+    def __init__(self, switch: Switch) -> None:
+        self.switch = switch
+        self._traced: _Traced | None = None  # one value, so that no thread sees the parts of two
+        self._changes = 0  # calls since one found the trace still good
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Folded, (self.precision,)
+        return Folded, (self.switch,)
 
     def function(self, module: Any, args: tuple[Any, ...]) -> Callable[..., Any] | None:
-        """What to call with the module and these arguments, or None for its own `forward`."""
+        """What to call with these arguments, or None for the module's own `forward`."""
         if torch.is_grad_enabled() or module.training or stock.is_watched():
             return None
         if modules._global_forward_hooks or modules._global_forward_pre_hooks:
@@ -46,23 +51,23 @@ class Folded:
         for value in args:
             if type(value) is not torch.Tensor:
                 return None
-        with contextlib.suppress(RuntimeError, ValueError):  # a new array as an attribute has no truth value
-            if len(args) == self._inputs and self._watched == self._as_traced:
-                return self._function
-        self._trace(module, len(args))
-        return self._function
+        traced = self._traced
+        if traced is not None and traced.inputs == len(args) and traced.reads.still_hold():
+            self._changes = 0
+            return traced.function
+        self._changes += 1
+        if self._changes > _QUICK_CHANGES and self._changes.bit_count() > 1:
+            return None
+        traced = self._traced = self._trace(module, len(args))
+        return traced.function
 
-    def _trace(self, module: Any, inputs: int) -> None:
-        function, inlined = None, [module]
+    def _trace(self, module: Any, inputs: int) -> _Traced:
+        trace, function = Trace(Reads()), None
         try:
-            graph, inlined = tracing.trace(module, inputs)
-        except tracing.Untraceable as error:
-            stock.log.info("nothing is folded in the forward of %s: %s", type(module).__name__, error)
+            trace.record(module, inputs)
+        except Untraceable as error:
+            stock.log.info("the forward of %s runs as it is written: %s", type(module).__name__, error)
         else:
-            if chains.fold(module, graph, self.precision):
-                function = type(fx.GraphModule(module, graph)).forward
-        lists = [child for each in inlined for child in each.children() if _is_container(child)]
-        parts = [(vars(each), each._modules, each._forward_hooks, each._forward_pre_hooks) for each in inlined + lists]
-        watched = [part for each in parts for part in each]
-        self._function, self._inputs = function, inputs
-        self._watched, self._as_traced = watched, [dict(part) for part in watched]
+            if chains.fold(trace, self.switch):
+                function = functools.partial(fx.GraphModule(nn.Module(), trace.graph).forward, trace.constants)
+        return _Traced(inputs, trace.reads, function)

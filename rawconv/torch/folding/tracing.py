@@ -1,29 +1,45 @@
-"""One module's own `forward` as a graph, in which its layers are calls.
+"""A module's `forward` as one graph, down to PyTorch's own layers and functions.
 
-It runs on a stand-in for the module, so nothing global is patched and the module cannot be changed. Whatever a graph
-would misrepresent raises `Untraceable`.
+No other code is left in it, not even a hook, so nothing can change a layer while the graph runs.
 """
 
-import copy
 import operator
-from collections.abc import Iterator
-from types import CodeType
+import sys
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-# Code that uses these names decides on something that a stand-in for a tensor would get wrong, or that is not recorded.
-_UNSEEN = frozenset({"isinstance", "is_tensor", "type", "hasattr", "random", "stream", "print", "is_grad_enabled"})
+from rawconv.torch import stock
+from rawconv.torch.folding.reads import Reads
+from rawconv.torch.folding.stand_ins import Run, StandIn, Untraceable, home_of
+
 _IN_PLACE = ("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor", "setitem")
-
-
-class Untraceable(Exception):
-    pass
+_IDLE_IN_EVALUATION = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+_FOLLOWED = (nn.Sequential.forward, nn.Identity.forward)
 
 
 class _Proxy(fx.Proxy):  # type: ignore[misc]
-    """PyTorch's own records `a += b` as `a + b`."""
+    """PyTorch's own records `a += b` as `a + b`, is found in no set, and has a text that is not the tensor's."""
+
+    def __hash__(self) -> int:
+        raise Untraceable("it looks a value up")
+
+    def __getattr__(self, name: str) -> Any:
+        attribute = _Attribute(self, name)
+        if name in ("shape", "ndim"):
+            _ = attribute.node  # read now, and not where it is first used: an op in place may come between
+        return attribute
+
+    def __str__(self) -> str:
+        raise Untraceable("it makes text of a value")
+
+    def __format__(self, spec: str) -> str:
+        return "?" if "_assert" in sys._getframe(1).f_code.co_names else str(self)
+
+
+class _Attribute(fx.proxy.Attribute, _Proxy):  # type: ignore[misc]
+    pass
 
 
 def _record_in_place(name: str) -> None:
@@ -37,91 +53,79 @@ for _name in _IN_PLACE:
     _record_in_place(_name)
 
 
-def _modes() -> tuple[Any, ...]:
-    autocast = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cuda", "cpu")]
-    return torch.is_grad_enabled(), *autocast
-
-
 class _Tracer(fx.proxy.GraphAppendingTracer):  # type: ignore[misc]
-    def __init__(self) -> None:
-        super().__init__(fx.Graph())
-        self.modes = _modes()
-        self.stand_ins: list[tuple[Any, dict[str, Any]]] = []  # and each one's attributes before the trace
-        self.inlined: list[Any] = []
-
     def proxy(self, node: fx.Node) -> _Proxy:
-        if _modes() != self.modes:
-            raise Untraceable("it changes autocast or the gradient mode")
         return _Proxy(node, self)
 
     def create_arg(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor | nn.Module):
-            raise Untraceable("it passes on a module, or a tensor that is no parameter or buffer")
+        if type(value) is StandIn:
+            raise Untraceable("it passes an object on")
         return super().create_arg(value)
 
-    def stand_in(self, module: Any, path: str) -> Any:
-        twin, prefix = copy.copy(module), f"{path}." if path else ""
-        own = vars(twin)
-        own.update({name: copy.copy(value) for name, value in own.items() if isinstance(value, list | dict | set)})
-        for name, child in module._modules.items():
-            twin._modules[name] = None if child is None else self.stand_in(child, prefix + name)
-        for tensors in (twin._parameters, twin._buffers):
-            for name in [name for name, tensor in tensors.items() if tensor is not None]:
-                tensors[name] = self.create_proxy("get_attr", prefix + name, (), {})
-        own.pop("forward", None)
-        if not path or is_plain_sequence(module):
-            self.inlined.append(module)
-        else:
-            own["forward"] = lambda *args, **named: self.create_proxy("call_module", path, args, named)
-        for hooks in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
-            own[hooks].clear()
-        self.stand_ins.append((twin, _identities(own)))
-        return twin
+
+class Trace(Run):
+    """The graph's first input is `constants`: the layers, functions and tensors that it uses."""
+
+    def __init__(self, reads: Reads) -> None:
+        super().__init__(reads)
+        self.graph = fx.Graph()
+        self.constants: list[Any] = []
+        self._tracer = _Tracer(self.graph)
+        self._table = self._last_input = self.graph.placeholder("constants")
+
+    def record(self, module: Any, inputs: int) -> None:
+        arguments = [_Proxy(self.graph.placeholder(f"input{number}"), self._tracer) for number in range(inputs)]
+        self._last_input = arguments[-1].node if arguments else self._table
+        forward = self.reads.attribute(self.reads.attribute(module, "__class__"), "forward")
+        try:
+            self.graph.output(self._tracer.create_arg(self.function(forward, StandIn(self, module), *arguments)))
+        except Exception as error:  # any code may fail on a stand-in, in any way
+            raise Untraceable(str(error)) from None
+
+    def constant(self, value: Any) -> fx.Node:
+        with self.graph.inserting_after(self._last_input):
+            node = self.graph.call_function(operator.getitem, (self._table, len(self.constants)))
+        self.constants.append(value)
+        node.meta["constant"] = value
+        return node
+
+    def tensor(self, tensor: Any) -> Any:
+        if type(tensor) not in stock.PLAIN_TYPES:
+            raise Untraceable(f"it holds a {type(tensor).__name__}")
+        return _Proxy(self.constant(tensor), self._tracer)
+
+    def call_module(self, module: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        reads, kind = self.reads, self.reads.attribute(module, "__class__")
+        hooks = [reads.contents(table) for table in (module._forward_hooks, module._forward_pre_hooks)]
+        if any(hooks) or reads.attribute(kind, "__call__") is not nn.Module.__call__ or self.has_other_forward(module):
+            raise Untraceable(f"a {kind.__name__} has a hook, or is called in a way of its own")
+        forward = reads.attribute(kind, "forward")
+        if kind in _IDLE_IN_EVALUATION and not reads.attribute(module, "training") and len(args) == 1:
+            return args[0]
+        if forward in _FOLLOWED or not home_of(forward).startswith("torch.nn.modules."):
+            return self.function(forward, StandIn(self, module), *args, **named)
+        if reads.contents(module._modules):  # parametrisations, say
+            raise Untraceable(f"a {kind.__name__} holds other modules")
+        return self._call(module, args, named)
+
+    def call_torch(self, function: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        given: list[Any] = []
+        fx.node.map_aggregate((args, named), given.append)
+        if function is torch._C._log_api_usage_once or (function is torch._assert and args[0] is True):
+            return None
+        if not any(isinstance(value, _Proxy) for value in given):
+            raise Untraceable(f"{function.__name__} may give something else each time")
+        return self._call(function, args, named)
+
+    def _call(self, callee: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        constant = _Proxy(self.constant(callee), self._tracer)
+        return self._tracer.create_proxy("call_function", operator.call, (constant, *args), named)
 
 
-def _identities(attributes: dict[str, Any]) -> dict[str, Any]:
-    def contents(value: Any) -> list[int]:
-        items = value.values() if isinstance(value, dict) else value if isinstance(value, list | set) else ()
-        return [id(value), *map(id, items)]
-
-    return {name: contents(value) for name, value in attributes.items()}
+def callee_of(node: fx.Node) -> Any:
+    """The layer or function that a node calls, or a method's name."""
+    return node.args[0].meta["constant"] if node.target is operator.call else node.target
 
 
-def has_hooks(module: Any) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
-def is_plain_sequence(module: Any) -> bool:
-    own = vars(module).get("forward")
-    is_ours = own is None or getattr(getattr(own, "func", None), "__module__", "").startswith("rawconv.")
-    return type(module).forward is nn.Sequential.forward and is_ours and not has_hooks(module)
-
-
-def _names_used(kind: type, code: CodeType, seen: set[CodeType]) -> Iterator[str]:
-    """In a method, and in those of the same class that it names."""
-    seen.add(code)
-    yield from code.co_names
-    methods = [getattr(vars(base).get(name), "__code__", None) for name in code.co_names for base in kind.__mro__[:-2]]
-    for inner in (*code.co_consts, *methods):
-        if isinstance(inner, CodeType) and inner not in seen:
-            yield from _names_used(kind, inner, seen)
-
-
-def trace(module: Any, inputs: int) -> tuple[fx.Graph, list[Any]]:
-    """The graph for so many tensors, and the modules whose own code it holds."""
-    forward = type(module).forward
-    if not hasattr(forward, "__code__") or _UNSEEN.intersection(_names_used(type(module), forward.__code__, set())):
-        raise Untraceable("it asks what its values are")
-    tracer = _Tracer()
-    arguments = [tracer.create_proxy("placeholder", f"input{number}", (), {}) for number in range(inputs)]
-    try:
-        result = forward(tracer.stand_in(module, ""), *arguments)
-        tracer.create_node("output", "output", (tracer.create_arg(result),), {})
-    except Exception as error:  # any code may fail on a stand-in, in any way
-        raise Untraceable(str(error)) from None
-    if any(_identities(vars(twin)) != before for twin, before in tracer.stand_ins):
-        raise Untraceable("it changes its own attributes")
-    for node in tracer.graph.find_nodes(op="get_attr"):
-        if not node.users:
-            tracer.graph.erase_node(node)
-    return tracer.graph, tracer.inlined
+def arguments_of(node: fx.Node) -> tuple[Any, ...]:
+    return tuple(node.args[1:] if node.target is operator.call else node.args)
