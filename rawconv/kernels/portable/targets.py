@@ -89,21 +89,28 @@ def _check_expression(name: str, expression: str) -> None:
         raise ProblemError(f"{name} has unbalanced parentheses: {expression!r}")
 
 
-def sizes_prelude(shapes: Sequence[Mapping[str, Any]], problem: Problem) -> str:
-    """Makes a constant of each field on which all the launches agree, and of each absent operand's null pointer."""
+def sizes_prelude(shapes: Sequence[Mapping[str, Any]], problem: Problem, **further: Mapping[str, Any]) -> str:
+    """Makes a constant of each field on which all the launches agree, and of each absent operand's null pointer.
+
+    `further` has the kernel's other structs, by the names of their parameters.
+    """
     present = {operand.name: 1 for operand in problem.operands}
     epilogue = arguments.epilogue(problem, Buffers(**present))
     epilogue |= {name: 0 for name, value in epilogue.items() if value is None}
     first, *others = (dict(_flatten("shape", shape)) for shape in shapes)
     fixed = {field: value for field, value in first.items() if all(other[field] == value for other in others)}
     fixed |= {field: value for field, value in _flatten("epilogue", epilogue) if isinstance(value, int)}
+    fixed |= {field: value for name, fields in further.items() for field, value in _flatten(name, fields)}
     assignments = "; ".join(f"{field} = {value}" for field, value in fixed.items())
     return f"\n#define RC_FIX_SIZES(shape, epilogue) {assignments}"
 
 
-def _flatten(prefix: str, fields: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, value in fields.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(f"{prefix}.{name}", value)
-        else:
-            yield f"{prefix}.{name}", value
+def _flatten(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for name, field in value.items():
+            yield from _flatten(f"{path}.{name}", field)
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _flatten(f"{path}[{index}]", item)
+    else:
+        yield path, value
