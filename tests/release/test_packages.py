@@ -31,7 +31,7 @@ def test_the_sdist_is_the_source_tree_and_no_more(built):
     with tarfile.open(built[0]) as sdist:
         names = {name.partition("/")[2] for name in sdist.getnames()}
     folders = files_under("rawconv", "ptx", "hsaco", "docs", "examples", "tests", "tools")
-    assert names == folders | {".gitignore", "LICENSE", "PKG-INFO", "README.md", "pyproject.toml"}
+    assert names == folders | {".clang-format", ".gitignore", "LICENSE", "PKG-INFO", "README.md", "pyproject.toml"}
 
 
 def test_the_wheel_is_small_typed_and_holds_the_objects_and_their_sources(built):

@@ -139,7 +139,8 @@ def test_the_stand_in_headers_give_nvccs_abi(order):
     assert [(param.offset, param.size) for param in kernel.params[:2]] == [(112, 256), (368, 8)]
 
 
-def test_source_that_needs_int64_t_to_be_long_long_still_compiles():
+def test_source_that_needs_int64_t_to_be_long_long_still_compiles(monkeypatch, tmp_path):
+    monkeypatch.setenv("RAWCONV_CACHE", str(tmp_path))  # a result from the cache has no warning
     source = "#include <stdint.h>\n__global__ void f(uint64_t* sum) { atomicAdd(sum, (uint64_t)1); }"
     with pytest.warns(UserWarning, match="only with int64_t as long long"):
         assert list(rc.compile(source, target="sm_80").images[0].kernels) == ["_Z1fPy"]
