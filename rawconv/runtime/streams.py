@@ -48,7 +48,7 @@ class Stream:
         def keep_alive(launch: observers.Launch) -> None:
             if launch.kernel.device is self.device:
                 graph._kept += launch.kernel.dependencies(launch.args)
-                if self.device.info.emulated and launch.stream == self.handle:
+                if launch.stream == self.handle or self._shares_capture(launch.stream):
                     graph._launches.append(dataclasses.replace(launch, args=None))
 
         with self.device.capturing(self.handle, graph._kept), observers.observing(keep_alive):
@@ -60,6 +60,11 @@ class Stream:
                     backend.destroy_graph(backend.end_capture(self.handle))
                 raise
             graph._resource = Resource(self.device, backend.end_capture(self.handle), backend.destroy_graph)
+
+    def _shares_capture(self, other: int) -> bool:
+        """A stream joins a capture by waiting for one of its events."""
+        number = self.device.backend.capture_id(other) if other >= _SPECIAL_HANDLES else 0
+        return bool(number) and number == self.device.backend.capture_id(self.handle)
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle

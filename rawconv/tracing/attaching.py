@@ -77,7 +77,7 @@ def attach_ours() -> None:
 
     with _lock:
         if hub.listeners and "ours" not in _sources:
-            _sources["ours"] = OurSource()
+            _sources["ours"] = OurSource(lambda kind: _sources.get(kind) is not None)
 
 
 def detach(listener: hub.Listener) -> None:

@@ -202,6 +202,10 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction f, void **arg
   TRACED(cuLaunchKernelEx, result = launch(f, config, args, extra), config, f, args, extra);
 }
 
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) { *stream = (CUstream)0x70000; return 0; }
+CUresult cuStreamDestroy(CUstream stream) { return 0; }
+CUresult cuGraphDestroy(CUgraph graph) { return 0; }
+CUresult cuGraphExecDestroy(CUgraphExec executable) { TRACED(cuGraphExecDestroy, , executable); }
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
   TRACED(cuStreamBeginCapture_v2, capturing = calloc(1, sizeof *capturing), stream, mode);
 }

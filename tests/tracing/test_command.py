@@ -218,3 +218,18 @@ scale_by(4, 0, 0)
 print([launch.arguments for launch in launches], cuda.cuptiSubscribe(None, None, None))"""
     done = rig.python(tmp_path, code)
     assert done.stdout == "[{'#1': 2.0, '#2': 0, '#3': 0}, {'a': 3.0, 'x': 0, 'n': 0}] 0\n", done.stderr
+
+
+@pytest.mark.parametrize("profiler", ["0", "1"])
+def test_our_own_graphs_are_listed_once_whoever_holds_cupti(rig, tmp_path, profiler):
+    code = """import rawconv as rc
+device = rc.Device("cuda")
+stream, scale = device.stream(), device.load(PTX).kernel("scale", "float a, float* x, int n")[1, 1]
+with rc.trace() as launches:
+    with stream.capture() as graph:
+        scale.on(stream)(3, None, 0)
+    graph.launch(), graph.launch()
+print([(launch.kernel, launch.graph) for launch in launches])"""
+    done = rig.python(tmp_path, code, STAND_IN_PROFILER=profiler)
+    assert done.stdout == "[('scale', 1), ('scale', 1)]\n", done.stderr
+    assert ("a profiler holds CUPTI" in done.stderr) == (profiler == "1")

@@ -46,7 +46,7 @@ def test_traces_nest_and_each_keeps_its_own_kernels(module, scale):
             scale(1, None, 0)
             module.kernel("sample")[1, 1](0)
     assert [(launch.number, launch.kernel) for launch in inner] == [(1, "sample")]
-    assert outer.summary() == "3 launches of 2 kernels\n  2  scale\n  1  sample"
+    assert outer.summary().splitlines() == ["3 launches of 2 kernels", "  2  scale", "  1  sample", *outer.notes]
 
 
 def test_a_graph_is_listed_each_time_that_it_runs(device, scale):

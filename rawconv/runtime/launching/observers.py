@@ -24,7 +24,7 @@ class Launch:
 Observer = Callable[[Launch], Callable[[], object] | AbstractContextManager[None] | bool | None]
 
 active: list[Observer] = []  # launchers hold this very list
-# For the graphs of an emulated device, which no driver reports: from a graph, its launches and a stream to a context.
+# For our own graphs, which a driver may not report: from a graph, its launches and a stream to a context.
 graph_observers: list[Callable[[object, list[Launch], int], AbstractContextManager[None]]] = []
 
 

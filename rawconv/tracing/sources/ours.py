@@ -25,7 +25,9 @@ _functions: weakref.WeakKeyDictionary[BaseKernel, Function] = weakref.WeakKeyDic
 
 
 class OurSource:
-    def __init__(self) -> None:
+    def __init__(self, is_watched: Callable[[str], bool]) -> None:
+        """`is_watched` says whether a kind of device has a driver's source, which sees all of a graph's nodes."""
+        self._is_watched = is_watched
         self._graphs: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count(1)
         observers.active.insert(0, self._launch)  # as the oldest, it does not hear of launches that a guard swallows
@@ -45,6 +47,8 @@ class OurSource:
         return _announced(announce)
 
     def _graph(self, graph: object, launches: list[observers.Launch], stream: int) -> AbstractContextManager[None]:
+        if self._is_watched(launches[0].kernel.device.info.kind):
+            return contextlib.nullcontext()
         number = self._graphs.get(graph) or self._graphs.setdefault(graph, next(self._numbers))
 
         def announce() -> list[hub.Finish]:
