@@ -17,7 +17,7 @@ def ceil_div(number: int, by: int) -> int:
 
 
 def round_up(number: int, to: int) -> int:
-    return ceil_div(number, to) * to
+    return -(-number // to) * to
 
 
 def divisor(value: int) -> dict[str, int]:

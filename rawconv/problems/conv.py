@@ -244,6 +244,10 @@ class ConvProblem(Problem):
 
         None with a stride, or with so much padding that it would have to crop y.
         """
+        return self._as_forward
+
+    @cached_property
+    def _as_forward(self) -> "ConvProblem | None":
         axes = list(zip(self.filter, self.dilation, self.pad_left, strict=True))
         left = tuple((taps - 1) * dilation - pad for taps, dilation, pad in axes)
         sides = zip(self.size, self.out_size, self.pad_left, strict=True)

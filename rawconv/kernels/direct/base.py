@@ -4,9 +4,9 @@ import hashlib
 import itertools
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, ClassVar
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import Any, ClassVar, NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.errors import ProblemError
@@ -37,14 +37,14 @@ class By(int):
 Tiling = Mapping[str, Any]  # ints, and the tilings of nested structs
 
 
-@dataclass(frozen=True)
-class Variant:
+class Variant(NamedTuple):
     """What is compiled into a kernel, sizes aside."""
 
     file: str
     tag: str  # spells `defines` out, for the object's name
     defines: tuple[tuple[str, int | str], ...]
 
+    @lru_cache(maxsize=1024)  # noqa: B019
     def source(self, dtype: str, out_dtype: str, activation: str | None = None, ties_away: bool = False) -> Source:
         """`dtype` may be "tf32"."""
         compiled_activation = _COMPILED_ACTIVATIONS.get(activation or "")
@@ -61,15 +61,14 @@ class Variant:
         return Source("_".join(words), f"direct/{self.file}.cu", f"sm_{_OLDEST_SM}", defines + self.defines)
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """One way to run a problem, in full."""
 
     config: Config
     variant: Variant
     shape: Shape
     tiling: Tiling
-    count: int  # of tiles or images: the one size that is never compiled in
+    extent: int  # in tiles or images: the one size that is never compiled in
     grid: tuple[int, int]
     threads: int
     shared: int
@@ -177,7 +176,7 @@ class DirectFamily(Family[ConvProblem]):
         parameters = f"{self.tensors}, Epilogue epilogue, unsigned count, Shape shape, {self.tiling_struct} tiling"
         kernel = sources.load(device, source, sources.declarations(*self.headers) + parameters)
         launcher = kernel.launcher(layout.grid, layout.threads, layout.shared, overlap=overlaps(source))
-        sizes = (layout.count, layout.shape._asdict(), tiling_fields(layout.tiling))
+        sizes = (layout.extent, layout.shape._asdict(), tiling_fields(layout.tiling))
 
         def bind(buffers: Buffers) -> Sequence[Step]:
             tensors = map(arguments.pointer, (buffers.x, buffers.w, buffers.y))
@@ -207,7 +206,7 @@ class DirectFamily(Family[ConvProblem]):
 
 def fits(layout: Layout, info: DeviceInfo) -> bool:
     in_grid = all(blocks <= most for blocks, most in zip(layout.grid, info.max_grid, strict=False))
-    return in_grid and layout.shared <= info.max_shared and layout.count < _OFFSET_LIMIT
+    return in_grid and layout.shared <= info.max_shared and layout.extent < _OFFSET_LIMIT
 
 
 def specializations(ships: bool) -> tuple[int, ...]:

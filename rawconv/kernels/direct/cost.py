@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels.arguments import ceil_div
@@ -33,8 +33,7 @@ _WARPS_TO_HIDE_LATENCY = 3.0  # with this many, a unit is busy half the time
 _BLEND = 3  # the norm: units overlap, but never perfectly
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(NamedTuple):
     """A whole launch's totals."""
 
     memory_bytes: float

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
@@ -34,6 +35,7 @@ class _Kernel(NamedTuple):
         widened = window.loaded_width * self.vector // self.group
         return stencil.register_cap(self.vector * (window.outputs + 2) + 0.7 * loaded + widened + 20)
 
+    @lru_cache(maxsize=1024)  # noqa: B019
     def variant(self, registers: int) -> Variant:
         defines = self.window.defines() | launch_bounds(_THREADS, registers)
         defines |= {"VECTOR": self.vector, "GROUP": self.group}
@@ -92,6 +94,7 @@ def _widest_vector(problem: ConvProblem) -> int:
     return CHUNK // max(problem.itemsize, problem.out_itemsize)
 
 
+@lru_cache(maxsize=256)
 def _lanes(vectors: int) -> list[int]:
     """Slabs must divide the channels evenly. These are the widest that fit half a warp, a warp and two."""
     widest = (max(n for n in range(1, most + 1) if vectors % n == 0) for most in (WARP // 2, WARP, 2 * WARP))

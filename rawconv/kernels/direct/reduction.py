@@ -1,8 +1,8 @@
 """How the gather kernel packs taps into the reduction, and lays its patch out. See ptx/src/direct/{taps,patch}.h."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from rawconv.kernels.arguments import ceil_div
 from rawconv.kernels.direct.base import CHUNK
@@ -14,8 +14,7 @@ _WORD = 4
 _BANK_ROW = 128
 
 
-@dataclass(frozen=True)
-class Reduction:
+class Reduction(NamedTuple):
     """Taps that lie side by side form a run, and a run is cut into the aligned pieces that one load gathers."""
 
     piece_bytes: int
@@ -56,8 +55,7 @@ def reductions(problem: ConvProblem, shape: Shape) -> Iterator[Reduction]:
         )
 
 
-@dataclass(frozen=True)
-class Patch:
+class Patch(NamedTuple):
     planes: int
     row_chunks: int
     row_pitch: int

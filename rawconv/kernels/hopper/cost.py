@@ -276,7 +276,5 @@ def estimate_us(operands: Operands, numbers: Format, work: Work, rates: Rates = 
     memory = moved / rates.memory_bytes_a_us + _partial_sectors(problem, numbers, work) / rates.partial_sectors_a_us
     total = rates.launch_us + work.paired * rates.cluster_launch_us
     if operands.repacks:
-        total += (
-            rates.repack_launch_us + sum(repack.moved_bytes for repack in operands.repacks) / rates.repack_bytes_a_us
-        )
+        total += rates.repack_launch_us + operands.repacked_bytes / rates.repack_bytes_a_us
     return total + blend(rates.memory_sharpness, busy, memory)

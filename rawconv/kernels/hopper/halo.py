@@ -3,8 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels.arguments import ceil_div, divisor, round_up
@@ -24,8 +23,7 @@ _STRIPS_OFFERED = 2
 _MOST_SUMS = 144  # a thread
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(NamedTuple):
     """A warpgroup's output pixels, and the patch under them."""
 
     rows: int
@@ -40,8 +38,7 @@ class Tile:
     reached: int  # pixels of shared memory that wgmma reads, some of them for outputs that are dropped
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(NamedTuple):
     """How a tiling divides a problem and the shared memory."""
 
     tile: Tile

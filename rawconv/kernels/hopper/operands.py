@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 from rawconv.kernels import sources
 from rawconv.kernels.arguments import INDEX_LIMIT, ceil_div, divisor, pointer, round_up
@@ -24,12 +25,12 @@ _WORKSPACE_ALIGNMENT = 256
 _LEAST_RUN = 16  # elements in the narrowest swizzle
 
 
+@cache
 def repack_source(itemsize: int) -> Source:
     return Source(f"hopper_repack_{8 * itemsize}bit", "hopper/repack.cu", TARGET, (("ELEMENT_BYTES", itemsize),))
 
 
-@dataclass(frozen=True)
-class Repack:
+class Repack(NamedTuple):
     """A strided tensor of images, pixels and channels, to be written channels-last. Strides count elements."""
 
     images: int
@@ -218,13 +219,17 @@ class Operands:
         """A data gradient reads y and writes x."""
         return buffers._replace(x=buffers.y, y=buffers.x) if self.gradient else buffers
 
-    @property
+    @cached_property
     def repacks(self) -> list[Repack]:
         return [repack for repack in (self.weights, self.input) if repack]
 
     @property
     def workspace_size(self) -> int:
         return sum(repack.nbytes for repack in self.repacks)
+
+    @cached_property
+    def repacked_bytes(self) -> int:
+        return sum(repack.moved_bytes for repack in self.repacks)
 
     @property
     def sources(self) -> tuple[Source, ...]:

@@ -1,7 +1,7 @@
 """How a configuration of the patch kernel shares out a problem, the registers and the shared memory."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels.arguments import ceil_div, round_up
@@ -35,8 +35,7 @@ def source_for(tiling: Tiling, numbers: Format) -> Source:
     return tiling.source("patch", numbers, FIXED_BYTES=tiling.fixed_bytes(_HEADER_BYTES), **limits)
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(NamedTuple):
     """How a tiling divides a problem and the shared memory."""
 
     patch: PatchShape

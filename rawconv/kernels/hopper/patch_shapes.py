@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from rawconv.kernels.arguments import ceil_div, round_up
 from rawconv.kernels.hopper.common import MOST_BOX, output_pixels
 from rawconv.problems.conv import ConvProblem
 
 
-@dataclass(frozen=True)
-class PatchShape:
+class PatchShape(NamedTuple):
     """A tile of `rows` by `columns` output pixels, whose input is `runs` stretches of up to `run_length` pixels."""
 
     flat: bool  # the tile is consecutive pixels, through the ends of rows and images, and so is its one run

@@ -102,9 +102,7 @@ class TeamFamily(Family[ConvProblem], Generic[Schedule]):
     def candidates(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Candidate]:
         found = []
         for team in teams(directions.forward(problem) or problem):
-            ways = {
-                each: directions.operands(problem, each, team.operands) for each in directions.transpositions(problem)
-            }
+            ways = {each: _operands(problem, each, team) for each in directions.transpositions(problem)}
             assert ways[0] is not None
             deep = self.deepened(ways[0].problem)
             for tiling, schedule in self.tilings(deep, team, info):
@@ -118,12 +116,11 @@ class TeamFamily(Family[ConvProblem], Generic[Schedule]):
         if forward is None or self.limit(forward) or common.refusal(problem, info):
             return []
         kernels = [common.tiling_from(Tiling, like)] if like else shipped.for_problem(self.shipped_tilings, problem)
-        widths, found = common.tile_widths(forward.k, forward), []
+        widths, possible, found = common.tile_widths(forward.k, forward), set(teams(forward)), []
         for kernel in kernels:
-            team = kernel.team
-            if kernel.tile_k not in widths or kernel.row not in team.rows(forward) or team not in teams(forward):
+            if kernel.tile_k not in widths or (team := kernel.team) not in possible:
                 continue
-            if operands := directions.operands(problem, kernel.transposed, team.operands):
+            if kernel.row in team.rows(forward) and (operands := _operands(problem, kernel.transposed, team)):
                 deep = self.deepened(operands.problem)
                 works = {each: self.work(deep, *each) for each in self.tilings(deep, team, info, kernel)}
                 if works:
@@ -138,7 +135,7 @@ class TeamFamily(Family[ConvProblem], Generic[Schedule]):
     def _scheduled(
         self, problem: ConvProblem, tiling: Tiling, info: DeviceInfo
     ) -> tuple[Operands, ConvProblem, Tiling, Schedule] | None:
-        operands = directions.operands(problem, tiling.transposed, tiling.team.operands)
+        operands = _operands(problem, tiling.transposed, tiling.team)
         if operands is None:
             return None
         deep = self.deepened(operands.problem)
@@ -191,6 +188,11 @@ class TeamFamily(Family[ConvProblem], Generic[Schedule]):
 
     def prebuilt(self) -> Sequence[Source]:
         return [self.source(tiling, numbers) for numbers, tiling in shipped.rows(self.shipped_tilings)]
+
+
+@lru_cache(maxsize=64)  # both families ask, for each kernel
+def _operands(problem: ConvProblem, transposed: int, team: Team) -> Operands | None:
+    return directions.operands(problem, transposed, team.operands)
 
 
 @lru_cache(maxsize=1024)

@@ -110,7 +110,7 @@ def test_a_block_takes_several_tiles(device, layout):
     problem = rc.ConvProblem(n=n, c=3, k=24, size=(31, 37), filter=3, pad_left=1, layout=layout)
     config = configs("direct_gather", problem, device.info, shipped=True)[0]
     chosen = next(one for one in family_named("direct_gather").fitting(problem, device.info) if one.config == config)
-    assert chosen.count > 2 * chosen.grid[0]
+    assert chosen.extent > 2 * chosen.grid[0]
     Case(problem, "integers").check(device, "direct_gather", config)
 
 

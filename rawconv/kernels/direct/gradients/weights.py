@@ -148,7 +148,7 @@ class ThinWeights(GradientFamily):
         parameters = "const void* x, void* parts, const void* y, unsigned tiles, Shape shape, WeightsTiling tiling"
         kernel = sources.load(device, source, sources.declarations(*self.headers) + parameters)
         launcher = kernel.launcher(layout.grid, THREADS, layout.shared, overlap=overlaps(source))
-        sizes = (layout.count, layout.shape._asdict(), tiling_fields(layout.tiling))
+        sizes = (layout.extent, layout.shape._asdict(), tiling_fields(layout.tiling))
 
         def bind(buffers: Buffers) -> Sequence[Step]:
             return [Step(launcher, (*map(pointer, (buffers.x, buffers.w, buffers.y)), *sizes))]

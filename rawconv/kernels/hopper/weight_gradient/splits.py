@@ -1,8 +1,7 @@
 """Sharing a sum over pixels out between blocks, and the kernel that adds their parts: weight_gradient/sum.cu."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rawconv.kernels import sources
 from rawconv.kernels.arguments import ELEMENT_TYPES, ceil_div, divisor, pointer, round_up
@@ -28,8 +27,7 @@ def prototype(parameters: str) -> str:
     return sources.declarations(*headers) + parameters
 
 
-@dataclass(frozen=True)
-class Division:
+class Division(NamedTuple):
     """The tiles of a problem's gradient, and the steps of its sum."""
 
     problem: ConvProblem
