@@ -6,11 +6,14 @@ from typing import Any
 import click
 
 from rawconv.cli import common
+from rawconv.errors import KernelError
 from rawconv.tuning.timing import Timing
 from rawconv.verify import shell_values
 from rawconv.verify.guard.report import LaunchReport
 
 Command = Callable[..., None]
+
+_FAULTS = frozenset({"shared-race", "async-race"})  # the findings that can end a plain launch on a CPU device too
 
 
 def pairs(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
@@ -54,4 +57,4 @@ def finish(ctx: click.Context, report: LaunchReport, options: Mapping[str, Any],
     failed = [comparison for comparison in report.comparisons.values() if comparison.mask is not None]
     if options["picture"] and failed:
         failed[0].save_picture(options["picture"])
-    ctx.exit(0 if report else 1)
+    ctx.exit(0 if report else KernelError.exit_code if _FAULTS.intersection(report.kinds) else 1)

@@ -1,5 +1,6 @@
 import json
 import shlex
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -115,3 +116,11 @@ def test_bad_input_exits_2_with_its_cause(rawconv, line, words):
     done = rawconv(line)
     assert done.exit_code == 2
     assert words in done.stderr
+
+
+@pytest.mark.parametrize(("memory", "kind", "exit_code"), [("tile", "shared-race", 3), ("y", "global-race", 1)])
+def test_a_race_in_shared_memory_exits_as_a_fault(rawconv, memory, kind, exit_code):
+    body = f"__shared__ int tile[64]; int i = threadIdx.x; {memory}[i] = i; y[64 + i] = {memory}[63 - i];"
+    Path("racy.cu").write_text(f'extern "C" __global__ void racy(int* y) {{ {body} }}')
+    done = rawconv("run racy.cu racy zeros:int32:128 -g 1 -b 64 --device cpu --json")
+    assert done.exit_code == exit_code and kind in [each["kind"] for each in json.loads(done.stdout)["findings"]]
