@@ -18,6 +18,7 @@ from rawconv.ops.strides import Layout, memory_order
 from rawconv.problems.calls import refuse_flag
 from rawconv.problems.fields import INPUT_TYPES, listed
 from rawconv.runtime.array import as_device_array, to_host
+from rawconv.runtime.core import discovery
 from rawconv.runtime.device import Device
 from rawconv.runtime.interop import foreign
 from rawconv.runtime.streams import stream_handle
@@ -118,10 +119,21 @@ def _frozen(value: Any) -> Hashable:
     return value if isinstance(value, Hashable) else repr(value)
 
 
+def _device_for(x: Any, asked: Any) -> Device:
+    """Where x is. A host tensor serves any emulated chip, so there the call or the environment may name one."""
+    found = foreign.describe(x)
+    assert found is not None
+    if asked is None and found.device == "cpu" and found.framework != "rawconv":
+        asked = discovery.named_chip()
+    if asked is None:
+        return Device(as_device_array(x).device)
+    if not found.is_on(device := Device(asked)):
+        raise ArgumentError(f"the arrays are on {found.device}, but device={device}. Move them, or pass NumPy arrays.")
+    return device
+
+
 def _prepare(operation: Operation, options: tuple[Any, ...], arrays: Sequence[Any], asked: Any) -> Call:
-    device = Device(as_device_array(arrays[0]).device)
-    if asked is not None and Device(asked) is not device:
-        raise ArgumentError(f"the arrays are on {device}, but device={Device(asked)}. Move them, or pass NumPy arrays.")
+    device = _device_for(arrays[0], asked)
     if (out := foreign.describe(arrays[-1])) is not None and out.framework == "jax":
         raise ArgumentError("out is a JAX array, which must not be written to; use the result instead")
     if out is not None and out.read_only:
@@ -160,7 +172,7 @@ def _per_channel_from_host(name: str, values: Any, device: Device) -> Any:
 def _run_with_host_values(
     operation: Operation, options: tuple[Any, ...], arrays: Sequence[Any], slot: int, device: Any, stream: Any
 ) -> Any:
-    where = Device(as_device_array(arrays[0]).device)
+    where = _device_for(arrays[0], device)
     if slot not in _PER_CHANNEL:
         what = "in the host's memory" if hasattr(arrays[slot], "__array__") else f"a {type(arrays[slot]).__name__}"
         names = (*operation.operands, *_ARRAYS[2:])

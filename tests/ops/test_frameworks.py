@@ -116,3 +116,14 @@ def test_jax(monkeypatch, dtype):
         rc.assert_close(np.asarray(y), rc.reference.conv(x, w, layout="nhwc"))
     with pytest.raises(rc.ArgumentError, match="must not be written"):
         rc.conv(jax.device_put(x), jax.device_put(w), layout="nhwc", out=jax.device_put(np.asarray(y)))
+
+
+@pytest.mark.parametrize(("chip", "by_variable"), [("cpu:gfx942", False), ("cpu:sm_90", True)])
+def test_a_host_tensor_runs_on_the_chip_that_is_named(chip, by_variable, monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setenv("RAWCONV_DEVICE", chip if by_variable else "cpu")
+    x, w = torch.arange(42.0).reshape(1, 2, 3, 7), torch.ones(5, 2, 2, 2)
+    with rc.trace() as launches:
+        y = rc.conv(x, w, bias=[1, 2, 3, 4, 5], device=None if by_variable else chip)
+    assert torch.equal(y, torch.nn.functional.conv2d(x, w, torch.arange(1.0, 6)))
+    assert {launch.device for launch in launches} == {chip}

@@ -41,6 +41,12 @@ def default_name() -> str:
     return os.environ.get("RAWCONV_DEVICE", "").strip() or _first_gpu_or_cpu()
 
 
+def named_chip() -> str | None:
+    """RAWCONV_DEVICE, if it is a CPU device that presents a chip of its choice."""
+    name = os.environ.get("RAWCONV_DEVICE", "").strip()
+    return name if name.lower().startswith("cpu:") else None
+
+
 @functools.cache
 def _first_gpu_or_cpu() -> str:
     """A driver that is there and fails raises."""
