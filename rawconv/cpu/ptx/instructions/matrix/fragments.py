@@ -12,6 +12,7 @@ from rawconv.cpu.machine.values import F32, F64, S8, S32, S64, U8, U16, U32, U64
 from rawconv.cpu.ptx.batch import Batch
 from rawconv.cpu.ptx.chips import Chip
 from rawconv.cpu.ptx.floats import BFLOAT, HALF, canonical, from_exact, to_single
+from rawconv.cpu.ptx.instructions.matrix import aligned_sums
 from rawconv.cpu.ptx.instructions.table import Opcode, Operation
 from rawconv.cpu.ptx.syntax import Unsupported
 from rawconv.errors import ProblemError
@@ -109,7 +110,7 @@ def multiplier(opcode: Opcode, chip: Chip, type_a: str, type_b: str, type_d: str
         unit = matrix_cores.unit(chip.target, *names, "wgmma" if opcode.name == "wgmma" else "mma")
     except (KeyError, ProblemError):
         raise Unsupported(f"{chip.target} has no product of {type_a} and {type_b} with sums in {type_d}") from None
-    return lambda a, b, c: matrix_cores.multiply_add(a, b, c, unit)
+    return lambda a, b, c: aligned_sums.multiply_add(a, b, c, unit)
 
 
 def _whole_sums(opcode: Opcode, a: Value, b: Value, c: Value) -> Value:
