@@ -1,12 +1,15 @@
 """float32 arithmetic. Approximate instructions give the correctly rounded result."""
 
+import functools
 import operator
 
 import numpy as np
 
-from rawconv.cpu.machine.values import F32, F64, UNSIGNED, Value, any_set
+from rawconv.cpu.machine.values import F32, F64, U64, UNSIGNED, Value, any_set, join, split
+from rawconv.cpu.ptx.batch import Step
 from rawconv.cpu.ptx.floats import SINGLE, canonical, flush, fused_multiply_add, round_to, saturate
-from rawconv.cpu.ptx.instructions.table import Opcode, Operation, Semantics, instruction, pure
+from rawconv.cpu.ptx.instructions.table import Opcode, Operation, Semantics, bind_operation, instruction, pure
+from rawconv.cpu.ptx.site import Site
 from rawconv.numerics.rounding import odd_sum
 
 ROUNDINGS = "rn rz rm rp"
@@ -44,24 +47,30 @@ _NEAREST: dict[str, Operation] = {
 _LARGEST_APPROXIMATE_DIVISOR = 2.0**126
 
 
-def _finish(opcode: Opcode, operation: Operation, count: int) -> Semantics:
+def _with_modifiers(opcode: Opcode, operation: Operation) -> Operation:
     """Add what .ftz and .sat ask for."""
 
     def flushed(*values: Value) -> Value:
         return flush(operation(*map(flush, values)))
 
     inner = flushed if opcode.has("ftz") else operation
-    if opcode.has("sat"):
-        return pure(lambda *values: saturate(inner(*values)), *[F32] * count)
-    return pure(inner, *[F32] * count, costly=count == 3)
+    return (lambda *values: saturate(inner(*values))) if opcode.has("sat") else inner
+
+
+def _finish(opcode: Opcode, operation: Operation, count: int) -> Semantics:
+    return pure(_with_modifiers(opcode, operation), *[F32] * count, costly=count == 3 and not opcode.has("sat"))
 
 
 @instruction("add sub mul fma mad", "f32", f"{ROUNDINGS} ftz sat")
 @instruction("div rcp sqrt", "f32", f"{ROUNDINGS} ftz approx full")
 def _arithmetic(opcode: Opcode) -> Semantics:
-    name, mode, flushes = opcode.name, opcode.choice(ROUNDINGS, "rn"), opcode.has("ftz")
-    if name == "div" and opcode.has("approx"):
+    if opcode.name == "div" and opcode.has("approx"):
         return _finish(opcode, _approximate_quotient, 2)
+    return _finish(opcode, _rounded_operation(opcode), OPERAND_COUNTS[opcode.name])
+
+
+def _rounded_operation(opcode: Opcode) -> Operation:
+    name, mode, flushes = opcode.name, opcode.choice(ROUNDINGS, "rn"), opcode.has("ftz")
 
     def rounded(*values: Value) -> Value:
         return round_to(EXACT[name](*(value.astype(F64) for value in values), mode), SINGLE, mode, flushes=flushes)
@@ -71,8 +80,18 @@ def _arithmetic(opcode: Opcode) -> Semantics:
         return rounded(*values) if any_set(np.abs(result) == SINGLE.smallest_normal) else result
 
     if mode != "rn" or name not in _NEAREST:
-        return _finish(opcode, rounded, OPERAND_COUNTS[name])
-    return _finish(opcode, nearest_flushed if flushes else _NEAREST[name], OPERAND_COUNTS[name])
+        return rounded
+    return nearest_flushed if flushes else _NEAREST[name]
+
+
+@instruction("add sub mul fma", "f32x2", f"{ROUNDINGS} ftz")
+def _on_pairs(opcode: Opcode) -> Semantics:
+    one = _with_modifiers(opcode, _rounded_operation(opcode))
+
+    def operation(*pairs: Value) -> Value:
+        return join([one(*halves) for halves in zip(*(split(pair, F32) for pair in pairs), strict=True)])
+
+    return pure(operation, *[U64] * OPERAND_COUNTS[opcode.name])
 
 
 def _approximate_quotient(a: Value, b: Value) -> Value:
@@ -119,4 +138,10 @@ def extreme(opcode: Opcode) -> Operation:
 @instruction("min max", "f32", "ftz NaN")
 def _extreme(opcode: Opcode) -> Semantics:
     operation = extreme(opcode)
-    return _finish(opcode, lambda a, b: canonical(operation(a, b)), 2)
+
+    def bind(site: Site) -> Step:
+        site.expect(3, 4)  # three sources from sm_100 on
+        of_all = _with_modifiers(opcode, lambda *values: canonical(functools.reduce(operation, values)))
+        return bind_operation(site, of_all, (F32,) * (len(site.operands) - 1))
+
+    return Semantics(bind)
