@@ -54,9 +54,10 @@ def table(verdicts: dict[str, dict[str, str]]) -> str:
         found = [
             tool + " (the twin too)" * bool(said[f"{bug.name} fixed"])
             for tool, said in verdicts.items()
-            if said[bug.name]
+            if said.get(bug.name)
         ]
-        rows.append(f"| {bug.mistake} | {bug.kind} | {', '.join(found) or 'none'} |")
+        nothing = "none" if all(bug.name in said for said in verdicts.values()) else "not run"
+        rows.append(f"| {bug.mistake} | {bug.kind} | {', '.join(found) or nothing} |")
     return "\n".join(rows)
 
 

@@ -18,6 +18,7 @@ class Access(NamedTuple):
     synchronizing: bool = False  # volatile, atomic or with a memory order: two such accesses never race
     observed: bool = True  # an atomic update's old value is used
     needed: tuple[slice, ...] = (slice(None),)  # the parts of a read that something must have written
+    padded: bool = False  # a read of a tile, parts of which may be unwritten if they change no result
 
 
 class Piece(NamedTuple):

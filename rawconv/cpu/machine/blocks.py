@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rawconv.abi.signature import Dim3, Signature
+from rawconv.cpu.machine.checks.gaps import Gap
 from rawconv.cpu.machine.heap import Heap
 from rawconv.cpu.machine.memory import Memory
 from rawconv.cpu.machine.values import WARP, Mask, Value
@@ -28,6 +29,8 @@ class Grid:
     lockstep: bool = False  # a warp's lanes need no barrier among themselves, as on AMD
     arguments_start: int = 0  # the first argument's address in the "param" space
     register_bytes: int = 0  # of a thread, if registers should limit the size of a batch
+    gaps: tuple[Gap, ...] = ()  # within `shared_bytes`
+    gap_bytes: int = 0  # what they add to it
 
 
 @dataclass

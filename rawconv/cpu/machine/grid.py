@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -33,11 +34,11 @@ def run_grid(grid: Grid, run_batch: Callable[[Blocks], None]) -> None:
     total, real_threads = math.prod(config.grid) if chosen is None else len(chosen), math.prod(config.block)
     threads, cluster = align_up(real_threads, grid.warp), math.prod(config.cluster or (1,))
     alive = None if threads == real_threads else np.arange(threads)[None] < real_threads
-    spaces = Spaces(grid.heap, grid.shared_bytes, grid.local_bytes, grid.arguments, grid.arguments_start, cluster)
-    checks, findings = (
-        Checks(cast(Level, watch.level), grid.warp, grid.lockstep, watch.written, watch.extents),
-        Findings(grid, watch),
-    )
+    sizes = grid.shared_bytes, grid.local_bytes
+    spaces = Spaces(grid.heap, *sizes, grid.arguments, grid.arguments_start, cluster, grid.gap_bytes)
+    level, findings = cast(Level, watch.level), Findings(grid, watch)
+    undoable = level == "thorough" and grid.shared_bytes > 0 and watch.seed is None
+    checks = Checks(level, grid.warp, grid.lockstep, watch.written, watch.extents, grid.gaps, undoable)
     shuffler = None if watch.seed is None else np.random.default_rng(watch.seed)
     step = align_up(_blocks_a_batch(grid, total, threads), cluster)
     with Progress(name, total) as progress:
@@ -47,16 +48,26 @@ def run_grid(grid: Grid, run_batch: Callable[[Blocks], None]) -> None:
                 turns = shuffler.permutation(turns.reshape(-1, cluster)).ravel()
             numbers = _block_numbers(config, turns)
             checker = Checker(checks, numbers, threads, cluster, functools.partial(findings.add, numbers))
+            memory = Memory(spaces, (len(numbers), threads), checker)
+            blocks = Blocks(grid, numbers, memory, alive, shuffler, progress.tick)
             try:
-                run_batch(
-                    Blocks(
-                        grid, numbers, Memory(spaces, (len(numbers), threads), checker), alive, shuffler, progress.tick
-                    )
-                )
+                run_batch(blocks)
             except Fault as fault:
                 raise findings.fatal(numbers, fault) from None
+            if undoable and checker.doubts.reads and checker.doubts.repeatable:
+                _settle_doubts(blocks, spaces, run_batch)
             progress.show(first + len(numbers))
     findings.finish()
+
+
+def _settle_doubts(blocks: Blocks, spaces: Spaces, run_batch: Callable[[Blocks], None]) -> None:
+    grid, first = blocks.grid, blocks.memory
+    checks = Checks("none", grid.warp, grid.lockstep, undoable=True)
+    checker = Checker(checks, blocks.numbers, first.shape[1], spaces.cluster, lambda fault: None)
+    again = replace(blocks, memory=Memory(replace(spaces, fresh_byte=0), first.shape, checker))
+    if first.checker.doubts.are_borne_out(checker.doubts, lambda: run_batch(again)):
+        for fault in first.checker.doubts.reads.values():
+            first.report(fault)
 
 
 def _check_shape(name: str, config: LaunchConfig) -> None:

@@ -23,7 +23,6 @@ _WINDOW_SPACES = {start >> WINDOW_SHIFT: space for space, start in WINDOWS.items
 RANK_SHIFT = 24
 
 _OWNERS = {"shared": "the block has", "local": "the thread has", "param": "the read-only arguments are"}
-_FRESH_BYTE = 0xFF  # a NaN in every float type
 _MOST_SPANS = 24
 
 
@@ -58,6 +57,8 @@ class Spaces:
     arguments: bytes
     arguments_start: int
     cluster: int  # the blocks of one, which are neighbours in a batch, by rank
+    gap_bytes: int = 0  # of `shared_bytes`, which the kernel did not ask for
+    fresh_byte: int = 0xFF  # a NaN in every float type
 
 
 class Memory:
@@ -70,6 +71,7 @@ class Memory:
         self.report = checker.report  # for a mistake after which the kernel could go on
         self.stores = 0  # a count, to tell a kernel that waits for ever from one that works
         self._arguments, self._arguments_start = spaces.arguments, spaces.arguments_start
+        self._gap_bytes, self._fresh_byte = spaces.gap_bytes, spaces.fresh_byte
         self._regions: dict[str, Region] = {}
         self._spans: dict[int, _Span] = {}
 
@@ -213,7 +215,7 @@ class Memory:
         else:
             copies = (blocks, 1 if space == "shared" else threads)
             owners = np.arange(copies[0] * copies[1]).reshape(copies)
-            data = np.full((owners.size, padded), _FRESH_BYTE, U8)
+            data = np.full((owners.size, padded), self._fresh_byte, U8)
         region = self._regions[space] = Region(space, 0, size, data, owners)
         return region
 
@@ -226,7 +228,9 @@ class Memory:
         action = f"{access.verb} of {access.size} byte{'s' if access.size > 1 else ''}"
         if space in WINDOWS:
             address = (address + (1 << 31)) % (1 << 32) - (1 << 31) - self._arguments_start * (space == "param")
-            detail = f"; {_OWNERS[space]} {self.sizes[space]} bytes" if problem != "misaligned" else ""
+            gaps = self._gap_bytes if space == "shared" else 0
+            address -= gaps if address + access.size > self.sizes[space] else 0
+            detail = f"; {_OWNERS[space]} {self.sizes[space] - gaps} bytes" if problem != "misaligned" else ""
             return Fault(f"{problem} {action} at {space} address {address}{detail}", where)
         return Fault(_describe(problem, action, address, self.heap.around(address)), where, address=address)
 

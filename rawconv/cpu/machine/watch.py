@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from rawconv.errors import ArgumentError
 
 KINDS = (
-    *("shared-race", "global-race", "async-race", "proxy-fence", "accumulator", "byte-count", "uninitialised"),
-    *("shared-overrun", "warp-mask", "divergent-barrier", "exited-block", "missing-waitcnt"),
+    *("shared-race", "global-race", "async-race", "proxy-fence", "accumulator", "wgmma-fence", "byte-count"),
+    *("uninitialised", "shared-overrun", "warp-mask", "divergent-barrier", "exited-block", "missing-waitcnt"),
 )
 
 STRAY = "stray-access"  # outside one of `Watch.extents`, though inside its allocation

@@ -29,6 +29,8 @@ class Products:
         self.commits = np.zeros(shape, np.int64)  # how many wgmma-groups each thread has committed
         self.times: dict[tuple[int, int, int], int] = {}  # of each commit, by block, warpgroup and group
         self.pending: list[Product] = []
+        self.fenced: Value = np.False_  # the threads that have passed a wgmma.fence
+        self.fenced_since_wait: Value = np.False_
 
     def retire(self, threads: Value, left_open: int) -> None:
         done = self.commits - left_open

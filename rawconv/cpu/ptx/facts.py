@@ -14,6 +14,8 @@ class Facts:
     guesses: set[Register] = field(default_factory=set)  # they become what a compare-and-swap expects
     origins: dict[Register, Variable] = field(default_factory=dict)  # the shared variable that each points into
     accumulators: set[Register] = field(default_factory=set)  # they may hold a wgmma's result
+    # By a wgmma's site: that of an instruction which may write one of its registers with no fence in between.
+    unfenced: dict[int, int] = field(default_factory=dict)
 
     def refine_load(self, access: Access, results: tuple[Operand, ...], volatile: bool) -> Access:
         """A volatile load is an ordinary one, unless it reads a flag. The first guess of a CAS loop may be stale."""

@@ -3,6 +3,7 @@
 import functools
 
 from rawconv.abi.signature import Signature
+from rawconv.cpu.machine import watch
 from rawconv.cpu.machine.blocks import Blocks, Grid
 from rawconv.cpu.machine.faults import Fault
 from rawconv.cpu.machine.grid import run_grid
@@ -21,7 +22,9 @@ def shared_bytes(kernel: LinkedKernel, config: LaunchConfig) -> int:
 
 
 def run_kernel(kernel: LinkedKernel, signature: Signature, config: LaunchConfig, arguments: bytes) -> None:
-    heap, unit = kernel.module.heap, kernel.module.unit
+    heap, unit, asked = kernel.module.heap, kernel.module.unit, shared_bytes(kernel, config)
+    if watch.current().level == "thorough":
+        kernel = kernel.checked
     grid = Grid(
         signature,
         config,
@@ -31,6 +34,8 @@ def run_kernel(kernel: LinkedKernel, signature: Signature, config: LaunchConfig,
         kernel.stack_size,
         unit.describe,
         arguments_start=unit.chip.bank_start,
+        gaps=kernel.gaps,
+        gap_bytes=shared_bytes(kernel, config) - asked,
     )
     if not config.cooperative:
         run_grid(grid, functools.partial(_run_batch, kernel, 0))
@@ -44,7 +49,7 @@ def run_kernel(kernel: LinkedKernel, signature: Signature, config: LaunchConfig,
 
 
 def _run_batch(kernel: LinkedKernel, workspace: int, blocks: Blocks) -> None:
-    scheduler = Scheduler(kernel.checked if blocks.memory.thorough else kernel, Batch(blocks, workspace))
+    scheduler = Scheduler(kernel, Batch(blocks, workspace))
     name, describe = blocks.grid.signature.short_name, blocks.grid.describe
     try:
         with arithmetic_state():

@@ -4,6 +4,7 @@ import functools
 import re
 import threading
 
+from rawconv.cpu.machine.checks.gaps import Gap, SharedArray
 from rawconv.cpu.machine.heap import Allocation, Heap
 from rawconv.cpu.ptx.chips import AMPERE, MOST_ARGUMENT_BYTES, Chip
 from rawconv.cpu.ptx.instructions.control import Call
@@ -23,6 +24,8 @@ _FUNCTION_STRIDE = 16
 _RECURSION_BYTES = 8192  # of stack, where its depth cannot be known
 _LARGEST_STACK = 512 << 10
 _DYNAMIC_SHARED_ALIGN = 16
+_GAP = 1024  # between shared arrays in a thorough run; it keeps every alignment that a swizzle needs
+_MOST_GAPS = 28  # with which the largest shared memory stays within a matrix descriptor's reach
 _BYTE_OF = re.compile(r"0[xX](FF(?:00)*)\((.*)\)", re.IGNORECASE)  # 0xFF00(x): the second byte of an address
 _GENERIC = re.compile(r"generic\(([^)]*)\)")
 
@@ -140,6 +143,7 @@ class LinkedKernel:
         self.stack_size = self._link(self.program, (), {})
         if self.stack_size > _LARGEST_STACK:
             raise LoadError(f"{name} needs {self.stack_size} bytes of local memory; the limit is {_LARGEST_STACK}")
+        self.gaps: tuple[Gap, ...] = ()
         self.static_shared, self.dynamic_start = self._place_shared()
 
     @functools.cached_property
@@ -176,14 +180,25 @@ class LinkedKernel:
         variables = [variable for variable in self.module.unit.variables if variable in used]
         dynamic = [variable for variable in variables if variable.space == "shared" and variable.external]
         size = RESERVED_SHARED if any(Name(name) in used for name in RESERVED_REGISTERS) else 0
+        last: SharedArray | None = None
+
+        def place(name: str, align: int, extent: int | None) -> int:
+            nonlocal last
+            before, last = last, SharedArray(name, align_up(size, align), extent)
+            if self._thorough and before and len(self.gaps) < _MOST_GAPS:
+                last = last._replace(start=align_up(size + _GAP, align))
+                self.gaps += (Gap(size, last.start, before, last),)
+            return last.start
+
         for variable in variables:
             if variable.space == "shared" and not variable.external:
-                self.addresses[variable] = align_up(size, variable.align)
+                self.addresses[variable] = place(variable.name, variable.align, variable.size)
                 size = self.addresses[variable] + variable.size
             elif variable not in self.addresses and variable not in dynamic:
                 raise LoadError(
                     f"the variable {variable.name} at PTX line {variable.line} is not defined in the module"
                 )
-        start = align_up(size, max([_DYNAMIC_SHARED_ALIGN, *(variable.align for variable in dynamic)]))
+        align = max([_DYNAMIC_SHARED_ALIGN, *(variable.align for variable in dynamic)])
+        start = place(dynamic[0].name, align, None) if dynamic else align_up(size, align)
         self.addresses.update(dict.fromkeys(dynamic, start))
         return size, start

@@ -205,6 +205,19 @@ BUG(into_the_previous_array) {
   y[i] = first[127 - t] + second[FIXED ? (t + 127) % n : t - n / 128];
 }
 
+// shared-overrun: A function that is not inlined runs past the array that it was passed
+BUG(passed_pointer) {
+  __shared__ float a[128], b[128];
+  struct Helper {
+    __device__ __noinline__ static void put(float* to, int at, float value) { to[at] = value; }
+  };
+  Helper::put(b, t, x[i]);
+  __syncthreads();
+  Helper::put(a, t + !FIXED, x[i]);
+  __syncthreads();
+  y[i] = a[t | 1] + b[t];
+}
+
 // warp-mask: A shuffle reads a lane outside its mask
 BUG(source_outside_mask) {
   if (t % 32 < 16) y[i] = __shfl_down_sync(0xffff, x[i], 8, FIXED ? 16 : 32);

@@ -32,10 +32,11 @@ template <typename T> __device__ T* in_other_block(T* own) {
 struct Product {
   float d[4] = {};
 
-  __device__ void start(const float* tile) {
+  __device__ void start(const float* tile, bool fenced = true) {
+    if (fenced) asm volatile("wgmma.fence.sync.aligned;" : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])::"memory");
     const unsigned long long descriptor = shared_address(tile) >> 4 | 8ull << 16 | 16ull << 32;
     asm volatile(
-        "wgmma.fence.sync.aligned; wgmma.mma_async.sync.aligned.m64n8k8.f32.tf32.tf32 {%0, %1, %2, %3}, %4, %4, 1, 1, 1;"
+        "wgmma.mma_async.sync.aligned.m64n8k8.f32.tf32.tf32 {%0, %1, %2, %3}, %4, %4, 1, 1, 1;"
         "wgmma.commit_group.sync.aligned;"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
         : "l"(descriptor)
@@ -223,6 +224,74 @@ BUG(accumulator_read_early) {
   if (FIXED) product.wait();
   y[i] = product.sum();
   product.wait();
+}
+
+// wgmma-fence: The first `wgmma` has no `wgmma.fence`
+BUG(never_fenced) {
+  __shared__ alignas(128) float s[512];
+  Product product;
+  fill(s, x);
+  product.start(s, FIXED), product.wait();
+  y[i] = product.sum();
+}
+
+// wgmma-fence: A loop scales the accumulators, and only its first turn has the fence
+BUG(scaled_with_no_fence) {
+  __shared__ alignas(128) float s[512];
+  Product product;
+  fill(s, x);
+  product.start(s), product.wait();
+  product.start(s, false), product.wait();  // which needs none
+  for (int round = 0; round < n; round += 64) {
+    for (float& sum : product.d) sum *= x[round];
+    product.start(s, FIXED || !round), product.wait();
+  }
+  y[i] = product.sum();
+}
+
+// uninitialised: The tail of a tile that `wgmma` multiplies is not zeroed
+BUG(tail_not_zeroed) {
+  __shared__ alignas(128) float s[512];
+  Product product;
+  if (t < 100 || FIXED) s[t] = t < 100 ? x[t] : 0;
+  fence_proxy();
+  __syncthreads();
+  product.start(s), product.wait();
+  if (t < 32) y[i] = fmaxf(product.sum(), 0);  // the other warps' rows are padding
+}
+
+// uninitialised: `ldmatrix` reads a row that was not staged
+BUG(row_not_staged) {
+  __shared__ alignas(16) float s[2][32];
+  if (t < (FIXED ? 32 : 28)) s[0][t] = x[t];
+  __syncthreads();
+  [[maybe_unused]] unsigned tile, padding;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(tile), "=r"(padding)
+               : "r"(shared_address(&s[0][0] + t % 16 * 4))
+               : "memory");
+  y[i] += tile;
+}
+
+// uninitialised: A bulk store sends more than the threads wrote
+BUG(store_of_unwritten) {
+  __shared__ alignas(128) float s[128];
+  if (t < n - !FIXED) s[t] = x[i];
+  fence_proxy();
+  __syncthreads();
+  if (t == 0) store_box(y + i, s), await_reads();
+}
+
+// shared-overrun: A TMA box is larger than its array
+BUG(box_too_large) {
+  __shared__ alignas(128) float s[FIXED ? 128 : 96], next[128];
+  __shared__ Barrier full;
+  full.start(1);
+  if (t == 0) full.expect(kBoxBytes), load_box(s, map, 0, full);
+  full.wait(0);
+  next[t] = s[t % 96];
+  __syncthreads();
+  y[i] = next[t ^ 1];
 }
 
 // shared-race: Another block's shared memory is read after only `__syncthreads`

@@ -45,3 +45,11 @@ def test_its_twin_is_quiet(hopper_cpu, bug):
 def test_the_manuals_table_is_current():
     verdicts = json.loads((FOLDER / "sanitizer.json").read_text())
     assert table(verdicts) in (FOLDER.parents[2] / "docs" / "cpu.md").read_text()
+
+
+def test_an_overrun_names_the_array_as_its_source_does(hopper_cpu):
+    with rc.sanitize(check=False) as findings:
+        launch(hopper_cpu, next(bug for bug in BUGS if bug.name == "passed_pointer"), fixed=False)
+    assert [finding.message.partition("\n")[0] for finding in findings] == [
+        "passed_pointer: out-of-bounds access to byte 512 of the 512-byte shared array a"
+    ]

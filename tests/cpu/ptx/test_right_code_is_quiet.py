@@ -49,6 +49,7 @@ EXPECTED = {
     "compare_and_swap_loop": starting_with(511),
     # In bfloat16, a sum of ones stops at 256, and one of twos at 512.
     "sums_of_halves": starting_with(0x4280_4380, 0xDC00_6000 - (1 << 32), 0x4400),
+    "roles_at_a_named_barrier": (X - 64) * (X % 128 >= 64),
     "one_value_from_all": starting_with(1),
 }
 

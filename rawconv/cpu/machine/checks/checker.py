@@ -11,6 +11,8 @@ from typing import Literal
 import numpy as np
 
 from rawconv.cpu.machine.access import Access, Agent, Piece, Transfer
+from rawconv.cpu.machine.checks.doubts import Doubts
+from rawconv.cpu.machine.checks.gaps import Gap, overrun
 from rawconv.cpu.machine.checks.history import ASYNCHRONOUS, TIME_SHIFT, History
 from rawconv.cpu.machine.checks.order import Order
 from rawconv.cpu.machine.checks.races import RaceDetector
@@ -39,6 +41,8 @@ class Checks:
     lockstep: bool
     written: dict[Region, Region] | None = None  # if wanted: a twin of each allocation, nonzero where it was written
     extents: dict[int, int] = field(default_factory=dict)
+    gaps: tuple[Gap, ...] = ()
+    undoable: bool = False  # a batch may have to run again
     history: History = field(default_factory=History)
     shadows: dict[Region, Shadow] = field(default_factory=dict)  # of global memory
 
@@ -61,6 +65,7 @@ class Checker:
             tuple[int, int], tuple[int, int, int]
         ] = {}  # by host and guest block: a time, thread and site
         self._twins: dict[Region, Region] = {}
+        self.doubts = Doubts()
 
     def pass_barrier(self) -> None:
         """Of all threads."""
@@ -113,8 +118,12 @@ class Checker:
     def transfer(self, access: Access, transfer: Transfer) -> None:
         if access.verb != "read" and (twin := self._twin(transfer.region)):
             twin.cells(access.size)[transfer.copy, transfer.cell] = _mark(twin, access.size)
+        if access.verb != "read" and self._checks.undoable and transfer.region.owners is None:
+            self.doubts.note_write(transfer.region.cells(access.size)[0], transfer.cell)
         if not self.thorough or transfer.region.space not in self._spaces:
             return
+        if access.verb == "read" and transfer.region.owners is not None:
+            self._doubt_transfer(access, transfer)
         shadow, touch = self._touch(access, transfer, transfer.agent)
         if access.verb == "write":
             self._races.write(shadow, touch)
@@ -138,6 +147,9 @@ class Checker:
         stamp = self.history.record(access.site, agent) << TIME_SHIFT | (ASYNCHRONOUS if agent else 0)
         if self._checks.extents and place.region.owners is None:
             self._check_extent(access, place)
+        for gap in self._checks.gaps if place.region.owners is not None else ():
+            if place.low < gap.end and gap.start < place.end and (fault := overrun(gap, access, place)):
+                self.report(fault)
         if place.region.space == "cluster" and isinstance(place, Piece):
             self._note_visits(access, place)
         return shadow, Touch(place, access.size, self.order.shape, shadow.chunks_between(place.low, place.end), stamp)
@@ -185,18 +197,48 @@ class Checker:
             return None if written is None else written[region]
         if self.thorough and region not in self._twins:
             if id(region.data) not in self._unwritten:
-                self._unwritten[id(region.data)] = np.ones(region.data.shape, U8)
+                self._unwritten[id(region.data)] = unwritten = np.ones(region.data.shape, U8)
+                for gap in self._checks.gaps if region.space != "local" else ():  # a finding of their own
+                    unwritten[:, gap.start : gap.end] = 0
             self._twins[region] = Region(region.space, 0, region.size, self._unwritten[id(region.data)], region.owners)
         return self._twins.get(region)
 
     def _mark_written(self, access: Access, piece: Piece) -> None:
         if twin := self._twin(piece.region):
             piece._replace(region=twin).write(access.size, _mark(twin, access.size))
+        if self._checks.undoable and piece.region.owners is None:
+            cell = piece.cell
+            if piece.mask is not None and cell.ndim:
+                cell = spread(cell, self.order.shape)[spread(piece.mask, self.order.shape)]
+            self.doubts.note_write(piece.region.cells(access.size)[0], cell)
 
     def _check_written(self, access: Access, piece: Piece) -> None:
+        if access.padded:
+            self._doubt(access, piece)
+            return
         for part, threads in self.unwritten(access, piece):
             self.report(unwritten_fault(access, piece, part, threads))
             return
+
+    def _doubt(self, access: Access, piece: Piece) -> None:
+        if access.site in self.doubts.reads or piece.region.owners is None or not (twin := self._twin(piece.region)):
+            return
+        flags = np.atleast_2d(piece._replace(region=twin).read(access.size))[..., None].view(U8)
+        if any_set(flags) and any_set(threads := both(piece.mask, flags.any(axis=-1))):
+            where = first_set(threads)
+            byte = flags[where[0] % flags.shape[0], where[1] % flags.shape[1]].argmax()
+            self._note_doubt(access, where, int(value_at(piece.cell, where)) * access.size + byte)
+
+    def _doubt_transfer(self, access: Access, transfer: Transfer) -> None:
+        if access.site in self.doubts.reads or not (twin := self._twin(transfer.region)):
+            return
+        if any_set(flags := twin.cells(access.size)[transfer.copy].take(transfer.cell).view(U8)):
+            row, byte = divmod(int(flags.argmax()), access.size)
+            self._note_doubt(access, transfer.where, int(transfer.cell[row]) * access.size + byte)
+
+    def _note_doubt(self, access: Access, where: tuple[int, int], address: int) -> None:
+        what = f"read of shared address {address}, which nothing has written, and the results depend on such bytes"
+        self.doubts.reads[access.site] = Fault(what, where, kind="uninitialised", site=access.site)
 
     def unwritten(self, access: Access, piece: Piece) -> Iterator[tuple[slice, Value]]:
         """The needed parts of an access that nothing wrote, each with the threads for which that is so."""

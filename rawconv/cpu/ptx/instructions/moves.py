@@ -74,6 +74,7 @@ def _bind_clock(site: Site, name: str, dtype: DType) -> Step:
     target, clock = site.target(site.operands[0]), CLOCKS[name]
 
     def step(registers: Registers, threads: Threads) -> None:
+        threads.batch.memory.checker.doubts.repeatable = False
         registers[target] = clock().astype(dtype)
 
     return step

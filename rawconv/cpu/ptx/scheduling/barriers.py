@@ -110,7 +110,7 @@ class Barriers:
                     fault = Fault(what, first_set(for_each_lane(torn) & waiter.group.active), advice=advice)
                     fault.site = waiter.barrier.instruction.site
                     raise fault
-                if waiter.expected is None and waiter.barrier.aligned and other.barrier.aligned:
+                if _is_syncthreads(waiter) and other.barrier.aligned:
                     self._check_same_barrier(waiter, other, for_each_lane(passing))
 
     def _check_same_barrier(self, waiter: _Waiter, other: _Waiter, passing: Value) -> None:
@@ -167,6 +167,11 @@ class Barriers:
         fault = Fault(f"a barrier cannot complete: {'; '.join(waits)}; no other thread of the block is running", where)
         fault.site = stuck[0][1].site
         return fault
+
+
+def _is_syncthreads(waiter: _Waiter) -> bool:
+    """Any other barrier is written in PTX, which lets each warp come to it by an instruction of its own."""
+    return waiter.number == 0 and waiter.expected is None and waiter.barrier.aligned
 
 
 def _describe(waiter: _Waiter) -> str:

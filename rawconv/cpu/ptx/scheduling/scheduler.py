@@ -237,6 +237,7 @@ class Scheduler:
         arguments = [read(group.registers) for read in call.arguments]
         results = [read(group.registers) for read in call.result_addresses]
         if name not in self._kernel.programs:
+            self._batch.memory.checker.doubts.repeatable = False
             SYSTEM_CALLS[name](group, arguments, results)
             self._resume([group])
             return

@@ -1,11 +1,11 @@
 """Follow values from register to register, regardless of the order of the instructions."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from rawconv.cpu.ptx.facts import Facts
 from rawconv.cpu.ptx.instructions.moves import space_of
-from rawconv.cpu.ptx.syntax import Address, Operand, Register, Variable, items
+from rawconv.cpu.ptx.syntax import Address, Operand, Register, Several, Variable, items
 from rawconv.cpu.ptx.translation.flow import Decoded, Node
 
 Steps = dict[Register, list[Decoded]]
@@ -56,7 +56,42 @@ def find_facts(nodes: list[Node], returns_a_value: bool) -> Facts:
         guesses=_closure((operand for operand in expected if isinstance(operand, Register)), sources),
         origins=_origins(code, writers, readers),
         accumulators=_closure((write for step in code if step.opcode.name == "wgmma" for write in step.writes), copies),
+        unfenced=dict(_unfenced(nodes)),
     )
+
+
+def _unfenced(nodes: list[Node]) -> Iterator[tuple[int, int]]:
+    predecessors: dict[Node, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for successor in node.successors:
+            predecessors[successor].append(node)
+    for node in nodes:
+        for position, step in enumerate(node.code):
+            if step.opcode.name == "wgmma" and step.writes and (writer := _last_writer(node, position, predecessors)):
+                yield step.instruction.site, writer.instruction.site
+
+
+def _last_writer(node: Node, position: int, predecessors: dict[Node, list[Node]]) -> Decoded | None:
+    """Walk back from a wgmma, through copies, until each of its registers meets a fence or another wgmma."""
+    sums, a = node.code[position].operands[:2]
+    taken = {item for item in (*items(sums), *(a.items if isinstance(a, Several) else ())) if type(item) is Register}
+    pending, followed = [(node, node.code[:position], taken)], defaultdict[Node, set[Register]](set)
+    while pending:
+        node, code, wanted = pending.pop()
+        for step in (member for each in code[::-1] for member in each.run or [each]):
+            if not wanted or (step.opcode.name == "wgmma" and step.opcode.has("fence")):
+                break
+            if not wanted.isdisjoint(step.writes):
+                is_copy = step.opcode.name == "mov" and step.reads
+                if not is_copy and step.opcode.name != "wgmma":
+                    return step
+                wanted = wanted.difference(step.writes).union(step.reads if is_copy else ())
+        else:
+            for earlier in predecessors[node]:
+                if fresh := wanted - followed[earlier]:
+                    followed[earlier] |= fresh
+                    pending.append((earlier, earlier.code, fresh))
+    return None
 
 
 def _hoisted(nodes: list[Node], writers: Steps, readers: Steps) -> set[Register]:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from rawconv.cpu.machine.checks.checker import unwritten_fault
+from rawconv.cpu.machine.checks.gaps import SharedArray
 from rawconv.cpu.machine.faults import Fault
 from rawconv.cpu.machine.memory import RANK_SHIFT
 from rawconv.cpu.machine.values import S32, U32, any_set, both, first_set, reinterpret, value_at
@@ -12,7 +13,6 @@ from rawconv.cpu.ptx.site import Site
 from rawconv.cpu.ptx.syntax import Address, Register, Variable, items
 from rawconv.cpu.ptx.translation.analysis import origin_of
 from rawconv.cpu.ptx.translation.flow import Decoded
-from rawconv.text import shortened
 
 _MOST_UNWRITTEN = 512
 _ACCESSES = ("ld", "st", "atom", "red", "cp")
@@ -100,11 +100,8 @@ def _bounds_check(address: Address, variable: Variable, site: Site) -> Step:
         in_block = within + np.uint32(first) < threads.batch.memory.sizes["shared"]
         if any_set(outside := both(threads.mask, (within >= size) & in_block)):
             where = first_set(outside)
-            extent = "dynamic" if variable.external else f"{size}-byte"
-            byte = value_at(within.view(S32), where)
-            what = f"access to byte {byte} of the {extent} shared array {shortened(variable.name)}"
-            threads.batch.memory.report(
-                Fault(f"out-of-bounds {what}", where, kind="shared-overrun", site=site.instruction.site)
-            )
+            array = SharedArray(variable.name, 0, None if variable.external else size)
+            what = array.describe(int(value_at(within.view(S32), where)))
+            threads.batch.memory.report(Fault(what, where, kind="shared-overrun", site=site.instruction.site))
 
     return check

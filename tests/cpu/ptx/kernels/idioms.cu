@@ -116,6 +116,17 @@ KERNEL(sums_of_halves) {
   atomicAdd(reinterpret_cast<__nv_bfloat16*>(y + 2), __float2bfloat16(2));
 }
 
+KERNEL(roles_at_a_named_barrier) {
+  __shared__ int s[64];
+  if (T < 64) {
+    s[T] = x[I];
+    asm volatile("bar.sync 15;  // the producers" ::: "memory");
+  } else {
+    asm volatile("bar.sync 15;  // the consumers" ::: "memory");
+    y[I] = s[T - 64];
+  }
+}
+
 KERNEL(one_value_from_all) {
   if (x[I] % 5 == 0) *y = 1;
 }

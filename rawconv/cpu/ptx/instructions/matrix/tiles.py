@@ -49,7 +49,7 @@ def _load_matrices(opcode: Opcode) -> Semantics:
         if len(targets) != count:
             raise Unsupported(f"it needs {count} registers")
         base, access = bind_access(site, space_of(opcode), site.operands[1], _ROW_BYTES, "read", False)
-        access = access._replace(needed=())  # rows of a tile may be padding
+        access = access._replace(padded=True)
 
         def step(registers: Registers, threads: Threads) -> None:
             batch = threads.batch

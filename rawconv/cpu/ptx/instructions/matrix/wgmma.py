@@ -10,6 +10,7 @@ from rawconv.cpu.machine.faults import Fault
 from rawconv.cpu.machine.values import U32, U64, WARP, Value, any_set, first_set, spread
 from rawconv.cpu.ptx.async_groups import Product
 from rawconv.cpu.ptx.batch import Batch, Registers, Step, Threads
+from rawconv.cpu.ptx.checks.products import check_fenced
 from rawconv.cpu.ptx.instructions.bulk.boxes import CHUNK
 from rawconv.cpu.ptx.instructions.matrix import descriptors
 from rawconv.cpu.ptx.instructions.matrix.fragments import (
@@ -73,14 +74,21 @@ def _manage(opcode: Opcode) -> Semantics:
     def bind(site: Site) -> Step:
         site.expect(1 if action == "wait_group" else 0)
         left_open = site.integer(site.operands[0]) if site.operands else 0
+        carry_out = {"fence": _fence, "commit_group": _commit}.get(action, lambda threads: _wait(threads, left_open))
 
         def step(registers: Registers, threads: Threads) -> None:
             if threads.batch.memory.thorough:
-                _commit(threads) if action == "commit_group" else _wait(threads, left_open)
+                carry_out(threads)
 
         return step
 
-    return Semantics(None if action == "fence" else bind, writes=False, members=WHOLE_WARP)
+    return Semantics(bind, writes=False, members=WHOLE_WARP)
+
+
+def _fence(threads: Threads) -> None:
+    products = threads.batch.products
+    products.fenced = products.fenced | threads.active
+    products.fenced_since_wait = products.fenced_since_wait | threads.active
 
 
 def _commit(threads: Threads) -> None:
@@ -96,6 +104,7 @@ def _wait(threads: Threads, left_open: int) -> None:
     """One warp's wait stands for its warpgroup's: CUTLASS lets a single thread release a stage after it."""
     batch, products = threads.batch, threads.batch.products
     products.retire(threads.active, left_open)
+    products.fenced_since_wait = products.fenced_since_wait & ~threads.active
     for block, numbers in threads.by_block():
         for group in set((numbers // WARPGROUP).tolist()):
             own = numbers[numbers // WARPGROUP == group]
@@ -131,6 +140,7 @@ def _multiply(opcode: Opcode) -> Semantics:
             site.source(b_operand, U64), columns, type_b, flag_count > 2 and bool(flags[-1]), access
         )
         multiply = multiplier(opcode, site.layout.unit.chip, type_a, type_b, type_d)
+        writer = site.layout.facts.unfenced.get(access.site) if site.layout.facts else None
 
         def step(registers: Registers, threads: Threads) -> None:
             batch, present = threads.batch, _present_warps(threads)
@@ -155,6 +165,7 @@ def _multiply(opcode: Opcode) -> Semantics:
             for target, result in zip(targets, results, strict=True):
                 registers[target] = result
             if batch.memory.thorough:
+                check_fenced(threads, access.site, writer)
                 by_id, active = {id(result): result for result in results}, spread(threads.active, batch.memory.shape)
                 batch.products.pending.append(Product(access.site, by_id, active, batch.products.commits))
 

@@ -59,7 +59,7 @@ class _Transfer:
         self.fragment = fragment = _fragment(opcode, matrix, element_types(opcode)[0])
         self._by_rows = (opcode.choice("row col") == "row") != (matrix == "b")
         self._base, self.access = bind_access(site, space_of(opcode), address, max(fragment.bits // 8, 1), verb, False)
-        self.access = self.access._replace(needed=())  # rows of a tile may be padding
+        self.access = self.access._replace(padded=True)
         dense = np.uint32(fragment.columns if self._by_rows else fragment.rows)
         self._pitch: Reader = site.reader(site.operands[2], U32) if len(site.operands) == 3 else lambda _: dense
 
