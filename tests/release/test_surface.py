@@ -56,7 +56,7 @@ def test_the_signatures_for_pytorch():
     assert [surface.spelled(name, getattr(rc.torch, name)) for name in rc.torch.__all__] == [
         "conv(x, w, bias=None, stride=1, padding=0, dilation=1, groups=1, *, activation=None, precision=None)",
         "restore(model)",
-        "switch(model, *, precision=None, fold=False)",
+        "switch(model, *, precision=None, fold=False, keep_copies=False)",
     ]
 
 
