@@ -104,6 +104,39 @@ def test_a_log_that_is_cut_anywhere_gives_no_other_problem(read, prefix, ending)
     assert "line 2: the command looks cut off" in read(f"{line}\n{line.partition('2 -y')[0]}{ending}").notes[0]
 
 
+def test_a_log_that_is_wrapped_anywhere_gives_no_other_problem(read):
+    line = f"{LOGGED}{LINE}"
+    whole = 0
+    for at in range(line.index(" -n"), len(line)):
+        found = read(f"{line[:at]}\n{line[at:]}\nmake -j 8\n{line}\n")
+        assert [entry.problem for entry in found.entries] == [WANTED]
+        whole += not any("skipped " in note for note in found.notes)
+    assert whole > 50
+    assert read(f"MIOpenDriver convfp16 -k 3\n2 {FLAGS.replace('-k 32 ', '')}\n").entries[0].problem == WANTED
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (f"{LOGGED}{LINE} -M 1\n{LOGGED}{LINE.replace('fp16', '')}", "cut off"),
+        (f"{LINE}\n{LINE}\n{LINE.partition('2 -y')[0]}\n", "cut off"),
+        (f"{LOGGED}{LINE}\n{LOGGED}{LINE}\n -k 64 -y 1 -x 1 -F 1 -t 1\n", "repeats flags"),
+        (f"{LOGGED}MIOpenDriver CBAInfer -F 2 -n 1 -c 3 -H 8 -W 8 -m 1\n{LINE}\n", "normalisation"),
+    ],
+)
+def test_a_damaged_line_is_named_and_not_run(read, text, words):
+    found = read(text)
+    assert [entry.problem for entry in found.entries] == [WANTED] and words in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [f"     12 convfp16 {FLAGS}\n", f"${{DRIVER}} convfp16 {FLAGS}\n", f'{{"log": "{LOGGED}{LINE}\\n", "at": 1}}\n'],
+)
+def test_commands_as_tools_pass_them_on(read, text):
+    assert [entry.problem for entry in read(text).entries] == [WANTED]
+
+
 def test_commands_on_one_line_and_a_short_last_line_are_read(read):
     assert [entry.problem.n for entry in read(f"{LINE} && ./{LINE} -n 4").entries] == [8, 4]
     assert [entry.problem.n for entry in read("conv -n 2 -p 1\nconv -n 3").entries] == [2, 3]

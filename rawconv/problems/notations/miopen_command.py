@@ -128,7 +128,7 @@ def _layout(flags: dict[str, Any]) -> str:
     return next(iter(stated.values()), "nchw")
 
 
-def _fused_epilogue(command: Command) -> dict[str, Any]:
+def fused_epilogue(command: Command) -> dict[str, Any]:
     mode, activation = command.flags["fusion_mode"], command.flags["activMode"]
     if not 0 <= mode < len(_FUSIONS):
         raise ProblemError(f"--fusion_mode must be 0 to {len(_FUSIONS) - 1}, got {mode}")
@@ -143,7 +143,7 @@ def _fused_epilogue(command: Command) -> dict[str, Any]:
 def draft(where: str, command: Command, layout: str | None = None, *, is_logged: bool = False) -> Draft:
     """`layout` takes the place of the command's own."""
     flags = command.flags
-    epilogue = _fused_epilogue(command) if command.is_fused else {"bias": flags["bias"] != 0}
+    epilogue = fused_epilogue(command) if command.is_fused else {"bias": flags["bias"] != 0}
     transposed = fields.choice("--mode", flags["mode"], ("conv", "trans")) == "trans"
     _check_supported(flags, transposed)
     dims = flags["spatial_dim"]
@@ -160,7 +160,8 @@ def draft(where: str, command: Command, layout: str | None = None, *, is_logged:
         along("dilation"),
         along("pad", 0),
     )
-    pad_mode = fields.choice("--pad_mode", flags["pad_mode"], ("default", "same", "valid"))
+    pad_mode = "default" if command.is_fused and flags["pad_mode"] == "conv" else flags["pad_mode"]  # its own word
+    pad_mode = fields.choice("--pad_mode", pad_mode, ("default", "same", "valid"))
     if pad_mode != "default" and transposed:
         raise ProblemError(f"--pad_mode {pad_mode} with --mode trans is ambiguous; give the padding with -p and -q")
     if pad_mode != "default" and max(dilation) > 1 and max(taps) > 1:

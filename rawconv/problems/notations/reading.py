@@ -109,7 +109,7 @@ def _is_log(text: str, header: tuple[int, str] | None) -> bool:
     """A log may hold lines that look like JSON or a CSV header, and a list of problems may quote commands."""
     commands = miopen.command_lines(text)
     if json_list.recognises(text):
-        return any('"' not in line for line in commands)
+        return any('"' not in line or "Command [LogCmd" in line for line in commands)
     if header is not None:
         offset, delimiter = header
         return any(delimiter not in line or text.startswith(line, offset) for line in commands)
