@@ -152,3 +152,12 @@ def test_a_chip_that_nvrtc_does_not_know_gets_older_ptx():
     for target, output in [(f"sm_{newest + 6}", "cubin"), (f"sm_{newest + 6}a", "ptx"), ("sm_35", "ptx")]:
         with pytest.raises(rc.CompileError, match=f"does not know {target}: its targets are sm_"):
             rc.compile(source, target=target, output=output)
+
+
+def test_the_stand_in_headers_decide_conditions_as_nvccs_do():
+    source = """#include <cstdint>
+    #include <cuda.h>
+    #if CUDA_VERSION >= 12000 && UINTPTR_MAX > UINT32_MAX && SIZE_MAX == UINT64_MAX && INTMAX_MIN < INT32_MIN
+    __global__ void k(decltype(INT64_MAX), decltype(UINT64_C(1)), decltype(UINT32_C(1)), std::size_t) {}
+    #endif"""
+    assert list(rc.compile(source, target="sm_80").images[0].kernels) == ["_Z1klmjm"]

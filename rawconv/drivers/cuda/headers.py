@@ -11,8 +11,6 @@ from pathlib import Path
 from rawconv import text
 
 HOST_INT64 = "long" if ctypes.sizeof(ctypes.c_long) == 8 else "long long"  # which it is shows in a mangled name
-_LIMITS = {8: "127", 16: "32767", 32: "2147483647", 64: "9223372036854775807LL"}
-_UNSIGNED_LIMITS = {8: "255", 16: "65535", 32: "4294967295U", 64: "18446744073709551615ULL"}
 # libcu++ and the compiler's own headers, which may lie apart: CUDA 12 has a folder for each wheel.
 _PARTS = {"cuda/std": ("cuda_cccl/include", "cu13/include/cccl"), "crt": ("cuda_nvcc/include", "cu13/include")}
 
@@ -25,7 +23,7 @@ _WITH_OWN_INTEGERS = (
 )
 _OWN_INTEGER = re.compile(
     r"(?m)^(?:typedef [\w ]+ u?int\w+_t;|using u?int\w+_t += [\w ]+;|_LIBCUDACXX_ADDITIONAL_INTS\(\d+\);"
-    r"|# *define U?INT\d+_M(?:IN|AX) .*)"
+    r"|# *define (?:U?INT(?:\d+|PTR|MAX)_(?:MIN |MAX |C\()|SIZE_MAX |PTRDIFF_M(?:IN|AX) ).*)"
 )
 
 
@@ -67,6 +65,7 @@ def stand_ins(major: int, int64: str) -> dict[str, str]:
     """By name. Nearly every kernel includes one of the first three, which are host headers that NVRTC cannot read."""
     integers = _integers(int64)
     in_std = "".join(f"using ::{name}; using ::u{name};\n" for name in integers)
+    in_std += "using ::size_t; using ::ptrdiff_t;\n"
     headers = {
         "stdint.h": _stdint(integers),
         "cstdint": f"#pragma once\n#include <stdint.h>\nnamespace std {{\n{in_std}}}\n",
@@ -87,16 +86,30 @@ def _integers(int64: str) -> dict[str, str]:
 
 def _stdint(integers: dict[str, str]) -> str:
     lines = [f"typedef signed {kind} {name}; typedef unsigned {kind} u{name};" for name, kind in integers.items()]
-    for bits, most in _LIMITS.items():
-        limits = {f"INT{bits}_MAX": most, f"INT{bits}_MIN": f"(-{most} - 1)", f"UINT{bits}_MAX": _UNSIGNED_LIMITS[bits]}
-        lines += [f"#ifndef {name}\n#define {name} {value}\n#endif" for name, value in limits.items()]
-    return "\n".join(["#pragma once", *lines, ""])
+    long = "L" * integers["int64_t"].count("long")
+    # An #if reads a missing limit as 0, and may then choose another type than under nvcc.
+    macros = {"SIZE_MAX": "UINT64_MAX", "PTRDIFF_MAX": "INT64_MAX", "PTRDIFF_MIN": "INT64_MIN"}
+    for stem, bits in {"8": 8, "16": 16, "32": 32, "64": 64, "PTR": 64, "MAX": 64}.items():
+        signed, unsigned = {32: ("", "U"), 64: (long, f"U{long}")}.get(bits, ("", ""))
+        most = f"{2 ** (bits - 1) - 1}{signed}"
+        macros |= {f"INT{stem}_MAX": most, f"INT{stem}_MIN": f"(-{most} - 1)"}
+        macros[f"UINT{stem}_MAX"] = f"{2**bits - 1}{unsigned}"
+        for name, suffix in {f"INT{stem}_C": signed, f"UINT{stem}_C": unsigned}.items():
+            macros[f"{name}(value)"] = f"value##{suffix}" if suffix else "value"
+    return "\n".join(["#pragma once", *lines, *map(_default, macros.items()), ""])
+
+
+def _default(macro: tuple[str, str]) -> str:
+    head, value = macro
+    return f"#ifndef {head.partition('(')[0]}\n#define {head} {value}\n#endif"
 
 
 def _cuda(major: int) -> str:
     alignment = 128 if major >= 13 else 64  # as in that toolkit's cuda.h
     return f"""#pragma once
 #include <stdint.h>
-typedef uint32_t cuuint32_t; typedef uint64_t cuuint64_t; typedef unsigned long long CUdeviceptr;
+{_default(("CUDA_VERSION", "(__CUDACC_VER_MAJOR__ * 1000 + __CUDACC_VER_MINOR__ * 10)"))}
+typedef uint32_t cuuint32_t; typedef uint64_t cuuint64_t;
+typedef unsigned long long CUdeviceptr, CUtexObject, CUsurfObject;
 typedef struct CUtensorMap_st {{ alignas({alignment}) cuuint64_t opaque[16]; }} CUtensorMap;
 """
