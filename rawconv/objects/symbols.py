@@ -44,10 +44,11 @@ def symbols_of(image: Image) -> Symbols:
     )
 
 
-def exported(image: Image) -> set[str]:
-    """What it defines that no object linked with it may define too."""
+def exported(image: Image, *, weakly: bool = False) -> set[str]:
+    """What it defines that no object linked with it may define too. `weakly` adds what others may, in PTX."""
     if image.format == "ptx":
-        return {each.name for each in declarations(decode(image.data)) if each.defines and each.linkage == "visible"}
+        linkages = ("visible", "weak", "common") if weakly else ("visible",)
+        return {each.name for each in declarations(decode(image.data)) if each.defines and each.linkage in linkages}
     entries = elf.Elf(memoryview(image.data), image.format).symbol_entries()
     return {entry.name for entry in entries if entry.section and entry.is_global}
 

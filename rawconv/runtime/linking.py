@@ -33,6 +33,10 @@ class _Given:
     code: CodeObject | None  # None if all that it holds is LTO-IR
     has_lto_ir: bool = False
 
+    @property
+    def is_archive(self) -> bool:
+        return (self.data or b"").startswith(archive.MAGIC)
+
 
 def link(objects: Iterable[Linkable], *, target: str | Device | None = None, options: Iterable[str] = ()) -> CodeObject:
     """Join relocatable cubins, PTX, fatbins, object files, archives and LTO-IR into one object for `target`.
@@ -98,7 +102,7 @@ def _refuse_repeats(given: Sequence[_Given], architecture: str) -> None:
     """nvJitLink 13.0 only prints these, and may then crash. An archive's members are linked only as they are needed."""
     homes: dict[str, str] = {}
     for each in given:
-        if each.code and not (each.data or b"").startswith(archive.MAGIC):
+        if each.code and not each.is_archive:
             for name in sorted(set().union(*map(exported, _best_images(each.code, architecture)))):
                 if name in homes:
                     symbol = printable(demangled_text(name))
@@ -124,9 +128,21 @@ def _linked(given: Sequence[_Given], architecture: str, options: Sequence[str], 
 def _as_ptx(given: Sequence[_Given], architecture: str, options: Sequence[str]) -> bytes:
     if all(each.has_lto_ir for each in given):
         return _linked(given, architecture, options, as_ptx=True)
-    images = []
+    images: list[Image] = []
+    members: list[Image] = []
     for each in given:
         if each.code is None:
             raise LoadError(f"{each.name} is LTO-IR, which gives the CPU device its PTX only if every object is")
-        images += _best_images(each.code, architecture, ("ptx",))
-    return joined_ptx(images)
+        (members if each.is_archive else images).extend(_best_images(each.code, architecture, ("ptx",)))
+    return joined_ptx(_with_needed(images, members) if images else members)
+
+
+def _with_needed(images: list[Image], members: list[Image]) -> list[Image]:
+    """As a linker does, take an archive's member only for a symbol that nothing taken so far defines."""
+    offers = {id(image): exported(image, weakly=True) for image in (*images, *members)}
+    taken = list(images)
+    for image in taken:  # it grows
+        for name in symbols_of(image).undefined:
+            if not any(name in offers[id(each)] for each in taken):
+                taken += [member for member in members if name in offers[id(member)]][:1]
+    return taken

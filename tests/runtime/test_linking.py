@@ -128,3 +128,11 @@ def test_a_variable_goes_by_its_name_in_cpp(nvidia):
         module.variable("n")
     with pytest.raises(rc.LoadError, match=r"It has .*a::n, a::only"):
         module.variable("absent")
+
+
+def test_the_cpu_device_takes_only_the_members_that_are_needed():
+    unused = "extern __device__ int absent(); __device__ int unused() { return absent(); }"
+    caller, *members = (relocatable(source).images[0].data for source in (CALLER, unused, HELPER))
+    library = building.archive({f"{number}.ptx": data for number, data in enumerate(members)})
+    device = rc.Device("cpu")
+    assert result_of(device, rc.link([library, caller], target=device)) == RESULT
