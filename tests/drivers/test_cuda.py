@@ -15,6 +15,7 @@ import rawconv as rc
 from rawconv.drivers.cuda import api as cuda_api
 from rawconv.drivers.cuda import backend as cuda
 from rawconv.drivers.cuda import library as libraries
+from rawconv.runtime.interop import foreign
 from tests.drivers import stand_in
 
 PTX = b""".version 8.4
@@ -157,6 +158,16 @@ launch(None, rc.ptr(ReadOnly()))
 launch(None, ReadOnly())"""
     refusal = run(library_path, "-c", code).stderr
     assert "argument 2" in refusal and "got a read-only array" in refusal
+
+
+def test_an_array_with_both_protocols_is_still_read_only(gpu):
+    x = gpu.empty(4)
+
+    class Both:
+        __dlpack__, __dlpack_device__ = x.__dlpack__, x.__dlpack_device__
+        __cuda_array_interface__ = x.__cuda_array_interface__ | {"data": (x.address, True)}
+
+    assert foreign.describe(Both()).read_only and not foreign.describe(x).read_only
 
 
 def test_a_small_number_is_not_taken_for_a_stream(gpu):

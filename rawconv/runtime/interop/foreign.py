@@ -176,6 +176,14 @@ def _jax(array: Any) -> ArrayInfo | None:
     return ArrayInfo(array.unsafe_buffer_pointer(), shape, strides, dtype, "jax", device, None, array)
 
 
+def _says_read_only(array: Any) -> bool:
+    """DLPack's plain capsule has no such flag, so an array with both protocols is asked by the other."""
+    try:
+        return bool(array.__cuda_array_interface__["data"][1])
+    except (AttributeError, RuntimeError, TypeError, ValueError, KeyError):  # that protocol lacks some types
+        return False
+
+
 def _by_protocol(array: Any) -> ArrayInfo | None:
     if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
         kinds = {dlpack.DEVICE_TYPES["cuda"]: "cuda", dlpack.CUDA_MANAGED: "cuda", dlpack.DEVICE_TYPES["hip"]: "hip"}
@@ -184,8 +192,9 @@ def _by_protocol(array: Any) -> ArrayInfo | None:
             return None
         # The producer makes the default stream wait for its own work.
         tensor = dlpack.read(array.__dlpack__(stream=_LEGACY_STREAM if kind == "cuda" else 0))
+        place, read_only = f"{kind}:{index}", _says_read_only(array)
         return ArrayInfo(
-            tensor.address, tensor.shape, tensor.strides, tensor.dtype, "other", f"{kind}:{index}", 0, array
+            tensor.address, tensor.shape, tensor.strides, tensor.dtype, "other", place, 0, array, read_only
         )
     interface = getattr(array, "__cuda_array_interface__", None)
     if interface is None:
