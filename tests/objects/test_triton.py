@@ -137,3 +137,13 @@ def test_another_kernels_ttir_is_a_note(tmp_path, ttir):
     (tmp_path / "kernel.cubin").write_bytes(building.cubin(FILL))
     kernel = rc.read(tmp_path / "kernel.cubin").images[0].kernels["fill"]
     assert kernel.params[0].name is None and ".ttir beside it is not used" in kernel.notes[0]
+
+
+def test_the_parts_of_each_tuple_are_numbered_from_zero(tmp_path):
+    """The names are as Triton 3.6 writes them. Gluon leaves only a .ttgir."""
+    written = {"x": "x", "x_0": "x", "s": "s", "s_1": "s", "arg0": "arg0", "_C3BC": r"\C3\BC"}
+    listed = ", ".join(f'%{value}: i32 loc("{name}"(#loc))' for value, name in written.items())
+    (tmp_path / "k.ttgir").write_text(f"tt.func public @k({listed}) {{")
+    (tmp_path / "k.ptx").write_bytes(building.ptx(f'extern "C" __global__ void k({", ".join(["int"] * 6)}) {{}}'))
+    params = rc.read(tmp_path / "k.ptx").images[0].kernels["k"].params
+    assert [param.name for param in params] == ["x", "x_0", "s", "s_0", "arg0", "ü"]

@@ -9,7 +9,6 @@ from typing import Any
 from rawconv.abi.signature import TRITON_SCRATCH, Signature, TritonLaunch
 from rawconv.abi.types import Pointer
 from rawconv.errors import FormatError
-from rawconv.objects.formats.ttir import with_ttir
 from rawconv.objects.image import CodeObject, Image, Kernels, described
 from rawconv.text import decode, printable, shortened
 
@@ -21,9 +20,9 @@ _POINTER_SIZE = 8
 def with_triton_metadata(code_object: CodeObject, path: str) -> CodeObject:
     """Apply `kernel.json` and `kernel.ttir` to `kernel.cubin`, `.hsaco` or `.ptx`. Others' JSON is left alone."""
     stem, suffix = os.path.splitext(path)
-    if len(code_object.images) != 1 or suffix in (".json", ".ttir"):
+    if len(code_object.images) != 1 or suffix in (".json", ".ttir", ".ttgir"):
         return code_object
-    text, ttir = _beside(f"{stem}.json"), _beside(f"{stem}.ttir")
+    text, ttir = _beside(f"{stem}.json"), _beside(f"{stem}.ttir") or _beside(f"{stem}.ttgir")  # Gluon has no .ttir
     if b'"num_warps"' not in text and not ttir:
         return code_object
     import json
@@ -41,7 +40,11 @@ def describe(image: Image, metadata: dict[str, Any] | None, ttir: str | None) ->
     """The image with the contents of Triton's JSON and of its .ttir."""
     if metadata is not None:
         image = _apply(metadata, image)
-    return image if ttir is None else described(image, functools.partial(with_ttir, text=ttir))
+    if ttir is None:
+        return image
+    from rawconv.objects.formats.ttir import with_ttir
+
+    return described(image, functools.partial(with_ttir, text=ttir))
 
 
 def _beside(path: str) -> bytes:

@@ -1,6 +1,8 @@
 """The parameters of a kernel in Triton's intermediate representation: names, types and what it was specialised for."""
 
+import itertools
 import re
+import urllib.parse
 from dataclasses import replace
 
 from rawconv.abi.c import type_names
@@ -23,6 +25,7 @@ _FLOATS = {
 _STRING = re.compile(r'"(?:[^"\\\n]|\\.)*"')
 _PARAMETER = re.compile(r"\s*%([\w.$-]+):\s*(!tt\.ptr<(\w+)[^<>]*>|!tt\.tensordesc<|\w+)(.*)", re.DOTALL)
 _ATTRIBUTE = re.compile(r"tt\.(\w+) = (\d{1,10})\b")
+_NAMED_LOCATION = re.compile(r'loc\("(\d{1,6})"[()]')
 _UNNAMED = re.compile(r"arg\d+")
 _INTEGER = re.compile(r"[su]?i(8|16|32|64)")
 _MOST_SCRATCH_POINTERS = 2
@@ -40,16 +43,38 @@ def _apply(signature: Signature, text: str) -> Signature:
     header = re.search(rf'tt\.func public @"?{re.escape(signature.name)}"?\((.*)\)(?: attributes \{{.*\}})? \{{', text)
     if header is None:
         raise FormatError(f"it has no function {shortened(signature.name)}")
-    listed = _STRING.sub('""', header[1])
+    strings = _STRING.findall(header[1])
+    numbers = itertools.count()
+    listed = _STRING.sub(lambda _: f'"{next(numbers)}"', header[1])
     declarations = split_outside_brackets(listed, ",") if listed.strip() else []
     params = list(signature.params)
     slots = [index for index, param in enumerate(params) if not param.hidden and not param.is_scratch]
     unmarked = 0 if signature.triton else _MOST_SCRATCH_POINTERS  # only the JSON says how many there are
     if not len(declarations) <= len(slots) <= len(declarations) + unmarked:
         raise FormatError(f"it has {len(declarations)} parameters, and the object has {len(slots)}")
-    for index, declaration in zip(slots, declarations, strict=False):
-        params[index] = _described(params[index], declaration)
+    located = [_NAMED_LOCATION.search(declaration) for declaration in declarations]
+    names = _numbered([found and _as_name(strings[int(found[1])]) for found in located])
+    for index, declaration, name in zip(slots, declarations, names, strict=False):
+        param = _described(params[index], declaration)
+        params[index] = replace(param, name=name or param.name)
     return replace(signature, params=tuple(params))
+
+
+def _as_name(string: str) -> str | None:
+    """MLIR writes each byte beyond ASCII as a backslash and two hex digits."""
+    name = urllib.parse.unquote(string[1:-1].replace("\\", "%"))
+    return name if all(part.isidentifier() or part.isdecimal() for part in name.split(".")) else None
+
+
+def _numbered(names: list[str | None]) -> list[str | None]:
+    """The parts of a tuple or a descriptor share their argument's name. MLIR's own numbers run on across arguments."""
+    taken, numbered = set(names), []
+    for position, name in enumerate(names):
+        if name and name in names[:position]:
+            name = next(each for number in itertools.count() if (each := f"{name}_{number}") not in taken)
+            taken.add(name)
+        numbered.append(name)
+    return numbered
 
 
 def _described(param: Param, declaration: str) -> Param:
