@@ -1,6 +1,6 @@
 """A kernel's parameters and resources, as its code object states them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from rawconv.abi.mangled import demangled_name, demangled_text
@@ -82,7 +82,11 @@ class Signature:
     cluster: Dim3 | None = None
     resources: Resources = Resources()
     triton: TritonLaunch | None = None
-    notes: tuple[str, ...] = ()  # why debug information or a .ttir that it has is not used
+    notes: tuple[str, ...] = ()  # why debug information or a .ttir is not used, and what a header left open
+    # A digest of the headers that gave the types.
+    header: str | None = field(default=None, compare=False, repr=False)
+    # The bytes of a `long`, where another kernel or the file's format shows them: 4 on Windows.
+    long_size: int | None = field(default=None, compare=False, repr=False)
 
     @property
     def demangled(self) -> str:

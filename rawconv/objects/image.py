@@ -1,10 +1,12 @@
 """What reading a file gives: images, each of one format and target."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from rawconv.abi.c.mangled_types import with_mangled_types
+from rawconv.abi.c.mangled_types import long_size_in, with_mangled_types
+from rawconv.abi.c.type_names import THIS_HOST
 from rawconv.abi.signature import Signature
 
 Format = Literal["ptx", "cubin", "hsaco"]
@@ -54,9 +56,19 @@ class Kernels(Mapping[str, Signature]):
 
     def __getitem__(self, symbol: str) -> Signature:
         if symbol not in self._typed:
-            typed = with_mangled_types(self.stated[symbol])
+            typed = self._mangled(symbol)
             self._typed[symbol] = self.describe(typed) if self.describe else typed
         return self._typed[symbol]
+
+    def _mangled(self, symbol: str) -> Signature:
+        stated = self.stated[symbol]
+        return with_mangled_types(stated if self._long_size is None else replace(stated, long_size=self._long_size))
+
+    @functools.cached_property
+    def _long_size(self) -> int | None:
+        """None where it is this host's, or nothing shows it."""
+        size = long_size_in(self.stated.values())
+        return None if size == THIS_HOST.long else size
 
     def then(self, describe: Callable[[Signature], Signature]) -> "Kernels":
         """The same kernels, each passed through `describe` too."""
@@ -84,6 +96,15 @@ def described(image: Image, describe: Callable[[Signature], Signature]) -> Image
     """The image, with each signature passed through `describe` when it is asked for."""
     kernels = image.kernels if isinstance(image.kernels, Kernels) else Kernels(image.kernels)
     return replace(image, kernels=kernels.then(describe), data=vars(image)["data"])
+
+
+def built_on_windows(image: Image) -> Image:
+    """The image, known to have a `long` of 4 bytes."""
+    stated = {symbol: replace(signature, long_size=4) for symbol, signature in stated_kernels(image).items()}
+    has_debug_information = isinstance(image.kernels, Kernels) and image.kernels.has_debug_information
+    return replace(
+        image, kernels=Kernels(stated, has_debug_information=has_debug_information), data=vars(image)["data"]
+    )
 
 
 def stated_kernels(image: Image) -> Mapping[str, Signature]:

@@ -18,7 +18,7 @@ from rawconv.objects.formats.containers.part import Part
 from rawconv.objects.formats.cubin import read_cubin
 from rawconv.objects.formats.ptx import clean_ptx, may_be_ptx, read_ptx
 from rawconv.objects.formats.triton import with_triton_metadata
-from rawconv.objects.image import CodeObject, Image, Kernels, described
+from rawconv.objects.image import CodeObject, Image, Kernels, built_on_windows, described
 from rawconv.text import printable
 
 Readable = str | os.PathLike[str] | bytes | bytearray | memoryview
@@ -174,6 +174,7 @@ class _Walk:
         self.unreadable: list[str] = []
         self.unsearched = 0
         self._options = options
+        self._is_windows_file = False
         self._units = itertools.count()
         self._allowance = max(limits.MAX_EXPANSION * file_size, limits.EXPANSION_ALLOWANCE)
         self._expanded = 0
@@ -191,6 +192,7 @@ class _Walk:
 
             self._add(read_hsaco(_whole(source)), context)
         elif is_elf or head.startswith(_WINDOWS_EXECUTABLE):
+            self._is_windows_file |= not is_elf and not context.path
             self._visit_host(source, context)
         elif _container_of(head):
             self._visit_containers(source[:], context)
@@ -202,6 +204,8 @@ class _Walk:
             raise _ForeignError(_describe_foreign(head))
 
     def _add(self, image: Image, context: _Context) -> None:
+        if self._is_windows_file:
+            image = built_on_windows(image)
         fetch, finish = context.fetch, clean_ptx if image.format == "ptx" else bytes
         data = image.data if fetch is None else lambda: finish(bytes(fetch()))
         suffix = context.suffix if image.format == "cubin" and image.target[-1].isdigit() else ""

@@ -68,3 +68,25 @@ def test_long_has_four_bytes_where_the_object_shows_it():
     signature = with_mangled_types(Signature("_Z1klPm", (Param(0, 4, Opaque(4)), Param(8, 8, Opaque(8)))))
     for typed in (signature, prototype.apply(signature, "long n, unsigned long* p")):
         assert [spell(param.type) for param in typed.params] == ["int", "unsigned*"]
+
+
+WINDOWS_PTX = b""".version 7.0
+.target sm_80
+.address_size 64
+.visible .entry _Z4fillPl1P(.param .u64 x, .param .align 4 .b8 p[8]) { ret; }
+"""
+BY_VALUE = b".visible .entry _Z5countPfm(.param .u64 x, .param .u32 n) { ret; }"
+
+
+@pytest.mark.parametrize("data", [WINDOWS_PTX + BY_VALUE, b"MZ" + bytes(62) + WINDOWS_PTX + b"\0"])
+def test_a_neighbour_or_the_file_shows_that_long_has_four_bytes(data):
+    dev = rc.Device("cpu")
+    module, x = dev.load(data), dev.zeros(1, "int32")
+    assert module.kernel("fill").params[0].type.pointee.dtype == "int32"
+    packed = module.kernel("fill", "struct P { long a, b; }; long* x, P p").pack(x, {"a": 1, "b": 2})
+    assert packed[8:] == bytes([1, 0, 0, 0, 2, 0, 0, 0])
+
+
+def test_without_a_sign_of_windows_a_narrow_long_is_only_suggested():
+    with pytest.raises(rc.ArgumentError, match="built on Windows, write int for long"):
+        rc.Device("cpu").load(WINDOWS_PTX).kernel("fill", "struct P { long a, b; }; long* x, P p")

@@ -46,6 +46,10 @@ from rawconv.kernels import sources
         ("struct P { int a; } p, int n$1;", "P p, int n$1"),
         ('#ifndef H\n#define H\n#ifdef __cplusplus\nextern "C" {\n#endif\nvoid k(int n);\n}\n#endif', "int n"),
         ("template <class T> struct V { T t; }; struct P { V<int>* v; }; P p", "P p"),
+        ("namespace n { struct P { int a; }; } const P p, float* restrict x", "n::P p, float* x"),
+        ("__global__ void k(int n) {\n#if FAST\n if (n) {\n#else\n {\n#endif\n } }", "int n"),
+        ("#ifdef OLD\n#include <a.h>\n#else\n#include <b.h>\n#endif\nint n", "int n"),
+        ("#define A 0\n#if A\nint a\n#elif defined(A)\nlong long b\n#else\nchar c\n#endif", "int64_t b"),
         ("\ufeffint a,\r\n  int b", "int a, int b"),
     ],
 )
@@ -74,6 +78,11 @@ def test_what_people_write(text, expected):
         ("#ifdef WIDE\nlong a\n#endif", "#ifdef WIDE needs a compiler"),
         ("struct B { double d = 1; char c; }; struct S : B { char e; }; S s", "tail padding needs a compiler"),
         ("struct __align__(8) S { float4 a; }; S s", "lay out differently"),
+        ("struct S { int a;\n#ifndef WIDE\n#else\nint b;\n#endif\n}; S s", "#ifndef WIDE needs a compiler"),
+        ("void f() {\n#if A\n#define T int\n#endif\n} T t", "#if needs a compiler"),
+        ("struct S { char a; } ALIGN(16); S s", "the macro ALIGN needs a compiler"),
+        ("struct S { int b ALIGN(16); }; S s", "If it uses a macro.*header="),
+        ("namespace a { struct P { int a; }; } namespace b { struct P { char a; }; } P p", "P is not a known type"),
         ("struct S s", "no definition"),
         ("struct S { int a;", "at its end"),
         ("struct {" * 2000, "nested too deeply"),
@@ -162,6 +171,17 @@ def test_a_prototype_that_disagrees_is_an_error(types, text, words):
         ("struct P { char a; int b; } __attribute__((packed));", "a 0, b 1"),
         ("#pragma pack(push, 2)\nstruct P { char a; int b; };\n#pragma pack(pop)\n", "a 0, b 2"),
         ("struct P { char a; union { int i; struct { short x, y; }; }; };", "a 0, i 4, x 4, y 6"),
+        ("struct P { bool a = 1 < 2, b = 3 > 2; bool c = 1 <= 2; int d = 3 > 2; };", "a 0, b 1, c 2, d 4"),
+        ("struct P { int n; float complex; };", "n 0, complex 4"),
+        ("using namespace std; struct P { char a; complex<float> b; };", "a 0, b 4"),
+        ("using std::complex; struct P { char a; complex<double> b; };", "a 0, b 8"),
+        ("struct __declspec(align(8)) Q { char a; }; struct P { char a; Q b; };", "a 0, b 8"),
+        ("enum E { ALL = ~0ull }; struct P { E a; char b; };", "a 0, b 8"),
+        (
+            "enum class E { A, B, N }; struct P { int a[(int)E::N], b[static_cast<size_t>(E::N)], c; };",
+            "a 0, b 8, c 16",
+        ),
+        ("struct P { int a; C10_HOST_DEVICE int f() const; CUTLASS_DEVICE P() {} int* GGML_RESTRICT b; };", "a 0, b 8"),
         ("struct P { char a; std::complex<float> b; char c; thrust::complex<float> d; };", "a 0, b 4, c 12, d 16"),
     ],
 )
@@ -240,3 +260,9 @@ def test_a_first_plan_imports_no_parser():
         "print(sorted({'bs4', 'cxxheaderparser', 'elftools'} & sys.modules.keys()))"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[]\n"
+
+
+@pytest.mark.parametrize(("kind", "offset"), [(None, 16), ("by_value", 32)])
+def test_hip_aligns_a_vector_of_32_bytes_to_its_size(kind, offset):
+    stated = Signature("k", (Param(0, offset + 32, Opaque(offset + 32), kind=kind),))
+    assert prototype.apply(stated, "struct P { int n; double4 v; }; P p").params[0].type.fields[1].offset == offset

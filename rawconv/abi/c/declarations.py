@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rawconv.abi.c import source, type_names
+from rawconv.abi.c import preprocessor, type_names
 from rawconv.abi.mangled import split_outside_brackets
 
 _PARENTHESES = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
@@ -28,7 +28,7 @@ def find(text: str, name: str) -> Iterator[Declaration]:
     """Each declaration of a function with this name that returns nothing."""
     if name not in text:
         return
-    text = source.without_comments(text)
+    text = preprocessor.without_comments(text)
     for found in re.finditer(rf"\bvoid\s+{_ATTRIBUTES}(?:\w+::)*{re.escape(name)}\s*(?:<[^;(){{}}]*>\s*)?\(", text):
         depth = 1
         for bracket in re.compile(r"[()]").finditer(text, found.end()):
@@ -42,7 +42,7 @@ def find(text: str, name: str) -> Iterator[Declaration]:
 
 def of_prototype(text: str, name: str) -> Declaration:
     """The declaration of the kernel with this name, of any other function, or a bare list of parameters."""
-    text = source.without_comments(text)
+    text = preprocessor.without_comments(text)
     names = [name, *reversed(re.findall(rf"\bvoid\s+{_ATTRIBUTES}(\w+)\s*\(", text))]
     for each in names:
         for declaration in find(text, each):

@@ -20,6 +20,7 @@ from rawconv.abi.types import Array, Enumeration, Integer, Opaque, Pointer, Scal
 _LARGEST_TYPE = 2**31
 _LARGEST_ALIGNMENT = 16  # what `aligned` with no number asks for
 _NEEDING_A_COMPILER = frozenset({"vector_size", "ext_vector_type", "mode", "ms_struct"})
+_LIKE_A_MACRO = re.compile(r"#|\b_*[A-Z][A-Z\d_]{2,}\b|\b_Pragma\b")
 _UNEXPECTED = re.compile(r"unexpected '([^']*)'(, expected ',')?")
 
 
@@ -29,7 +30,7 @@ def parse(text: str, dialect: type_names.Dialect, kernel: str | None = None) -> 
     try:
         CxxParser("prototype", source.standard_cpp(text), visitor).parse()
     except CxxParseError as error:
-        raise _reason(error) from None
+        raise _reason(error, bool(_LIKE_A_MACRO.search(text))) from None
     if not visitor.functions:
         return Prototype(())
     last = visitor.functions[-1]
@@ -40,12 +41,14 @@ def parse(text: str, dialect: type_names.Dialect, kernel: str | None = None) -> 
     return Prototype(params, None if name == source.PARAMETERS else name)
 
 
-def _reason(error: CxxParseError) -> Exception:
+def _reason(error: CxxParseError, may_use_macros: bool) -> Exception:
     if isinstance(error.__cause__, Unreadable | RecursionError):
         return error.__cause__
+    advice = ". If it uses a macro, put it in a file, and pass that as header= (--header)" * may_use_macros
     if found := _UNEXPECTED.search(str(error)):
-        return Unreadable(f"at {found[1]!r}: " + ("expected a comma or the end" if found[2] else "that is not C++"))
-    return Unreadable(f"it is not C++ ({str(error.__cause__ or error)[:100]})")
+        cause = "expected a comma or the end" if found[2] else "that is not C++"
+        return Unreadable(f"at {found[1]!r}: {cause}{advice}")
+    return Unreadable(f"it is not C++ ({str(error.__cause__ or error)[:100]}){advice}")
 
 
 def _as_written(name: str | None) -> str | None:
@@ -108,6 +111,7 @@ class _Visitor(NullVisitor):
         outer = self._scope.qualified("").removesuffix("::")
         for name in state.namespace.names:
             self._scope.path.append(self._scope.qualified(name))
+            self._scope.namespaces.add(self._scope.path[-1])
         if state.namespace.inline:
             self._scope.include(outer, f"::{self._scope.path[-1]}")
 
@@ -123,6 +127,8 @@ class _Visitor(NullVisitor):
     def on_using_declaration(self, state: Any, using: cxx.UsingDecl) -> None:
         name = _name(using.typename)
         self._define(name.rpartition("::")[2], lambda: self._scope.type(name))
+        if name.startswith("std::"):
+            self._scope.taken_from_std.add(name.removeprefix("std::"))
 
     def on_forward_decl(self, state: Any, fdecl: cxx.ForwardDecl) -> None:
         name, base = _name(fdecl.typename), fdecl.enum_base

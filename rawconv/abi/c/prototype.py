@@ -7,7 +7,7 @@ from rawconv.abi.c.declared import Declared, Prototype
 from rawconv.abi.c.fitting import fit
 from rawconv.abi.c.mangled_types import dialect_of
 from rawconv.abi.c.records import Unreadable
-from rawconv.abi.c.type_names import Dialect
+from rawconv.abi.c.type_names import THIS_HOST, Dialect
 from rawconv.abi.mangled import without_template_arguments
 from rawconv.abi.signature import Signature
 from rawconv.errors import ArgumentError
@@ -15,11 +15,10 @@ from rawconv.errors import ArgumentError
 __all__ = ["Declared", "Prototype", "apply", "parse", "parse_for"]
 
 _CUDA_13_TENSOR_MAP_ALIGN = 128
-_THIS_HOST = Dialect()
 
 
 @functools.lru_cache(maxsize=512)
-def parse(text: str, dialect: Dialect = _THIS_HOST, kernel: str | None = None) -> Prototype:
+def parse(text: str, dialect: Dialect = THIS_HOST, kernel: str | None = None) -> Prototype:
     """`kernel` chooses between the functions, if the text declares several."""
     if found := plain.parse(text, dialect):
         return found
@@ -33,11 +32,11 @@ def parse(text: str, dialect: Dialect = _THIS_HOST, kernel: str | None = None) -
         raise ArgumentError("cannot read the prototype: it is nested too deeply") from None
 
 
-def parse_for(signature: Signature, text: str, tensor_map_align: int = _THIS_HOST.tensor_map_align) -> Prototype:
+def parse_for(signature: Signature, text: str, **dialect: int) -> Prototype:
     if not isinstance(text, str):
         raise ArgumentError(f'a prototype is a string such as "float* x, int n", not {type(text).__name__}')
     kernel = without_template_arguments(signature.short_name).rpartition("::")[2] if "(" in text else None
-    return parse(text, dialect_of(signature)._replace(tensor_map_align=tensor_map_align), kernel)
+    return parse(text, dialect_of(signature)._replace(**dialect), kernel)
 
 
 def apply(signature: Signature, text: str) -> Signature:
@@ -45,7 +44,16 @@ def apply(signature: Signature, text: str) -> Signature:
     try:
         return fit(signature, parse_for(signature, text).params, "prototype")
     except ArgumentError as error:
-        try:
-            return fit(signature, parse_for(signature, text, _CUDA_13_TENSOR_MAP_ALIGN).params, "prototype")
-        except ArgumentError:
-            raise error from None
+        if fitted := _fitted(signature, text, tensor_map_align=_CUDA_13_TENSOR_MAP_ALIGN):
+            return fitted
+        # Taking it would pass a caller whose own `long` is the wrong one.
+        if _fitted(signature, text, long=4):
+            raise ArgumentError(f"{error}\n  If the object was built on Windows, write int for long.") from None
+        raise
+
+
+def _fitted(signature: Signature, text: str, **dialect: int) -> Signature | None:
+    try:
+        return fit(signature, parse_for(signature, text, **dialect).params, "prototype")
+    except ArgumentError:
+        return None

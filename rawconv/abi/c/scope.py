@@ -28,6 +28,9 @@ _OPERATORS: dict[type, Callable[..., int]] = {
     ast.Invert: operator.invert,
 }
 _OPERAND = re.compile(r"(sizeof|alignof) \( ([\w: *]+?) \)|(\d[\w']*)|'(.)'|((?::: )?[A-Za-z_]\w*(?: :: \w+)*)")
+_WIDE = r"(?:std :: )?(?:int|unsigned|unsigned int|size_t|u?int(?:32|64)_t)"
+_CAST = re.compile(rf"(?<!sizeof )(?<!alignof )\( {_WIDE} \)|static_cast < {_WIDE} >")
+_UNSIGNED = re.compile(r"\b\d[\da-fx']*(ul*|l+u)\b", re.IGNORECASE)
 _LARGEST_CONSTANT = 1 << 64
 
 
@@ -38,6 +41,8 @@ class Scope:
         self.dialect = dialect
         self.path: list[str] = []  # the open namespaces and classes, each by its full name
         self._names: dict[str, CType | int | Unreadable] = {"true": 1, "false": 0, "void": VOID}
+        self.namespaces: set[str] = set()
+        self.taken_from_std: set[str] = set()
         self._also_in: dict[str, list[str]] = {}  # a scope's bases and used namespaces
 
     def qualified(self, name: str) -> str:
@@ -53,6 +58,10 @@ class Scope:
         """Make the names in `other` visible in `scope`."""
         self._also_in.setdefault(scope, []).extend(self._candidates(other, deep=False))
 
+    def _is_from_std(self, name: str) -> bool:
+        """Whether a using directive or declaration has made `std::NAME` visible."""
+        return f"std::{name}" in self._candidates(name) or name in self.taken_from_std
+
     def has(self, name: str) -> bool:
         return self._lookup(name) is not None
 
@@ -64,8 +73,13 @@ class Scope:
             if isinstance(found.type, Opaque) and isinstance(later := self._names.get(found.type.name or ""), CType):
                 return later._replace(const=found.const)  # a typedef made before the definition
             return found
-        if known := type_names.find(name, self.dialect):
+        is_standard = "<" in name and self._is_from_std(name.partition("<")[0])  # its complex is aligned differently
+        if known := type_names.find(f"std::{name}" if is_standard else name, self.dialect):
             return CType(known.type, known.align)
+        if not self.path and isinstance(found := self._in_some_namespace(name), CType):
+            return found
+        if isinstance(found, Unreadable):
+            raise found
         if " " in name and "<" not in name:
             raise Unreadable(f"{name!r} is not a type")
         raise Unreadable(
@@ -73,15 +87,23 @@ class Scope:
             "for a pointer, void* will do"
         )
 
+    def _in_some_namespace(self, name: str) -> CType | int | Unreadable | None:
+        """Parameters are copied from inside a namespace, and pasted after its header. A name that only one has."""
+        found = [self._names[full] for namespace in self.namespaces if (full := f"{namespace}::{name}") in self._names]
+        return found[0] if len(found) == 1 else None
+
     def is_unreadable(self, name: str) -> bool:
         return isinstance(self._lookup(name), Unreadable)
 
     def constant(self, tokens: Sequence[str]) -> int:
         text = " ".join(tokens).replace("> >", ">>")
         try:
-            return _evaluate(ast.parse(_OPERAND.sub(self._operand, text), mode="eval").body)
+            value = _evaluate(ast.parse(_OPERAND.sub(self._operand, _CAST.sub("", text).strip()), mode="eval").body)
         except (SyntaxError, ValueError, ZeroDivisionError):
             raise Unreadable(f"{text!r} is not an integer constant, or needs a compiler (header=)") from None
+        if value < 0 and (longs := [suffix.lower().count("l") for suffix in _UNSIGNED.findall(text)]):
+            return value % (1 << 8 * (4, self.dialect.long, 8)[min(max(longs), 2)])  # as in ~0u
+        return value
 
     def _operand(self, found: re.Match[str]) -> str:
         operation, operand, number, character, name = found.groups()

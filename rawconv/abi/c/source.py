@@ -1,39 +1,26 @@
-"""Pasted text as standard C++: directives applied, CUDA's and HIP's words removed, and parameters in a function."""
+"""Pasted text as C++ that the parser reads rightly, with a bare list of parameters in a function."""
 
 import re
 from collections.abc import Iterator
 
+from rawconv.abi.c import preprocessor
 from rawconv.abi.c.records import NeedsCompiler, Unreadable
 
 PARAMETERS = "rawconv_parameters"  # the function around a bare list of parameters
 DOLLAR = "rawconv_dollar_"  # stands for `$` in a name
 
-_LITERAL = r'"(?:[^"\\\n]|\\.)*"|' r"'(?:[^'\\\n]|\\.)*'"
-_TOKEN = re.compile(rf"{_LITERAL}|\d[\w.']*|[\w$]+|::|<<|->|&&|\|\||[<>=!+\-*/|&]=|\.\.\.|\S")
-_COMMENT = re.compile(rf"({_LITERAL})|//[^\n]*|/\*.*?\*/", re.DOTALL)
 _NAME = re.compile(r"[A-Za-z_$][\w$]*")
 _CLOSERS = {"(": ")", "{": "}", "[": "]"}
-_DROPPED = """
-    __global__ __device__ __host__ __constant__ __shared__ __managed__ __grid_constant__ __forceinline__ __noinline__
-    __inline__ __restrict __restrict__ restrict __extension__ register __kernel __global __constant
-"""
-_MACROS = {
-    **{word: [] for word in _DROPPED.split()},
-    "__align__": ["alignas"],
-    "__builtin_align__": ["alignas"],
-    "_Alignas": ["alignas"],
-    "__cplusplus": ["201703"],
-}
 _DROPPED_CALLS = frozenset({"__launch_bounds__", "__cluster_dims__", "__maxnreg__", "__block_size__"})
 _CLASS_KEYS = ("struct", "class", "union", "enum")
 _OTHER_DEFINITIONS = ("typedef", "using", "namespace", "template", "constexpr", "static_assert")
 _MOST_NESTING = 64
-_MOST_TOKENS = 1 << 20
+_LONGEST_TEMPLATE = 1024  # in tokens
 
 
 def standard_cpp(text: str) -> str:
     """The last declaration is that of a function, unless there are no parameters at all."""
-    tokens = _rewritten(_preprocessed(without_comments(text)))
+    tokens = _rewritten(_without_undecided(preprocessor.tokens_of(text)))
     start = _last_declaration(tokens)
     definitions, last = tokens[:start], tokens[start:]
     while last[-1:] == [";"]:
@@ -46,58 +33,6 @@ def standard_cpp(text: str) -> str:
         hoisted, last = _hoisted(last[:-1] if last[-1:] == [","] else last)
         last = [*hoisted, "void", PARAMETERS, "(", *last, ")"]
     return " ".join([*definitions, *last, ";"]).replace("$", DOLLAR)
-
-
-def without_comments(text: str) -> str:
-    """And with continued lines joined."""
-    return _COMMENT.sub(lambda found: found[1] or " ", re.sub(r"\\\r?\n", " ", text.removeprefix("\ufeff")))
-
-
-def _preprocessed(text: str) -> list[str]:
-    macros: dict[str, list[str]] = dict(_MACROS)
-    lines = [words for words in map(_TOKEN.findall, text.splitlines()) if words]
-    tokens: list[str] = []
-    active: list[bool] = []
-    for words, following in zip(lines, [*lines[1:], []], strict=False):
-        directive, name = [*words[1:3], "", ""][:2] if words[0] == "#" else (None, "")
-        if directive in ("ifdef", "ifndef"):
-            if name not in macros and following[:3] != ["#", "define", name] and all(active):
-                raise NeedsCompiler(f"#{directive} {name}")
-            active.append((name in macros) == (directive == "ifdef"))
-        elif directive in ("else", "endif") and active:
-            was_active = active.pop()
-            active += [not was_active] * (directive == "else")
-        elif directive in ("if", "elif", "else", "endif"):
-            raise NeedsCompiler(f"#{directive}")
-        elif not all(active) or directive == "include" or (directive == "pragma" and name != "pack"):
-            continue
-        elif directive is None:
-            tokens += _expanded(words, macros)
-        elif directive == "pragma":
-            tokens += ["\n#pragma " + "".join(_expanded(words[2:], macros)) + "\n"]
-        elif directive == "define" and name:
-            # A macro that takes arguments stays unexpanded, and is refused only where it matters.
-            takes_arguments = re.search(rf"define\s+{re.escape(name)}\(", text)
-            macros[name] = [name] if takes_arguments else words[3:]
-        elif directive == "undef":
-            macros.pop(name, None)
-        else:
-            raise NeedsCompiler(f"#{directive}")
-    return tokens
-
-
-def _expanded(words: list[str], macros: dict[str, list[str]]) -> list[str]:
-    tokens: list[str] = []
-    pending = [(word, frozenset[str]()) for word in reversed(words)]
-    for _ in range(_MOST_TOKENS):
-        if not pending:
-            return tokens
-        word, inside = pending.pop()
-        if word in macros and word not in inside:
-            pending += [(each, inside | {word}) for each in reversed(macros[word])]
-        else:
-            tokens.append(word)
-    raise Unreadable("its macros expand too far")
 
 
 def _closing(tokens: list[str], start: int) -> int:
@@ -124,6 +59,32 @@ def _top_level(tokens: list[str]) -> Iterator[tuple[int, int]]:
         position = end + 1
 
 
+def _without_undecided(tokens: list[str]) -> list[str]:
+    """A condition that only a compiler can decide does no harm in a function's body, and is refused elsewhere."""
+    start = position = 0
+    while position < len(tokens):
+        token = tokens[position]
+        if token.startswith(preprocessor.UNDECIDED):
+            raise NeedsCompiler(token.removeprefix(preprocessor.UNDECIDED))
+        is_body = token == "{" and tokens[position - 1] in (")", "const", "noexcept")
+        if is_body and tokens[start] not in (*_CLASS_KEYS, "typedef") and _names_function(tokens[start:position]):
+            position = _closing(tokens, position)
+        if token in ("{", "}", ";"):
+            start = position + 1
+        position += 1
+    return [token for token in tokens if not token.startswith(preprocessor.UNDECIDED)]
+
+
+def _is_comparison(tokens: list[str], start: int) -> bool:
+    """Whether this `<` is never closed. The parser would take all up to the next `>` for a template's arguments."""
+    depth = 0
+    for token in tokens[start : start + _LONGEST_TEMPLATE]:
+        depth += (token == "<") - (token == ">")
+        if token == ";" or not depth or (token == "=" and tokens[start - 1] != "template"):
+            return depth > 0
+    return False
+
+
 def _rewritten(tokens: list[str]) -> list[str]:
     """Without the forms that the parser does not know, or would drop in silence."""
     result: list[str] = []
@@ -136,6 +97,15 @@ def _rewritten(tokens: list[str]) -> list[str]:
         elif token in ("__attribute__", "alignas") and following == "(":
             end = _closing(tokens, position + 1)
             _add_attribute(result, tokens[position : end + 1], "".join(tokens[end + 1 : end + 2]))
+        elif token == "__declspec" and tokens[position + 2 : position + 3] == ["align"]:
+            end = _closing(tokens, position + 1)
+            result += ["alignas", *tokens[position + 3 : end]]
+        elif previous == "}" and following == "(" and token.isupper() and _ends_a_class(result):
+            raise NeedsCompiler(f"the macro {token}")
+        elif token == "<=" or (token == "<" and _is_comparison(tokens, position)):
+            result.append("!=")
+        elif token == "restrict" and (previous in ("*", "[") or _NAME.fullmatch(following)):
+            pass
         elif token == "[" and following == "[":
             end = _closing(tokens, position)
             if {"no_unique_address", "aligned", "packed"}.intersection(tokens[position:end]):
@@ -144,7 +114,7 @@ def _rewritten(tokens: list[str]) -> list[str]:
             is_unsigned = previous == "unsigned"
             del result[len(result) - (previous in ("signed", "unsigned")) :]
             result.append("__uint128_t" if is_unsigned else "__int128_t")
-        elif token in ("_Complex", "complex") and previous in ("float", "double"):
+        elif previous in ("float", "double") and (token == "_Complex" or _is_complex_macro(token, following)):
             result[-1:] = ["std", "::", "complex", "<", previous, ">"]
         elif token == "_Complex":
             result += ["std", "::", "complex", "<", following, ">"]
@@ -153,6 +123,21 @@ def _rewritten(tokens: list[str]) -> list[str]:
             result.append(token)
         position = end + 1
     return result
+
+
+def _is_complex_macro(token: str, following: str) -> bool:
+    """`float complex z`, as in C, and not a float with that name."""
+    return token == "complex" and (following == "*" or bool(_NAME.fullmatch(following)))
+
+
+def _ends_a_class(tokens: list[str]) -> bool:
+    """Whether the closing brace at their end is that of a struct, and not of a function or a namespace."""
+    depth = 0
+    for position in reversed(range(len(tokens))):
+        depth += (tokens[position] == "}") - (tokens[position] == "{")
+        if not depth and tokens[position] in (*_CLASS_KEYS, ";", "}", ")"):
+            return tokens[position] in _CLASS_KEYS
+    return False
 
 
 def _add_attribute(result: list[str], attribute: list[str], following: str) -> None:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from rawconv.abi.types import Array, Integer, Opaque, Scalar, Struct, TensorMapType, Type, Vector
 from rawconv.numerics.types import TYPES
 
-_LARGEST_VECTOR_ALIGNMENT = 16
 INTEGER_WORDS = frozenset({"signed", "unsigned", "char", "short", "int", "long", "__int128"})
 
 
@@ -18,6 +17,10 @@ class Dialect(NamedTuple):
 
     long: int = ctypes.sizeof(ctypes.c_long)  # device code follows the host: 4 on Windows
     tensor_map_align: int = 64  # 128 in the headers of CUDA 13
+    vector_align: int = 16  # the most that a vector gets: 32 in HIP
+
+
+THIS_HOST = Dialect()
 
 
 class Known(NamedTuple):
@@ -37,14 +40,17 @@ _NUMBERS = {
     "e5m2": "__nv_fp8_e5m2 __hip_fp8_e5m2 c10::Float8_e5m2 at::Float8_e5m2 cutlass::float_e5m2_t",
     "e4m3fnuz": "__hip_fp8_e4m3_fnuz c10::Float8_e4m3fnuz at::Float8_e4m3fnuz",
     "e5m2fnuz": "__hip_fp8_e5m2_fnuz c10::Float8_e5m2fnuz at::Float8_e5m2fnuz",
-    "int8": "int8_t",
-    "uint8": "uint8_t uchar char8_t byte __nv_fp8_storage_t",
-    "int16": "int16_t",
-    "uint16": "uint16_t ushort char16_t",
-    "int32": "int32_t wchar_t",
-    "uint32": "uint32_t uint char32_t",
-    "int64": "int64_t ssize_t ptrdiff_t intptr_t",
-    "uint64": "uint64_t ulonglong size_t uintptr_t cudaTextureObject_t cudaSurfaceObject_t CUtexObject CUsurfObject",
+    "int8": "int8_t int_least8_t",
+    "uint8": "uint8_t uint_least8_t u_int8_t uchar char8_t byte __nv_fp8_storage_t",
+    "int16": "int16_t int_least16_t",
+    "uint16": "uint16_t uint_least16_t u_int16_t ushort char16_t",
+    "int32": "int32_t int_least32_t wchar_t",
+    "uint32": "uint32_t uint_least32_t u_int32_t uint char32_t",
+    "int64": "int64_t int_least64_t intmax_t ssize_t ptrdiff_t intptr_t",
+    "uint64": (
+        "uint64_t uint_least64_t u_int64_t uintmax_t ulonglong size_t uintptr_t "
+        "cudaTextureObject_t cudaSurfaceObject_t CUtexObject CUsurfObject"
+    ),
 }
 _PACKED = {
     ("fp16", 2): "half2 __half2 nv_half2",
@@ -86,7 +92,7 @@ def find(name: str, dialect: Dialect) -> Known | None:
         element = find(match[1] or match[3], dialect)
         if element and isinstance(element.type, Scalar | Integer):
             vector = Vector(signed_if_unknown(element.type), int(match[2] or match[4]))
-            return Known(vector, alignment(vector))
+            return Known(vector, alignment(vector, dialect))
     if match := _COMPLEX_NUMBER.fullmatch(name):
         return _complex(match[1], dialect, aligned_whole=False)
     if match := _COMPLEX_CLASS.fullmatch(name):
@@ -156,22 +162,22 @@ def _table(dialect: Dialect) -> dict[str, Known]:
         elements[stem], elements[f"u{stem}"] = integer(size), integer(size, signed=False)
     for stem, element in elements.items():
         types |= {f"{stem}{count}": Vector(element, count) for count in range(1, 5)}
-    table = {name: Known(kind, alignment(kind, dialect.tensor_map_align)) for name, kind in types.items()}
+    table = {name: Known(kind, alignment(kind, dialect)) for name, kind in types.items()}
     for stem in ("long", "ulong", "longlong", "ulonglong", "double"):
         table |= {f"{stem}4_{align}a": Known(types[f"{stem}4"], align) for align in (16, 32)}
     return table
 
 
-def alignment(kind: Type, tensor_map: int = 64) -> int:
+def alignment(kind: Type, dialect: Dialect = THIS_HOST) -> int:
     match kind:
         case Struct():
             return kind.align
         case Array():
-            return alignment(kind.element, tensor_map)
+            return alignment(kind.element, dialect)
         case Vector():
-            return kind.element.size if kind.count == 3 else min(kind.size, _LARGEST_VECTOR_ALIGNMENT)
+            return kind.element.size if kind.count == 3 else min(kind.size, dialect.vector_align)
         case TensorMapType():
-            return tensor_map
+            return dialect.tensor_map_align
         case Opaque():
             return 1
     return kind.size
