@@ -6,6 +6,8 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+TUPLE_ITEM = "item"  # with its index, the name of a tuple's element
+
 
 @dataclass(frozen=True)
 class Scalar:
@@ -116,6 +118,13 @@ class Struct:
                 shared.setdefault(other.name, set()).add(each.name)
             open_fields.append(each)
         return shared
+
+    @property
+    def items(self) -> list[str]:
+        """If it is a tuple, the names of the elements that hold a value, in their order."""
+        names = [each.name for each in self.fields if not is_empty(each.type)]
+        is_tuple = all(name.startswith(TUPLE_ITEM) and name.removeprefix(TUPLE_ITEM).isdecimal() for name in names)
+        return sorted(names, key=lambda name: (len(name), name)) if is_tuple else []
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ ANY_DTYPE = "any"
 # A struct is slow to hash, so it goes by its id, which holding it here keeps unique.
 _approved_records: dict[tuple[np.dtype[Any], int], Type] = {}
 _MOST_APPROVED = 1024
+_WIDEST_LOAD = 16  # kernels declare int4* to load anything so many bytes at a time
 
 _HOW_TO_CONVERT = {"torch": "{name}.to(torch.%s)"}
 _HOW_TO_COMPACT = {"torch": "{name}.contiguous()", "cupy": "cupy.ascontiguousarray({name})"}
@@ -137,7 +138,9 @@ def _serves_as(dtype: np.dtype[Any], pointee: Type | None) -> bool:
         return False
     element = _element(pointee)
     if isinstance(element, Integer) or (isinstance(element, Scalar) and not dtypes.is_float(element.dtype)):
-        return element.size == 1 or (dtype.kind in "iu" and dtype.itemsize == element.size)
+        if element.size == 1 or (isinstance(pointee, Vector) and pointee.size == _WIDEST_LOAD):
+            return True
+        return dtype.itemsize == element.size and (dtype.kind in "iu" or element == Scalar("uint16", 2))
     return isinstance(element, Struct) or (dtype.kind == "u" and dtype.itemsize == element.size < 4)
 
 

@@ -107,3 +107,20 @@ def test_a_struct_for_a_run_of_parameters(device, kernel, tmp_path):
     assert rc.guard(launch, {"out": out, "n": 2, "x": 0.5})
     rc.capture(tmp_path / "run.rcap", launch, {"out": out, "n": 3, "x": 0.5})
     assert rc.replay(tmp_path / "run.rcap", device=device)
+
+
+def test_an_ellipsis_zeroes_what_is_left_out(device):
+    source = DEFINITIONS + SOURCE
+    kernel = device.load(rc.compile(source, target=device)).kernel("nested", DEFINITIONS + "Outer o, float* out")
+    zero, out = {"n": 0, "v": (0, 0), "w": 0}, device.zeros(1)
+    assert kernel.pack({"inner": [{"n": 5, ...: 0}, ...]}, None) == kernel.pack([zero | {"n": 5}, zero], None)
+    for _ in range(2):  # by the general path, and by the generated one
+        kernel[1, 1]({"inner": [zero, {"v": (3, ...), ...: 0}]}, out)
+    assert out.numpy()[0] == 3
+    for first, words in [
+        ({"n": 1}, r"no 'v' and no 'w'.*\n.*\.\.\.: 0"),
+        ({...: 1}, "zeroes"),
+        ({"m": 1, ...: 0}, "'m'"),
+    ]:
+        with pytest.raises(rc.ArgumentError, match=words):
+            kernel.pack([first, zero], None)

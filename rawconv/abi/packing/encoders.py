@@ -1,6 +1,7 @@
 """For each type, a function that checks a value and gives its bytes."""
 
 import ctypes
+import functools
 import operator
 import struct
 from collections.abc import Callable, Mapping
@@ -11,7 +12,8 @@ import numpy as np
 from rawconv.abi import host_structs, specialisation
 from rawconv.abi.comparison import first_difference
 from rawconv.abi.packing import scalars
-from rawconv.abi.packing.refusal import CTYPES_DATA, Refusal, mention
+from rawconv.abi.packing.refusal import Refusal, mention
+from rawconv.abi.packing.shorthand import own_bytes, required_fields, spelled_out
 from rawconv.abi.signature import Param
 from rawconv.abi.spelling import spell
 from rawconv.abi.types import (
@@ -25,12 +27,12 @@ from rawconv.abi.types import (
     TensorMapType,
     Type,
     Vector,
-    is_empty,
 )
 from rawconv.errors import ArgumentError
 
 _ADDRESS = struct.Struct("<Q")
 _ANY_POINTER = Pointer()
+_MOST_FAULTS = 6
 
 
 class Resolver(Protocol):
@@ -96,20 +98,17 @@ def encoder(kind: Type) -> Encoder:
         case Array() | Vector():
             return _sequence_encoder(kind)
         case Struct():
-            return _struct_encoder(kind)
+            return _when_needed(functools.partial(_struct_encoder, kind))
         case TensorMapType():
             return _encode_tensor_map
         case Opaque():
             return _opaque_encoder(kind)
 
 
-def own_bytes(value: Any) -> bytes | None:
-    """The bytes of a host value that has a width of its own."""
-    if isinstance(value, np.ndarray | np.generic):
-        if value.dtype.hasobject or value.dtype.kind in "SU":
-            return None
-        return np.asarray(value, value.dtype.newbyteorder("=") if not value.dtype.isnative else None).tobytes()
-    return bytes(value) if isinstance(value, (bytes, bytearray, memoryview, *CTYPES_DATA)) else None
+def _when_needed(make: Callable[[], Encoder]) -> Encoder:
+    """Most launches take the generated path, and a first one should not wait for encoders that it never calls."""
+    made = functools.cache(make)
+    return lambda value, resolver: made()(value, resolver)
 
 
 def _sized(value: Any, size: int, expected: str) -> bytes:
@@ -221,9 +220,15 @@ def _sequence_encoder(kind: Array | Vector) -> Encoder:
             raise Refusal(mention(value), expected)
         elif not isinstance(value, tuple | list | range):
             return encode_whole(value)
-        if len(value) != kind.count:
-            raise Refusal(f"{len(value)} values", expected)
-        return b"".join([_within(f"[{index}]", encode_element, item, resolver) for index, item in enumerate(value)])
+        if value and value[-1] is ... and len(value) <= kind.count + 1:
+            value = value[:-1]
+        elif len(value) != kind.count:
+            advice = "To zero the rest, end with an ellipsis: (1, 2, ...)." * (
+                isinstance(kind, Array) and len(value) < kind.count - 1
+            )
+            raise Refusal(f"{len(value)} values", expected, advice)
+        parts = [_within(f"[{index}]", encode_element, item, resolver) for index, item in enumerate(value)]
+        return b"".join(parts).ljust(kind.size, b"\0")
 
     return encode
 
@@ -233,23 +238,23 @@ def _struct_encoder(kind: Struct) -> Encoder:
     fields = {
         field.name: (field.offset, encoder(field.type), isinstance(field.type, BitField)) for field in whole.fields
     }
-    required = {field.name for field in kind.fields if field.name != "pad" and not is_empty(field.type)}
+    required = set(required_fields(kind))
     expected = f"a dict of its fields, or a ctypes or NumPy struct of {whole.size} bytes"
     encode_whole, encode_part = _whole_encoder(whole, expected), _whole_encoder(kind, expected)
     encode_opaque = _opaque_encoder(Opaque(kind.size))
     holds_pointer = any(isinstance(field.type, Pointer) for field in whole.fields)
-    only_field = next(iter(required)) if len(required) == 1 else None
+    has_shorthand = len(required) == 1 or bool(kind.items)
 
     def encode(value: Any, resolver: Resolver) -> bytes:
-        if only_field and _is_for_the_field(value, kind, only_field):
-            value = {only_field: value}
+        if has_shorthand:
+            value = spelled_out(value, kind)
         if not isinstance(value, Mapping):
             data = own_bytes(value)
             if data is None and whole.alternatives and holds_pointer:
                 return encode_opaque(value, resolver)
             return encode_part(value) if data and len(data) == kind.size else encode_whole(value)[: kind.size]
         if whole.alternatives or not required <= value.keys() <= fields.keys():
-            _check_names(whole, required, value)
+            value = _checked_names(whole, required, value)
         packed = bytearray(whole.size)
         for name, item in value.items():
             offset, encode_field, is_bit_field = fields[name]
@@ -263,17 +268,12 @@ def _struct_encoder(kind: Struct) -> Encoder:
     return encode
 
 
-def _is_for_the_field(value: Any, wrapper: Struct, name: str) -> bool:
-    """Libraries wrap a value in structs of one field, which need not be spelled out."""
-    if isinstance(value, Mapping):
-        inner = next(field.type for field in wrapper.fields if field.name == name)
-        return bool(value) and isinstance(inner, Struct) and not any(field.name in value for field in wrapper.fields)
-    data = own_bytes(value)
-    return data is None or (isinstance(value, np.number) and len(data) != wrapper.size)
-
-
-def _check_names(struct: Struct, required: set[str], value: Mapping[Any, Any]) -> None:
-    """Every field must be given, but only one of those that share their bits."""
+def _checked_names(struct: Struct, required: set[str], value: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """Every field must be given, but only one of those that share their bits. `...: 0` zeroes those left out."""
+    if ... in value:
+        if scalars.as_integer(value[...]) != 0:
+            raise Refusal(f"a dict with {mention(value[...])} for ...", "0, which zeroes the other fields")
+        value, required = {name: item for name, item in value.items() if name is not ...}, set()
     names = [field.name for field in struct.fields]
     rivals = {name: sorted(others & value.keys()) for name, others in struct.alternatives.items()}
     for name in value:
@@ -281,9 +281,13 @@ def _check_names(struct: Struct, required: set[str], value: Mapping[Any, Any]) -
             raise Refusal(f"a dict with both {name!r} and {rivals[name][0]!r}", "one of them, since they share bytes")
     unknown = [f"the unknown field {name!r}" for name in value if name not in names]
     missing = [f"no {name!r}" for name in names if name in required and name not in value and not rivals.get(name)]
-    if unknown or missing:
-        listed = ", ".join(name for name in names if name in required)
-        raise Refusal(f"a dict with {' and '.join(unknown + missing)}", f"the fields {listed}")
+    if not unknown and not missing:
+        return value
+    faults = unknown + missing
+    more = f" and {len(faults) - _MOST_FAULTS} more like these" * (len(faults) > _MOST_FAULTS)
+    listed = ", ".join(name for name in names if name in required or not required)
+    advice = "To zero all that are left out, add the item ...: 0." * (len(missing) > 1)
+    raise Refusal(f"a dict with {' and '.join(faults[:_MOST_FAULTS])}{more}", f"the fields {listed}", advice)
 
 
 def _within(step: str, encode: Encoder, value: Any, resolver: Resolver) -> bytes:

@@ -171,7 +171,7 @@ class _Writer:
             case Array(element=element) | Vector(element=element):
                 return f"Sequence[{self._annotation(element)}]"
             case Struct():
-                return f"{self._typed_dict(type_)} | Packed"
+                return f"{self._typed_dict(type_)} | Packed" + " | Sequence[Any]" * (len(type_.items) > 1)
             case TensorMapType():
                 return "EncodedTensorMap | bytes"
         return "Packed | Pointer" if type_.size == Pointer().size else "Packed"
@@ -179,8 +179,8 @@ class _Writer:
     def _typed_dict(self, struct: Struct) -> str:
         if struct not in self._structs:
             whole, needed = struct.whole or struct, {field.name for field in struct.fields if not is_empty(field.type)}
-            fields = {field.name: self._annotation(field.type) for field in whole.fields if field.name != "pad"}
-            for optional in fields.keys() - (needed - whole.alternatives.keys()):
+            fields = {field.name: self._annotation(field.type) for field in whole.fields}
+            for optional in fields.keys() - (needed - whole.alternatives.keys() - {"pad"}):
                 fields[optional] = f"NotRequired[{fields[optional]}]"
             name = self._structs[struct] = self._class_name(struct.name, "Fields")
             self.blocks.append(f"{name} = TypedDict({name!a}, {fields!a})\n")

@@ -10,6 +10,7 @@ from elftools.dwarf.die import DIE
 from rawconv.abi.c import records, type_names
 from rawconv.abi.mangled import demangled_text
 from rawconv.abi.types import (
+    TUPLE_ITEM,
     Array,
     Enumeration,
     Field,
@@ -37,6 +38,10 @@ _POINTER_SIZE = 8
 _NVCC_BASE = re.compile(r"__[bv]_(?:\d|N|S)")
 _NVCC_PREFIX = re.compile(r"^__SO_(?=.)")  # a base without its tail padding
 _GENERATED_TYPE = re.compile(r"__[CT]\d+|.*\{unnamed type#\d+\}|.*'unnamed\d*'")
+# The base that holds a tuple's element, with its index: in libstdc++, libc++ and libcu++, CuTe and Composable Kernel.
+_TUPLE_ELEMENT = re.compile(
+    r"(?:[\w:]+::)?(?:_Head_base|__tuple_leaf|EBO|tuple_object|TupleElementKeyData)<[^\d,]*(\d+)"
+)
 _GENERATED_MEMBER = re.compile(r"__nv_no_debug_dummy\w*|__dummy\w*")
 
 
@@ -176,6 +181,8 @@ class Types:
                 own.append(Field(label, offset, _renamed(kind, label) if member_name else kind))
             if len(inherited) + len(own) > MAX_FIELDS:
                 raise FormatError(f"a struct has over {MAX_FIELDS} fields, the limit")
+        if len(own) == 1 and not inherited and (element := _TUPLE_ELEMENT.match(name)):
+            own = [replace(own[0], name=f"{TUPLE_ITEM}{element[1]}")]
         fields = _with_undescribed(_distinct(records.with_inherited(inherited, own)), size)
         if any(each.offset < 0 or each.offset + each.type.size > size for each in fields if not is_empty(each.type)):
             raise FormatError(f"the struct at offset {entry.offset:#x} has a field outside it")
