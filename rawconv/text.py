@@ -5,6 +5,8 @@ import json
 
 def decode(data: bytes) -> str:
     """A file's text, from UTF-8, UTF-16, UTF-32 or a Windows code page, without its byte order mark."""
+    if data.isascii() and b"\0" not in data:  # spares the import, and the library's complaint about an empty file
+        return data.decode()
     from bs4.dammit import UnicodeDammit  # it goes by what decodes; statistical detectors misread tables of numbers
 
     return UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252", "latin-1"]).unicode_markup or ""

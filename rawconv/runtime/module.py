@@ -10,7 +10,6 @@ from typing import Any
 
 from rawconv.abi.mangled import demangled_text
 from rawconv.abi.signature import Signature
-from rawconv.cpu.amdgpu.chips import emulated_target
 from rawconv.errors import ArgumentError, LoadError
 from rawconv.numerics import dtypes
 from rawconv.objects.image import CodeObject, Image
@@ -18,7 +17,6 @@ from rawconv.objects.lookup import find_kernel
 from rawconv.objects.placement import place
 from rawconv.objects.reader import read
 from rawconv.objects.selection import ranked_images
-from rawconv.objects.symbols import symbols_of, unlinked_advice
 from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.core import shapes
 from rawconv.runtime.core.base import BaseDevice
@@ -28,6 +26,12 @@ from rawconv.runtime.launching.loaded import BaseModule
 from rawconv.text import shortened
 
 _MOST_LISTED = 12
+
+
+def _unlinked_advice(image: Image) -> str:
+    from rawconv.objects.symbols import unlinked_advice
+
+    return unlinked_advice(image)
 
 
 class _FirstOf(Mapping[str, Signature]):
@@ -69,6 +73,8 @@ class Module(BaseModule):
         try:
             self._units = ranked_images(self.code, device.info.target, formats=formats, any_chip=formats is not None)
         except LoadError as error:
+            from rawconv.cpu.amdgpu.chips import emulated_target
+
             if target := emulated_target([self.code]):
                 hint = f'The CPU device can emulate {target}: use rc.Device("cpu:{target}"), or --device cpu:{target}'
                 raise LoadError(f"{error}\n  {hint}") from None
@@ -120,7 +126,7 @@ class Module(BaseModule):
         try:
             handle, info = self.device.backend.function(resource.handle, symbol)
         except LoadError as error:  # the driver loads an unlinked cubin, and leaves out its unfinished kernels
-            raise LoadError(f"{error}{unlinked_advice(image)}") from None
+            raise LoadError(f"{error}{_unlinked_advice(image)}") from None
         if info.layout is not None:
             signature = place(signature, info.layout)
         if signature.size is None:
@@ -176,7 +182,7 @@ class Module(BaseModule):
                 try:
                     self._loaded[unit] = image, Resource(self.device, backend.load(image), backend.unload)
                 except LoadError as error:
-                    refusals.append(f"{error}{unlinked_advice(image)}")
+                    refusals.append(f"{error}{_unlinked_advice(image)}")
                 else:
                     return self._loaded[unit]
         raise LoadError(f"cannot load {self.code.origin} on {self.device}: " + "\n  Then: ".join(refusals))
@@ -184,6 +190,8 @@ class Module(BaseModule):
     def _variable_named(self, name: str) -> DeviceArray:
         if (found := self._find_variable(self.code.aliases.get(name, name))) is not None:
             return found
+        from rawconv.objects.symbols import symbols_of
+
         images = map(self._image, range(len(self._units)))
         known = {each.name: demangled_text(each.name) for image in images for each in symbols_of(image).variables}
         wanted = name.replace(" ", "").removeprefix("::")
