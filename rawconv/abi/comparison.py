@@ -10,7 +10,7 @@ from rawconv.abi.types import Array, BitField, Field, Integer, Opaque, Pointer, 
 from rawconv.text import counted
 
 _PADDING_NAME = re.compile(r"_*(pad|padding|reserved|unused)_?\d*_*|_+p?\d*", re.IGNORECASE)
-_ALSO_A_QUANTITY = re.compile(r"(?<![^.])pad(ding)?_?\d*$", re.IGNORECASE)
+_ALSO_A_QUANTITY = re.compile(r"(?<![^.])(pad(ding)?_?\d*|_+\d+)(\[\d+\])*$", re.IGNORECASE)
 _MOST_LEAVES = 1 << 16  # more than a parameter can hold; only a struct behind a pointer can have more
 
 
@@ -20,10 +20,14 @@ def is_padding_name(path: str) -> bool:
 
 
 def is_filler(field: Field) -> bool:
-    """Whether it is surely padding. One number called `pad` or `padding` may be a convolution's."""
-    return is_padding_name(field.name) and not (
-        _ALSO_A_QUANTITY.search(field.name) and field.type.size >= 2 and isinstance(field.type, Scalar)
-    )
+    """Whether it is surely padding. Numbers called `pad` or `padding` may be a convolution's, `_0` a tuple's."""
+    if not is_padding_name(field.name):
+        return False
+    element = field.type
+    while isinstance(element, Array | Vector):
+        element = element.element
+    is_quantity = _ALSO_A_QUANTITY.search(field.name) and element.size >= 2 and isinstance(element, Scalar)
+    return not is_quantity and not (isinstance(element, Pointer) and field.name.endswith("_p"))
 
 
 def first_difference(given: Type, expected: Type, subject: str) -> str | None:

@@ -57,8 +57,6 @@ def command(
         return with_header(file, headers, include_dirs=include_dirs, defines=defines)
 
     before, after = side(old, old_header or header), side(new, new_header or header)
-    if header and not old_header and not new_header:
-        common.note("note: one header for both cannot show a field that moved: see --old-header and --new-header")
     with common.progress() if header or old_header or new_header else contextlib.nullcontext() as start:
         if start:
             start("compiling the headers")

@@ -1,5 +1,6 @@
 """How `rawconv inspect` lays out its text."""
 
+import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from rawconv.objects.symbols import symbols_of
 from rawconv.objects.variants import Variant, image_label
 from rawconv.text import counted, printable, shortened
 
+# Any file that includes libcu++ or Thrust gets dozens of their empty objects.
+_LIBRARY_TAG = re.compile(r"_ZN\d+_INTERNAL_\w+?(4cuda3std|6thrust|4cute)")
 _TYPE_WIDTH = 70
 _NAME_WIDTH = 100
 _VERSIONS = {"ptx": "ISA {}", "cubin": "ELF ABI {}", "hsaco": "code object v{}"}
@@ -62,6 +65,7 @@ def _variables(code_object: CodeObject) -> Iterator[str]:
     rows: list[dict[str, object]] = [
         {"bytes": variable.size, "space": variable.space, "variable": printable(demangled_text(variable.name))}
         for variable in dict.fromkeys(variable for each in found for variable in each.variables)
+        if variable.size > 1 or not _LIBRARY_TAG.match(variable.name)
     ]
     if rows:
         yield _table(rows)

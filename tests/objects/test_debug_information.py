@@ -137,6 +137,7 @@ def test_the_listing_and_the_c_header_have_the_fields():
         ("unsigned a : 3, b : 4;", "unsigned a : 4, b : 4;", "retyped! moved!"),
         ("enum { A, B } e;", "enum { B, A } e;", "retyped! retyped!"),
         ("enum { A, B } e;", "enum { A, B, C } e;", ""),
+        ("int pad[2], _0; float* _p;", "float pad[2], _0; int* _p;", "retyped! retyped! retyped!"),
         ("union { long a; };", "union { long a; float b; };", "inserted"),
     ],
 )
@@ -181,3 +182,30 @@ def test_damage_is_a_note(kind):
 def test_a_type_past_a_limit_is_a_note(step, count, words):
     source = "struct S0 { int n; };" + "".join(step.format(number, number + 1) for number in range(count))
     assert words in only_kernel(building.described("ptx", f"{source} __global__ void k(S{count} s) {{}}")).notes[0]
+
+
+def test_diff_does_not_clear_what_a_pointer_leads_to_or_ptxs_words():
+    source = """struct P {{ {} }}; __global__ void k(P* p) {{ *p->y = p->n; }}
+    extern "C" __global__ void plain({}) {{ *y = n; }}"""
+    sides = [source.format(f"{a}; {b};", f"{a}, {b}") for a, b in [("float* y", "long n"), ("long n", "float* y")]]
+    unjudged = rc.diff(*map(building.ptx, sides)).unjudged
+    assert {kernel: [span.name for span in spans] for kernel, spans in unjudged.items()} == {
+        "_Z1kP1P": ["#1 leading to P"],
+        "plain": ["#1 as a pointer or an integer", "#2 as a pointer or an integer"],
+    }
+    plain = rc.read(building.ptx(sides[0])).images[0].kernels["plain"]
+    assert [span.offset for span in rc.explain(plain, struct.pack("QQ", 0x7F00 << 32, 0x1234)).unjudged] == [8]
+
+
+def test_a_tuple_is_given_in_its_own_order_whatever_its_layout():
+    """libstdc++ stores the elements backwards, each in a base that is named like these."""
+    source = """
+    template <unsigned long I, class T> struct _Head_base { T _M_head_impl; };
+    struct Pair : _Head_base<1, int>, _Head_base<0, int> {};
+    struct Packed { unsigned short* bits; int4* words; };
+    extern "C" __global__ void k(Pair p, Packed q, int* y) { *y = p._Head_base<0, int>::_M_head_impl; }"""
+    dev = rc.Device("cpu")
+    kernel, y, x = dev.load(building.described("ptx", source)).kernel(), dev.zeros(1, "int32"), dev.zeros(8, "bfloat16")
+    assert [field.name for field in kernel.params[0].type.fields] == ["item1", "item0"]
+    kernel[1, 1]((7, 8), {"bits": x, "words": x}, y)
+    assert y.numpy()[0] == 7

@@ -183,3 +183,40 @@ def test_the_command_line(tmp_path):
     y = device.zeros(1)
     generated["K"](device.load(old))[1, 1]({"y": y, "n": 3})
     assert y.numpy()[0] == 3
+
+
+def test_one_header_for_both_sides_clears_nothing(tmp_path):
+    (tmp_path / "p.h").write_text("struct P { float* y; long n; };")
+    source = "struct P {{ {} }}; __global__ void k(P p) {{ *p.y = p.n; }}"
+    old, new = (
+        rc.with_header(building.ptx(source.format(fields)), tmp_path / "p.h")
+        for fields in ("float* y; long n;", "long n; float* y;")
+    )
+    assert rc.diff(old, new).unjudged == {"_Z1k1P": (("#1 by one header for both", 0, 16),)}
+    (note,) = rc.explain(new.images[0].kernels["_Z1k1P"], struct.pack("Qq", 0x7F00 << 32, 1)).notes
+    assert "the object confirms only each argument's offset and size" in note
+
+
+def test_each_type_that_the_header_has_is_used(tmp_path):
+    """CUB names an inline namespace after a build's targets. N is what users call a macro."""
+    (tmp_path / "p.h").write_text("inline namespace CUB_300001_SM_750 { struct P { int a[N]; }; }")
+    source = """inline namespace CUB_200800_SM_800_900 { struct P { int a[2]; }; } struct Own { int n; };
+    template <class F> __global__ void k(P, Own, F) {}
+    inline __device__ auto make(int n) { return [n] { return n; }; }
+    template __global__ void k(P, Own, decltype(make(0)));"""
+    code = rc.compile(source, target="sm_80", warn=False)
+    (kernel,) = rc.with_header(code, tmp_path / "p.h", defines={"N": 2}).images[0].kernels.values()
+    assert kernel.params[0].type.fields[0].type.count == 2
+    assert kernel.notes[0].endswith("as in #3") and kernel.notes[1] == "p.h does not define the type of #2"
+
+
+def test_a_header_that_only_compiles_as_cpp17(tmp_path):
+    (tmp_path / "p.h").write_text("struct P { int concept, requires; };")
+    code = building.hsaco(building.GLOBAL + "struct P { int a, b; }; __global__ void k(P p) {}")
+    assert field_names(code, tmp_path / "p.h") == ["concept", "requires"]
+
+
+def test_a_hip_source_file_serves_as_the_header(tmp_path):
+    definition = "struct P { int a, b; }; __global__ void k(P p)"
+    (tmp_path / "k.hip").write_text(f"{definition} {{ int2 v; v.x = p.a + threadIdx.x; __syncthreads(); }}")
+    assert field_names(building.hsaco(f"{building.GLOBAL}{definition} {{}}"), tmp_path / "k.hip") == ["a", "b"]

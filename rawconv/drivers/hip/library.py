@@ -63,6 +63,15 @@ def _package_folders() -> list[Path]:
     return folders
 
 
+def _named_roots() -> list[Path]:
+    return [Path(root) for variable in ROOT_VARIABLES if (root := os.environ.get(variable))]
+
+
+def roots() -> list[Path]:
+    """Where ROCm may be installed."""
+    return [*_named_roots(), _USUAL_ROOT, *dict.fromkeys(folder.parent for folder in _package_folders())]
+
+
 def may_be_used() -> bool:
     """Whether this machine or this environment has any sign of HIP. It loads nothing."""
     return os.path.exists("/dev/kfd") or any(map(os.environ.get, ROOT_VARIABLES)) or bool(already_loaded("amdhip64"))
@@ -83,8 +92,7 @@ def candidates(stem: str, platform: str = sys.platform) -> Iterator[str]:
 
     yield from map(str, already_loaded(stem))
     yield from within([runtime.parent for runtime in already_loaded("amdhip64")])
-    roots = [Path(root) for variable in ROOT_VARIABLES if (root := os.environ.get(variable))]
-    yield from within([root / subfolder for root in roots for subfolder in subfolders])
+    yield from within([root / subfolder for root in _named_roots() for subfolder in subfolders])
     yield from (pattern for pattern in patterns if "[" not in pattern)
     yield from within([*(_USUAL_ROOT / subfolder for subfolder in subfolders), *_package_folders()])
 

@@ -1,5 +1,6 @@
 """What changed in the ABI between two code objects, and whether a caller of the old one would break."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -7,7 +8,8 @@ from typing import Any
 
 from rawconv.abi import coverage
 from rawconv.abi.mangled import demangled_name
-from rawconv.abi.signature import Signature
+from rawconv.abi.signature import Param, Signature
+from rawconv.abi.types import Pointer, Struct, is_empty
 from rawconv.errors import LoadError
 from rawconv.objects.diff.finding import Finding
 from rawconv.objects.diff.kernel import compare_kernels
@@ -22,7 +24,7 @@ _NAME_WIDTH = 200
 _MOST_UNJUDGED = 10
 _ADVICE = (
     "build both with debug information (-G; for AMD, -g -fstandalone-debug), "
-    "or give their headers (--old-header and --new-header, or rc.with_header)"
+    "or give each its own header (--old-header and --new-header, or rc.with_header)"
 )
 
 
@@ -76,7 +78,7 @@ class Diff:
         return "\n".join([*lines, f"{verdict} (compared: {printable(', '.join(self.compared))})."])
 
     def _unjudged_lines(self) -> list[str]:
-        lines = ["Not judged, since only the size is known"]
+        lines = ["Not judged, since the objects do not describe them"]
         for kernel, spans in list(self.unjudged.items())[:_MOST_UNJUDGED]:
             lines.append(f"  {shortened(demangled_name(kernel).qualified)}, {coverage.in_words(spans)}")
         if len(self.unjudged) > _MOST_UNJUDGED:
@@ -130,10 +132,18 @@ def _unjudged(
     successors = _renamed([symbol for symbol in old if symbol not in new], [s for s in new if s not in old])
     for symbol, signature in old.items():
         if successor := new.get(successors.get(symbol, symbol)):
-            spans = coverage.unjudged(signature)
+            doubt = functools.partial(_doubt, signature.header is not None and signature.header == successor.header)
+            spans, theirs = (coverage.unjudged(side, targets=True, doubt=doubt) for side in (signature, successor))
             places = {span[1:] for span in spans}
-            if spans := spans + [span for span in coverage.unjudged(successor) if span[1:] not in places]:
+            if spans := spans + [span for span in theirs if span[1:] not in places]:
                 yield symbol, tuple(spans)
+
+
+def _doubt(share_a_header: bool, param: Param) -> str | None:
+    pointee = param.type.pointee if isinstance(param.type, Pointer) else None
+    if share_a_header and any(isinstance(kind, Struct) and not is_empty(kind) for kind in (param.type, pointee)):
+        return "by one header for both"
+    return coverage.pointer_or_integer(param)
 
 
 def _builds(code_object: CodeObject, like: Image) -> list[Image]:

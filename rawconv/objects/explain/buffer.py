@@ -1,5 +1,6 @@
 """The value that each argument would receive from a packed buffer, and what looks wrong."""
 
+import functools
 from collections.abc import Iterator
 
 from rawconv.abi import coverage, specialisation
@@ -50,8 +51,15 @@ def explain_buffer(signature: Signature, data: bytes) -> Explanation:
         notes.append(f"the bytes from offset {size} on are not zero, but the runtime fills or ignores them")
     if any(param.type_source == "size only" for param in signature.explicit if not param.is_pad):
         notes.append("the object gives only a size for some arguments; with a prototype their values can be checked")
-    unjudged = tuple(coverage.unjudged(signature, unions=True))
+    unjudged = tuple(coverage.unjudged(signature, unions=True, doubt=functools.partial(_doubt, data)))
     return Explanation(signature.demangled, "buffer", tuple(arguments), tuple(problems), tuple(notes), unjudged)
+
+
+def _doubt(data: bytes, param: Param) -> str | None:
+    """A word that would do for an integer and not for a pointer, where it is not known which the kernel takes."""
+    words = coverage.pointer_or_integer(param)
+    piece = b"" if param.offset is None else data[param.offset : param.offset + param.size]
+    return words if words and any(values.suspicions("", Pointer(), piece)) else None
 
 
 def _field(leaf: Field, start: int, data: bytes) -> Argument:

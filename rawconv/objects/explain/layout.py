@@ -196,6 +196,8 @@ def _explanation(
             shown = spell(field.type) + ("" if field.name.startswith("#") else f" {field.name}")
             shown += "" if subject == "prototype" else f" at {field.offset}"
         arguments.append(Argument(name, param.offset, param.size, spell(param.type), shown))
+    if either := [name for name, param in slots if coverage.pointer_or_integer(param)]:
+        notes = [*notes, f"PTX does not tell a pointer from an integer, so either would pass for {', '.join(either)}"]
     return Explanation(
         signature.demangled,
         subject,

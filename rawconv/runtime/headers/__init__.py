@@ -1,9 +1,9 @@
 """`header=`: a real compiler works out the types of a kernel's parameters, from the headers that it was built with."""
 
 import functools
-import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,23 +11,31 @@ from rawconv.abi.c import declarations
 from rawconv.abi.c.declared import Declared
 from rawconv.abi.c.fitting import fit, fit_described
 from rawconv.abi.c.mangled_types import dialect_of, type_of
+from rawconv.abi.c.type_names import THIS_HOST
 from rawconv.abi.mangled import demangled_name, split_outside_brackets, without_template_arguments
 from rawconv.abi.signature import Param, Signature
-from rawconv.abi.types import Opaque, Pointer
+from rawconv.abi.types import Opaque, Pointer, Struct
 from rawconv.errors import ArgumentError, CompileError
 from rawconv.objects.image import CodeObject, Image, described
 from rawconv.objects.reader import Readable, read
 from rawconv.runtime.headers.files import Headers, Paths
-from rawconv.runtime.headers.probing import PROBE, Probed, probe
+from rawconv.runtime.headers.probing import PROBE, HeaderError, Probed, probe
 from rawconv.text import shortened
 
 __all__ = ["Headers", "describe", "if_defined", "with_header"]
 
 _ANONYMOUS = "(anonymous namespace)::"
-_STAND_INS = "template <int N> struct rawconv_bytes { char bytes[N]; }; template <class T> using rawconv_same = T;"
+# Inline namespaces and tags that name one build's versions and targets, and that C++ finds its own way through.
+_OF_ONE_BUILD = re.compile(r"\b(?:(?:CUB|THRUST)_\d+_\w+|_INTERNAL_\w+|__\d+|__cxx11)::|\[abi:[^\]]*\]")
+_UNNAMEABLE = re.compile(r"['{](?:lambda|unnamed)|__nv_h?dl_wrapper_t|\)::|\$_\d")
+# The user's macros may have any short name.
+_STAND_INS = """template <int rawconv_N> struct rawconv_bytes { char rawconv_each[rawconv_N]; };
+template <class rawconv_T> using rawconv_same = rawconv_T;
+"""
 # nvcc describes what a pointer points to only if the code needs its size.
-_USE = """template <class T, int = sizeof(T)> __device__ void rawconv_use(T* pointer, int) { ++pointer; }
-template <class T> __device__ void rawconv_use(const T&, long) {}
+_USE = """template <class rawconv_T, int = sizeof(rawconv_T)>
+__device__ void rawconv_use(rawconv_T* rawconv_pointer, int) { ++rawconv_pointer; }
+template <class rawconv_T> __device__ void rawconv_use(const rawconv_T&, long) {}
 """
 
 
@@ -50,6 +58,8 @@ def with_header(
 def if_defined(headers: Headers, target: str, signature: Signature) -> Signature:
     try:
         return describe(signature, target, headers)
+    except HeaderError:
+        raise
     except CompileError:
         _check_compiles(headers, target)
         return replace(signature, notes=(*signature.notes, f"{headers} does not define the types of its parameters"))
@@ -58,7 +68,7 @@ def if_defined(headers: Headers, target: str, signature: Signature) -> Signature
 def describe(signature: Signature, target: str, headers: Headers, prototype: str | None = None) -> Signature:
     """The signature with the types that the prototype, its mangled name or its declaration has in these headers."""
     demangled = demangled_name(signature.name)
-    scope, _, name = without_template_arguments(demangled.qualified).replace(_ANONYMOUS, "").rpartition("::")
+    scope, _, name = _as_source(without_template_arguments(demangled.qualified)).rpartition("::")
     if prototype is not None and not isinstance(prototype, str):
         raise ArgumentError(f'a prototype is a string such as "float* x, int n", not {type(prototype).__name__}')
     written = declarations.of_prototype(prototype, name) if prototype is not None else None
@@ -75,12 +85,16 @@ def describe(signature: Signature, target: str, headers: Headers, prototype: str
             )
         return _checked(signature, headers, _probed(signature, target, headers, "", "", in_header[-1].parameters))
 
-    spellings = [spelling.replace(_ANONYMOUS, "") for spelling in demangled.parameters]
+    spellings = list(map(_as_source, demangled.parameters))
     namings = {names for each in in_header if len(names := each.names()) == len(spellings) and any(names)}
     names = namings.pop() if len(namings) == 1 else (None,) * len(spellings)
     found = _of_mangled_name(signature, target, headers, spellings)
     named = [given._replace(name=name) for given, name in zip(found.params, names, strict=False)]
     return _checked(signature, headers, found._replace(params=named))
+
+
+def _as_source(spelling: str) -> str:
+    return _OF_ONE_BUILD.sub("", spelling.replace(_ANONYMOUS, ""))
 
 
 def _of_mangled_name(signature: Signature, target: str, headers: Headers, spellings: Sequence[str]) -> Probed:
@@ -89,32 +103,40 @@ def _of_mangled_name(signature: Signature, target: str, headers: Headers, spelli
     if len(params) != len(spellings):
         return _probed(signature, target, headers, "", "", ", ".join(spellings))
     named = [type_of(spelling, dialect_of(signature)) for spelling in spellings]
-    by_value = [isinstance(kind, Opaque) for kind in named]
-    behind = [isinstance(kind, Pointer) and isinstance(kind.pointee, Opaque) for kind in named]
-
+    nameable = [(number, kind) for number, kind in enumerate(named) if not _UNNAMEABLE.search(spellings[number])]
+    by_value = {number for number, kind in nameable if isinstance(kind, Opaque)}
+    behind = {number for number, kind in nameable if isinstance(kind, Pointer) and isinstance(kind.pointee, Opaque)}
     ends = [0, *((param.offset or 0) + param.size for param in params)]
 
-    def attempt(wanted: Sequence[bool]) -> Probed:
-        known = [Declared(None, param.type, 1) for param in params]
-        if not any(wanted):
-            return Probed(known, ())
+    found = Probed([Declared(None, param.type, 1) for param in params], [None] * len(params))
+    lacks: list[CompileError] = []
+
+    def learn(wanted: set[int]) -> bool:
+        nonlocal found
         listed = [
-            f"rawconv_same<{spelling}> rawconv_{number}" if wanted[number] else _stand_in(params[number], ends[number])
+            f"rawconv_same<{spelling}> rawconv_{number}"
+            if number in wanted
+            else _stand_in(params[number], ends[number])
             for number, spelling in enumerate(spellings)
         ]
-        found = _probed(signature, target, headers, "", _STAND_INS, ", ".join(listed))
-        pairs = zip(found.params, known, wanted, strict=True)
-        offsets = [offset if is_wanted else None for offset, is_wanted in zip(found.offsets, wanted, strict=False)]
-        return Probed([given if is_wanted else other for given, other, is_wanted in pairs], offsets)
-
-    try:
-        return attempt(list(map(operator.or_, by_value, behind)))
-    except CompileError:
-        if not any(behind):
+        try:
+            new = _probed(signature, target, headers, "", _STAND_INS, ", ".join(listed))
+        except HeaderError:
             raise
-    found = attempt(by_value)  # the header need not define what a pointer points to
-    if not any(by_value):
-        _check_compiles(headers, target)
+        except CompileError as error:
+            lacks.append(error)
+            return False
+        newest = [new if number in wanted else found for number in range(len(params))]
+        found = Probed(
+            [side.params[number] for number, side in enumerate(newest)],
+            [side.offsets[number] if len(side.offsets) == len(params) else None for number, side in enumerate(newest)],
+        )
+        return True
+
+    if not by_value | behind or learn(by_value | behind) or not by_value or (behind and learn(by_value)):
+        return found  # the header need not define what a pointer points to
+    if len(by_value) == 1 or not sum(learn({number}) for number in by_value):
+        raise lacks[-1]
     return found
 
 
@@ -127,7 +149,7 @@ def _check_compiles(headers: Headers, target: str) -> None:
     try:
         probe(headers, target, f'extern "C" __global__ void {PROBE}() {{}}')
     except CompileError as error:
-        raise CompileError(f"{headers} did not compile.\n{error}") from None
+        raise HeaderError(f"{headers} did not compile.\n{error}") from None
 
 
 def _probed(signature: Signature, target: str, headers: Headers, scope: str, before: str, parameters: str) -> Probed:
@@ -138,6 +160,8 @@ def _probed(signature: Signature, target: str, headers: Headers, scope: str, bef
     try:
         return probe(headers, target, source)
     except CompileError as error:
+        if isinstance(error, HeaderError):  # or a template there refused the probe's arguments
+            _check_compiles(headers, target)
         subject = f"{shortened(signature.short_name)}: the types of its parameters did not compile with {headers}"
         raise CompileError(f"{subject}.\n{error}") from None
 
@@ -152,9 +176,31 @@ def _checked(signature: Signature, headers: Headers, found: Probed, *, is_protot
                     raise ArgumentError(f"it puts argument {number} at offset {theirs}, and the object at {offset}.")
     except ArgumentError as error:
         reason = str(error).removeprefix(signature.short_name).lstrip(":, ")
+        reason += f"\n  Note that {_other_long(signature)}." * (dialect_of(signature).long != THIS_HOST.long)
         doubt = ", or the prototype is not the kernel's" * is_prototype
         raise ArgumentError(
             f"{headers} is not the header that {shortened(signature.short_name)} was built from, "
             f"or the defines differ{doubt}:\n  {reason}"
         ) from None
-    return typed
+    return replace(typed, notes=(*typed.notes, *_limits(signature, typed, headers)), header=headers.fingerprint)
+
+
+def _other_long(signature: Signature) -> str:
+    theirs = dialect_of(signature).long
+    return f"long has {theirs} bytes in the object, but {THIS_HOST.long} here, which only a prototype allows for"
+
+
+def _limits(stated: Signature, typed: Signature, headers: Headers) -> Iterator[str]:
+    """What the header left unknown, and what the object could not confirm."""
+    called = [param for param in typed.explicit if not param.is_automatic]
+    labelled = [(param.name or f"#{number}", param) for number, param in enumerate(called, 1)]
+    unknown = [(label, param) for label, param in labelled if isinstance(param.type, Opaque)]
+    if local := [label for label, param in unknown if _UNNAMEABLE.search(param.declared or "")]:
+        yield f"only debug information can describe a lambda or a function's own type, as in {', '.join(local)}"
+    if lacking := [label for label, _ in unknown if label not in local]:
+        yield f"{headers} does not define the type of {', '.join(lacking)}"
+    if dialect_of(stated).long != THIS_HOST.long:
+        yield _other_long(stated)
+    is_confirmed = any(param.type_source == "debug information" for param in stated.params)
+    if not is_confirmed and any(isinstance(param.type, Struct) and param.type.fields for param in called):
+        yield f"the fields are as {headers} declares them: the object confirms only each argument's offset and size"

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -12,6 +13,7 @@ from typing import NamedTuple
 from rawconv import storage
 from rawconv.abi.c.declared import Declared
 from rawconv.drivers.cuda import nvrtc
+from rawconv.drivers.hip import library as hip_library
 from rawconv.errors import CompileError, FormatError
 from rawconv.objects.formats.debug import DebugInformation
 from rawconv.objects.image import stated_kernels
@@ -23,14 +25,20 @@ from rawconv.text import from_c, shortened
 PROBE = "rawconv_probe"
 
 _CACHE_SECTION = "headers-v1"  # an entry is the compiled probe
-_STANDARD = "-std=c++20"
-_CLANG_FLAGS = ("-g", "-O0", "-fstandalone-debug", "-w", _STANDARD)
+_STANDARDS = ("-std=c++20", "-std=c++17")  # the later one has names, such as lerp, that a project may define itself
+_CLANG_FLAGS = ("-g", "-O0", "-fstandalone-debug", "-w")
+_NVCC_FLAGS = ("-ptx", "-G", "-w", "--expt-relaxed-constexpr", "--extended-lambda")
 # NVRTC ignores an attribute after a struct's closing brace, with warning 1866, where nvcc obeys it.
-_NVRTC_FLAGS = ("-G", _STANDARD, "-default-device", "-device-int128", "-diag-error=1866")
-_CLANGS = ("amdclang++", "clang++", *(f"clang-{release}" for release in range(30, 16, -1)))
+_NVRTC_FLAGS = ("-G", "-default-device", "-device-int128", "-diag-error=1866")
+_CLANGS = ("amdclang++", "clang++", *(f"clang-{release}" for release in range(30, 16, -1)), "clang")
+_IN_THE_PROBE = re.compile(r"\s*probe\.cu[:(]")
 _OLDEST_SM = 75  # that CUDA 13 compiles for
 _MOST_LOG_LINES = 12
 _LONGEST_LOG_LINE = 300
+
+
+class HeaderError(CompileError):
+    """No compiler got as far as the probe's own text."""
 
 
 class Probed(NamedTuple):
@@ -56,7 +64,7 @@ def probe(headers: Headers, target: str, source: str) -> Probed:
 def _identity(target: str) -> str:
     """The toolkit's own headers count too: CUtensorMap's alignment changed in CUDA 13."""
     if target.startswith("gfx"):
-        return f"{shutil.which('hipcc')} {os.environ.get('ROCM_PATH')}"
+        return f"{shutil.which('hipcc')} {hip_library.roots()}"
     return f"{nvrtc.available() and nvrtc.version()} {shutil.which('nvcc')}"
 
 
@@ -71,23 +79,31 @@ def _read(data: bytes) -> Probed:
 
 
 def _compile(headers: Headers, target: str, source: str) -> bytes:
-    failures = []
+    failures: dict[str, str] = {}
+    reached: list[str] = []  # of a compiler that took the headers, and so has the error that matters
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "probe.cu")
         includes = "".join(f'#include "{path.as_posix()}"\n' for path in headers.as_utf8(Path(folder)))
         file.write_bytes(os.fsencode(includes + source))
-        for compiler in _for_amd(target) if target.startswith("gfx") else _for_nvidia(target):
-            try:
-                return compiler.build(file, headers.flags)
-            except CompileError as error:
-                failures.append(f"  {compiler.name}:{_first_errors(str(error).replace(folder + os.sep, ''))}")
+        compilers = list(_for_amd(target, headers) if target.startswith("gfx") else _for_nvidia(target))
+        for standard in _STANDARDS:
+            for compiler in compilers:
+                try:
+                    return compiler.build(file, [standard, *headers.flags])
+                except CompileError as error:
+                    log = _first_errors(str(error).replace(folder + os.sep, ""))
+                    failures.setdefault(compiler.name, f"  {compiler.name}:{log}")
+                    if _IN_THE_PROBE.match(log):
+                        reached = [f"  {compiler.name}:{log}"]
+            if reached:
+                raise CompileError(reached[0])
     if target.startswith("gfx"):
-        raise CompileError(
-            "\n".join(failures) or "  For an AMD object that needs hiprtc, hipcc or clang, and none was found."
+        raise HeaderError(
+            "\n".join(failures.values()) or "  For an AMD object that needs hiprtc, hipcc or clang, and none was found."
         )
     if not shutil.which("nvcc"):
-        failures.append("  A header that includes the host's C++ library needs nvcc, which is not on the PATH.")
-    raise CompileError("\n".join(failures))
+        failures["nvcc"] = "  A header that includes the host's C++ library needs nvcc, which is not on the PATH."
+    raise HeaderError("\n".join(failures.values()))
 
 
 def _first_errors(log: str) -> str:
@@ -107,20 +123,10 @@ def _for_nvidia(target: str) -> Iterator[_Compiler]:
 
     yield _Compiler("NVRTC", with_nvrtc)
     if nvcc := shutil.which("nvcc"):
-        command = [
-            nvcc,
-            "-ptx",
-            "-G",
-            "-w",
-            _STANDARD,
-            "--expt-relaxed-constexpr",
-            "--extended-lambda",
-            f"-arch={target}",
-        ]
-        yield _Compiler("nvcc", functools.partial(_run, command))
+        yield _Compiler("nvcc", functools.partial(_run, [nvcc, *_NVCC_FLAGS, f"-arch={target}"]))
 
 
-def _for_amd(target: str) -> Iterator[_Compiler]:
+def _for_amd(target: str, headers: Headers) -> Iterator[_Compiler]:
     from rawconv.drivers.hip import hiprtc
 
     def with_hiprtc(file: Path, flags: list[str]) -> bytes:
@@ -134,19 +140,32 @@ def _for_amd(target: str) -> Iterator[_Compiler]:
         "--no-gpu-bundle-output",
         f"--offload-arch={target}",
         *_CLANG_FLAGS,
+        *("-include", "hip/hip_runtime.h"),
     ]
+
+    # The header's own kernels may call the device libraries. They never run, so they may stay unfinished.
+    without_libraries = [*device_only, "-nogpulib", "-Xoffload-linker", "--noinhibit-exec"]
 
     def without_rocm(clang: str, file: Path, flags: list[str]) -> bytes:
         folder = stand_ins.write(stand_ins.FOR_CLANG, file.parent / "clang")
-        bare = [clang, *device_only, "-nogpuinc", "-nogpulib", "-include", "hip/hip_runtime.h"]
-        return _run(bare, file, [*flags, *folder])
+        return _run([clang, *without_libraries, "-nogpuinc"], file, [*folder, *flags])
 
     if hiprtc.available():
         yield _Compiler("hiprtc", with_hiprtc)
     if hipcc := shutil.which("hipcc"):
-        yield _Compiler("hipcc", functools.partial(_run, [hipcc, *device_only, "-c", "-include", "hip/hip_runtime.h"]))
+        yield _Compiler("hipcc", functools.partial(_run, [hipcc, *device_only, "-c"]))
     if clang := next(filter(None, map(shutil.which, _CLANGS)), None):
+        if folder := _hip_headers(headers):
+            # HIP's headers count on a macro that clang 22 no longer defines.
+            defines = ["-D__HIP_PLATFORM_AMD__", f"-D__AMDGCN_WAVEFRONT_SIZE={64 if target[3] == '9' else 32}"]
+            rocm = [f"--rocm-path={folder.parent}", "--hip-version=6.0.0", "-idirafter", str(folder), *defines]
+            yield _Compiler("clang with HIP's headers", functools.partial(_run, [clang, *without_libraries, *rocm]))
         yield _Compiler("clang", functools.partial(without_rocm, clang))
+
+
+def _hip_headers(headers: Headers) -> Path | None:
+    folders = [*headers.folders, *(root / "include" for root in hip_library.roots())]
+    return next((folder for folder in folders if (folder / "hip/hip_runtime.h").is_file()), None)
 
 
 def _run(command: list[str], file: Path, flags: list[str]) -> bytes:

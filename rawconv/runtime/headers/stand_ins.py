@@ -22,7 +22,11 @@ _HIP = """#pragma once
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __align__(n) __attribute__((aligned(n)))
-template <class T, unsigned N> struct alignas(N == 3 ? sizeof(T) : N * sizeof(T)) HIP_vector_type { T data[N]; };
+template <class _Element, unsigned _Count> struct HIP_vector_type;
+template <class _Element> struct HIP_vector_type<_Element, 1> { _Element x; };
+template <class _Element> struct alignas(2 * sizeof(_Element)) HIP_vector_type<_Element, 2> { _Element x, y; };
+template <class _Element> struct HIP_vector_type<_Element, 3> { _Element x, y, z; };
+template <class _Element> struct alignas(4 * sizeof(_Element)) HIP_vector_type<_Element, 4> { _Element x, y, z, w; };
 #define RAWCONV_VECTORS(name, T) \\
   using name##1 = HIP_vector_type<T, 1>; using name##2 = HIP_vector_type<T, 2>; \\
   using name##3 = HIP_vector_type<T, 3>; using name##4 = HIP_vector_type<T, 4>;
@@ -30,6 +34,8 @@ template <class T, unsigned N> struct alignas(N == 3 ? sizeof(T) : N * sizeof(T)
 RAWCONV_INTEGERS(char, char) RAWCONV_INTEGERS(short, short) RAWCONV_INTEGERS(int, int) RAWCONV_INTEGERS(long, long)
 RAWCONV_INTEGERS(longlong, long long) RAWCONV_VECTORS(float, float) RAWCONV_VECTORS(double, double)
 struct dim3 { uint32_t x, y, z; };
+static constexpr dim3 threadIdx{}, blockIdx{}, blockDim{}, gridDim{};
+__device__ inline void __syncthreads() {}
 """
 _HALF = """#pragma once
 struct __half { _Float16 data; };
