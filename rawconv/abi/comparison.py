@@ -36,8 +36,8 @@ def first_difference(given: Type, expected: Type, subject: str) -> str | None:
 
 def differences(given: Type, expected: Type, subject: str) -> Iterator[str]:
     """Sentences about each place where the kernel would read other bits than were meant. Names may differ."""
-    if isinstance(given, Struct) and isinstance(expected, Struct):
-        moved = list(_moved(given, expected, subject, ""))
+    if isinstance(given, Struct) and isinstance(named := _with_names(expected), Struct):
+        moved = list(_moved(given, named, subject, ""))
         if moved:
             yield from moved
             return
@@ -46,14 +46,35 @@ def differences(given: Type, expected: Type, subject: str) -> Iterator[str]:
     ours = [leaf for leaf in ours if not is_filler(leaf)]
     starts = [leaf.offset for leaf in ours]
     reach = list(itertools.accumulate((leaf.offset + leaf.type.size for leaf in ours), max))
-    for wanted in itertools.islice(_leaves(expected, 0, ""), _MOST_LEAVES):
+    theirs, is_clear = list(itertools.islice(_leaves(expected, 0, ""), _MOST_LEAVES)), True
+    for wanted in theirs:
         if isinstance(wanted.type, Opaque) or wanted.offset >= end or is_filler(wanted):
             continue
         first, last = bisect.bisect(reach, wanted.offset), bisect.bisect_left(starts, wanted.offset + wanted.type.size)
         there = ours[first:last]
         if not any(_serves(leaf, wanted) for leaf in there) and (there or not is_padding_name(wanted.name)):
-            reads = f"the kernel reads {_described(wanted)}"
+            is_clear, reads = False, f"the kernel reads {_described(wanted)}"
             yield f"{reads}, where {subject} has {_described(there[0]) if there else 'only padding'}"
+    if is_clear and len(theirs) < _MOST_LEAVES:
+        yield from _started_early(ours, theirs, subject)
+
+
+def _started_early(ours: list[Field], theirs: list[Field], subject: str) -> Iterator[str]:
+    """An array that starts in the kernel's padding and runs into a field. Its types all fit, and it is shifted."""
+    starts = {leaf.offset for leaf in theirs}
+    marked = [leaf for leaf in ours if leaf.name.endswith("[0]") or leaf.offset in starts]
+    for first, second in itertools.pairwise(marked):
+        is_one_array = first.name.endswith("[0]") and second.name.startswith(first.name.removesuffix("0]"))
+        if is_one_array and first.offset not in starts and not any(8 * first.offset in leaf.bits for leaf in theirs):
+            name = first.name.removesuffix("[0]").removeprefix(".")
+            yield f"{name} starts at offset {first.offset} in {subject}, but the kernel reads from {second.offset}"
+
+
+def _with_names(kind: Type) -> Type:
+    if not isinstance(kind, Vector):
+        return kind
+    fields = [Field(name, offset, member) for name, (_, offset, member) in zip("xyzw", members(kind), strict=False)]
+    return Struct(spell(kind), tuple(fields), kind.size, 1)
 
 
 def _described(leaf: Field) -> str:
@@ -74,8 +95,8 @@ def _moved(given: Struct, expected: Struct, subject: str, path: str, at: int = 0
         ours, wanted = kinds
         while isinstance(ours, Array) and isinstance(wanted, Array):
             ours, wanted, name = ours.element, wanted.element, f"{name}[0]"
-        if isinstance(ours, Struct) and isinstance(wanted, Struct):
-            yield from _moved(ours, wanted, subject, name, at + field.offset)
+        if isinstance(ours, Struct) and isinstance(named := _with_names(wanted), Struct):
+            yield from _moved(ours, named, subject, name, at + field.offset)
         elif isinstance(ours, Scalar) and isinstance(wanted, Scalar) and ours.size > wanted.size:
             yield f"{name} has {counted(ours.size, 'byte')} in {subject}, but {wanted.size} in the kernel"
 

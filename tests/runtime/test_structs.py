@@ -124,3 +124,21 @@ def test_an_ellipsis_zeroes_what_is_left_out(device):
     ]:
         with pytest.raises(rc.ArgumentError, match=words):
             kernel.pack([first, zero], None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "words"),
+    [
+        (
+            "Q",
+            [("p", "f4", 3), ("q", "f4", 4), ("r", "f4")],
+            "q starts at offset 12 in the dtype, but the kernel reads from 16",
+        ),
+        ("float2", [("y", "f4"), ("x", "f4")], "y is at offset 0 in the dtype, but the kernel reads it at 4"),
+    ],
+)
+def test_floats_that_all_meet_floats_may_still_be_shifted(device, kind, fields, words):
+    definition = "struct Q { float3 a; float4 b; };"
+    module = device.load(rc.compile(f'{definition} extern "C" __global__ void k({kind} v) {{}}', target=device))
+    with pytest.raises(rc.ArgumentError, match=words):
+        module.kernel("k", f"{definition} {kind} v").pack(np.zeros((), fields))
