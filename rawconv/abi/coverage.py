@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from rawconv.abi.signature import Param, Signature
-from rawconv.abi.types import Array, Integer, Opaque, Pointer, Struct, Type, members
+from rawconv.abi.types import Array, Integer, Opaque, Pointer, Struct, Type, is_empty, members
 from rawconv.text import counted, shortened
 
 ADVICE = "build with debug information (-G; for AMD, -g -fstandalone-debug), or give header= (--header) or a prototype"
@@ -36,6 +36,12 @@ def unjudged(
         spans = [(f"{label} {words}", 0, param.size)] if words else _unknown(param.type, label, 0, unions, targets)
         found += [Unjudged(name, None if param.offset is None else param.offset + at, size) for name, at, size in spans]
     return found
+
+
+def has_fields(param: Param) -> bool:
+    """Whether it is, or points to, a struct whose fields are known."""
+    kind = param.type.pointee if isinstance(param.type, Pointer) else param.type
+    return isinstance(kind, Struct) and not is_empty(kind)
 
 
 def pointer_or_integer(param: Param) -> str | None:

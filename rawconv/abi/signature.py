@@ -1,7 +1,7 @@
 """A kernel's parameters and resources, as its code object states them."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from rawconv.abi.mangled import demangled_name, demangled_text
 from rawconv.abi.types import Type
@@ -70,6 +70,14 @@ class TritonLaunch:
     overlap: bool = False
 
 
+class HeaderUsed(NamedTuple):
+    """The headers that gave a signature its types."""
+
+    name: str
+    digest: str  # of their paths, texts and defines
+    is_confirmed: bool  # nothing rests on their word alone: debug information agrees, or there are no fields
+
+
 @dataclass(frozen=True)
 class Signature:
     """A kernel's ABI."""
@@ -83,8 +91,7 @@ class Signature:
     resources: Resources = Resources()
     triton: TritonLaunch | None = None
     notes: tuple[str, ...] = ()  # why debug information or a .ttir is not used, and what a header left open
-    # A digest of the headers that gave the types.
-    header: str | None = field(default=None, compare=False, repr=False)
+    header: HeaderUsed | None = field(default=None, compare=False, repr=False)
     # The bytes of a `long`, where another kernel or the file's format shows them: 4 on Windows.
     long_size: int | None = field(default=None, compare=False, repr=False)
 
@@ -97,6 +104,14 @@ class Signature:
     def short_name(self) -> str:
         """`ns::scale<float>`: the demangled name with no return type and no parameters."""
         return demangled_name(self.name).qualified
+
+    @property
+    def remarks(self) -> tuple[str, ...]:
+        """The notes, and what was taken on trust, to show beside the fields."""
+        if self.header is None or self.header.is_confirmed:
+            return self.notes
+        limit = "the object confirms only each argument's offset and size"
+        return (*self.notes, f"the fields are as {self.header.name} declares them: {limit}")
 
     @property
     def explicit(self) -> tuple[Param, ...]:

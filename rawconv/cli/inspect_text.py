@@ -144,7 +144,7 @@ def _variant(variant: Variant) -> str:
         lines.append(f"  Triton: {triton.block[0]} threads, {triton.shared} bytes of dynamic shared memory{scratch}")
     if signature.params:
         lines += ["", _table(_argument_rows(signature)), "", textwrap.indent(bytemap.draw(signature), "  ")]
-    lines += [f"  note: {printable(note)}" for note in signature.notes]
+    lines += [f"  note: {printable(note)}" for note in signature.remarks]
     return "\n".join([*lines, f"  {_size_in_words(signature)}"])
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rawconv.abi.c import prototype as prototypes
+from rawconv.abi.c.fitting import exchanged_names
 from rawconv.abi.comparison import is_padding_name
 from rawconv.abi.packing.packer import Packer
 from rawconv.abi.signature import Dim3, Param, Signature
@@ -21,6 +22,7 @@ from rawconv.runtime.launching.loaded import BaseKernel, BaseModule
 from rawconv.runtime.launching.omissions import Omissions
 from rawconv.runtime.launching.site import Site
 from rawconv.runtime.streams import StreamLike, stream_handle
+from rawconv.text import printable
 
 Extent = int | Sequence[int]
 
@@ -52,6 +54,8 @@ class Kernel(BaseKernel):
         self._omissions = None if image is None else Omissions(image, signature, self.packer.name)
         if spare := _spare_fields(self.params):
             self.warn_of_spare_bytes(spare)
+        if prototype is not None and (exchanged := exchanged_names(signature, self.signature)):
+            warnings.warn(f"{self.packer.name}: {printable('; '.join(exchanged))}", stacklevel=3)
         if strict:
             self._demand_types()
         triton = signature.triton

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import threading
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -135,7 +136,10 @@ class Module(BaseModule):
             from rawconv.runtime import headers
 
             found = headers.Headers.of(header, include_dirs, defines)
-            signature, prototype = headers.describe(signature, image.target, found, prototype), None
+            described = headers.describe(signature, image.target, found, prototype)
+            for note in described.notes[len(signature.notes) :]:
+                warnings.warn(f"{shortened(signature.short_name)}: {note}", stacklevel=2)
+            signature, prototype = described, None
         return Kernel(self, handle, info, signature, prototype, strict, image)
 
     def variable(self, name: str, dtype: Any = "uint8", shape: shapes.Shape | None = None) -> DeviceArray:

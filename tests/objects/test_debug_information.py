@@ -198,14 +198,25 @@ def test_diff_does_not_clear_what_a_pointer_leads_to_or_ptxs_words():
 
 
 def test_a_tuple_is_given_in_its_own_order_whatever_its_layout():
-    """libstdc++ stores the elements backwards, each in a base that is named like these."""
+    """libstdc++ stores the elements backwards, each in a base that is named like these. CuTe chains them."""
     source = """
     template <unsigned long I, class T> struct _Head_base { T _M_head_impl; };
     struct Pair : _Head_base<1, int>, _Head_base<0, int> {};
-    struct Packed { unsigned short* bits; int4* words; };
+    template <class T, class... R> struct ESO { T first_; ESO<R...> rest_; };
+    template <class T> struct ESO<T> { T first_; };
+    struct Packed : ESO<unsigned short*, int, int4*> {};
     extern "C" __global__ void k(Pair p, Packed q, int* y) { *y = p._Head_base<0, int>::_M_head_impl; }"""
     dev = rc.Device("cpu")
     kernel, y, x = dev.load(building.described("ptx", source)).kernel(), dev.zeros(1, "int32"), dev.zeros(8, "bfloat16")
     assert [field.name for field in kernel.params[0].type.fields] == ["item1", "item0"]
-    kernel[1, 1]((7, 8), {"bits": x, "words": x}, y)
+    assert [(each.name, each.offset) for each in kernel.params[1].type.fields][1:] == [("item1", 8), ("item2", 16)]
+    kernel[1, 1]((7, 8), (x, 1, x), y)
     assert y.numpy()[0] == 7
+
+
+@pytest.mark.parametrize("text", ["int* b, int* a", "struct S { int *b, *a; }; S s"])
+def test_a_prototype_that_exchanges_the_kernels_names_is_pointed_out(text):
+    module = rc.Device("cpu").load(building.described("ptx", 'extern "C" __global__ void k(int* a, int* b) {}'))
+    with pytest.warns(UserWarning, match="b is at offset 0 in the prototype, but the kernel's b is at 8"):
+        module.kernel("k", text)
+    assert len(rc.explain(module.kernel("k"), text).problems) == 2

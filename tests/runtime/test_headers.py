@@ -205,7 +205,8 @@ def test_each_type_that_the_header_has_is_used(tmp_path):
     inline __device__ auto make(int n) { return [n] { return n; }; }
     template __global__ void k(P, Own, decltype(make(0)));"""
     code = rc.compile(source, target="sm_80", warn=False)
-    (kernel,) = rc.with_header(code, tmp_path / "p.h", defines={"N": 2}).images[0].kernels.values()
+    with pytest.warns(UserWarning, match="as in #3|the type of #2"):
+        kernel = rc.Device("cpu").load(code).kernel(header=tmp_path / "p.h", defines={"N": 2}).signature
     assert kernel.params[0].type.fields[0].type.count == 2
     assert kernel.notes[0].endswith("as in #3") and kernel.notes[1] == "p.h does not define the type of #2"
 

@@ -49,6 +49,21 @@ def fit_described(signature: Signature, declared: Sequence[Declared], source: Ty
     return _fit_each(signature, declared, source)
 
 
+def exchanged_names(stated: Signature, typed: Signature) -> list[str]:
+    """A sentence for each name that a prototype uses for another parameter than the object does."""
+    theirs = [(param.name, param.offset) for param in stated.as_stated().explicit if not param.is_automatic]
+    ours = [(param.name, param.offset) for param in typed.explicit if not param.parts]
+    for param in typed.explicit:
+        if param.parts and isinstance(param.type, Struct):
+            ours += [(field.name, (param.offset or 0) + field.offset) for field in param.type.fields]
+    offsets = dict(theirs)
+    return [
+        f"{name} is at offset {offset} in the prototype, but the kernel's {name} is at {offsets[name]}"
+        for name, offset in ours
+        if name and name in offsets and (name, offset) not in theirs
+    ]
+
+
 def _fit_each(signature: Signature, declared: Sequence[Declared], source: TypeSource) -> Signature:
     params = list(signature.params)
     explicit = [index for index, param in enumerate(params) if not param.hidden]

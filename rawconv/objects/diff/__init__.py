@@ -9,7 +9,6 @@ from typing import Any
 from rawconv.abi import coverage
 from rawconv.abi.mangled import demangled_name
 from rawconv.abi.signature import Param, Signature
-from rawconv.abi.types import Pointer, Struct, is_empty
 from rawconv.errors import LoadError
 from rawconv.objects.diff.finding import Finding
 from rawconv.objects.diff.kernel import compare_kernels
@@ -132,7 +131,9 @@ def _unjudged(
     successors = _renamed([symbol for symbol in old if symbol not in new], [s for s in new if s not in old])
     for symbol, signature in old.items():
         if successor := new.get(successors.get(symbol, symbol)):
-            doubt = functools.partial(_doubt, signature.header is not None and signature.header == successor.header)
+            used = [side.header for side in (signature, successor) if side.header]
+            is_shared = len(used) == 2 and used[0].digest == used[1].digest and not all(h.is_confirmed for h in used)
+            doubt = functools.partial(_doubt, is_shared)
             spans, theirs = (coverage.unjudged(side, targets=True, doubt=doubt) for side in (signature, successor))
             places = {span[1:] for span in spans}
             if spans := spans + [span for span in theirs if span[1:] not in places]:
@@ -140,8 +141,7 @@ def _unjudged(
 
 
 def _doubt(share_a_header: bool, param: Param) -> str | None:
-    pointee = param.type.pointee if isinstance(param.type, Pointer) else None
-    if share_a_header and any(isinstance(kind, Struct) and not is_empty(kind) for kind in (param.type, pointee)):
+    if share_a_header and coverage.has_fields(param):
         return "by one header for both"
     return coverage.pointer_or_integer(param)
 

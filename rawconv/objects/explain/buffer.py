@@ -19,7 +19,7 @@ _SHOWN_PADDING = 16
 
 
 def explain_buffer(signature: Signature, data: bytes) -> Explanation:
-    arguments, problems, notes = [], list(_length_problems(signature, len(data))), list(signature.notes)
+    arguments, problems, notes = [], list(_length_problems(signature, len(data))), list(signature.remarks)
     for name, param in zip(bytemap.labels(signature), signature.params, strict=True):
         if param.hidden or param.is_pad:
             continue

@@ -24,15 +24,16 @@ _Slot = tuple[str, Param]
 
 
 def explain_prototype(signature: Signature, text: str) -> Explanation:
-    from rawconv.abi.c import prototype
+    from rawconv.abi.c import fitting, prototype
 
     declared = prototype.parse_for(signature, text).params
-    refusal = None
+    refusal, exchanged = None, []
     try:
         applied = prototype.apply(signature, text)
     except ArgumentError as error:
         refusal = " ".join(str(error).split())
     else:
+        exchanged = fitting.exchanged_names(signature, applied)
         signature = applied if any(param.parts for param in applied.params) else signature.as_stated()
         called = [param for param in applied.explicit if not param.is_automatic]
         if len(called) == len(declared):  # as the object has them: a tensor map's alignment, a struct's spare bytes
@@ -50,8 +51,7 @@ def explain_prototype(signature: Signature, text: str) -> Explanation:
     is_over_aligned = not signature.is_for_hip and any(param.align > MAX_PORTABLE_ALIGN for param in declared)
     follows_c = not is_over_aligned and not any(param.is_pad for param in signature.params)
     problems = list(_departures(slots, fields, "prototype", check_offsets=follows_c and refusal is not None))
-    if refusal and not problems:
-        problems = [refusal]
+    problems = problems or ([refusal] if refusal else exchanged)
 
     notes = [
         f"{name} stands for {counted(len(param.parts), 'parameter')}, ending at byte {param.size} of its {whole.size}"
@@ -203,6 +203,6 @@ def _explanation(
         subject,
         tuple(arguments),
         tuple(problems),
-        (*signature.notes, *notes),
+        (*signature.remarks, *notes),
         tuple(coverage.unjudged(signature)),
     )

@@ -12,9 +12,10 @@ from rawconv.abi.c.declared import Declared
 from rawconv.abi.c.fitting import fit, fit_described
 from rawconv.abi.c.mangled_types import dialect_of, type_of
 from rawconv.abi.c.type_names import THIS_HOST
+from rawconv.abi.coverage import has_fields
 from rawconv.abi.mangled import demangled_name, split_outside_brackets, without_template_arguments
-from rawconv.abi.signature import Param, Signature
-from rawconv.abi.types import Opaque, Pointer, Struct
+from rawconv.abi.signature import HeaderUsed, Param, Signature
+from rawconv.abi.types import Opaque, Pointer
 from rawconv.errors import ArgumentError, CompileError
 from rawconv.objects.image import CodeObject, Image, described
 from rawconv.objects.reader import Readable, read
@@ -182,7 +183,9 @@ def _checked(signature: Signature, headers: Headers, found: Probed, *, is_protot
             f"{headers} is not the header that {shortened(signature.short_name)} was built from, "
             f"or the defines differ{doubt}:\n  {reason}"
         ) from None
-    return replace(typed, notes=(*typed.notes, *_limits(signature, typed, headers)), header=headers.fingerprint)
+    is_described = any(param.type_source == "debug information" for param in signature.params)
+    used = HeaderUsed(str(headers), headers.fingerprint, is_described or not any(map(has_fields, typed.params)))
+    return replace(typed, notes=(*typed.notes, *_limits(signature, typed, headers)), header=used)
 
 
 def _other_long(signature: Signature) -> str:
@@ -191,7 +194,7 @@ def _other_long(signature: Signature) -> str:
 
 
 def _limits(stated: Signature, typed: Signature, headers: Headers) -> Iterator[str]:
-    """What the header left unknown, and what the object could not confirm."""
+    """What the header left unknown."""
     called = [param for param in typed.explicit if not param.is_automatic]
     labelled = [(param.name or f"#{number}", param) for number, param in enumerate(called, 1)]
     unknown = [(label, param) for label, param in labelled if isinstance(param.type, Opaque)]
@@ -201,6 +204,3 @@ def _limits(stated: Signature, typed: Signature, headers: Headers) -> Iterator[s
         yield f"{headers} does not define the type of {', '.join(lacking)}"
     if dialect_of(stated).long != THIS_HOST.long:
         yield _other_long(stated)
-    is_confirmed = any(param.type_source == "debug information" for param in stated.params)
-    if not is_confirmed and any(isinstance(param.type, Struct) and param.type.fields for param in called):
-        yield f"the fields are as {headers} declares them: the object confirms only each argument's offset and size"

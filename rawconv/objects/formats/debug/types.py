@@ -42,6 +42,7 @@ _GENERATED_TYPE = re.compile(r"__[CT]\d+|.*\{unnamed type#\d+\}|.*'unnamed\d*'")
 _TUPLE_ELEMENT = re.compile(
     r"(?:[\w:]+::)?(?:_Head_base|__tuple_leaf|EBO|tuple_object|TupleElementKeyData)<[^\d,]*(\d+)"
 )
+_CUTE_CHAIN = re.compile(r"(?:[\w:]+::)?ESO<")  # its first element, and a chain of the others
 _GENERATED_MEMBER = re.compile(r"__nv_no_debug_dummy\w*|__dummy\w*")
 
 
@@ -181,12 +182,29 @@ class Types:
                 own.append(Field(label, offset, _renamed(kind, label) if member_name else kind))
             if len(inherited) + len(own) > MAX_FIELDS:
                 raise FormatError(f"a struct has over {MAX_FIELDS} fields, the limit")
-        if len(own) == 1 and not inherited and (element := _TUPLE_ELEMENT.match(name)):
-            own = [replace(own[0], name=f"{TUPLE_ITEM}{element[1]}")]
+        own = own if inherited else _as_items(name, own)
         fields = _with_undescribed(_distinct(records.with_inherited(inherited, own)), size)
         if any(each.offset < 0 or each.offset + each.type.size > size for each in fields if not is_empty(each.type)):
             raise FormatError(f"the struct at offset {entry.offset:#x} has a field outside it")
         return _Read(Struct(name, fields, size, align), count, align)
+
+
+def _as_items(name: str, fields: list[Field]) -> list[Field]:
+    """If the class holds a tuple's elements, they are named by their index."""
+    if len(fields) == 1 and (element := _TUPLE_ELEMENT.match(name)):
+        return [replace(fields[0], name=f"{TUPLE_ITEM}{element[1]}")]
+    first, rest = ([each for each in fields if each.name == wanted] for wanted in ("first_", "rest_"))
+    if not _CUTE_CHAIN.match(name) or len(first) + len(rest) != len(fields):
+        return fields
+    items = [replace(each, name=f"{TUPLE_ITEM}0") for each in first]
+    for link in rest:
+        if not isinstance(link.type, Struct) or not (link.type.items or is_empty(link.type)):
+            return fields
+        for each in link.type.fields:
+            if each.name in link.type.items:
+                index = int(each.name.removeprefix(TUPLE_ITEM))
+                items.append(Field(f"{TUPLE_ITEM}{index + 1}", link.offset + each.offset, each.type))
+    return items
 
 
 def _type_name(entry: DIE) -> str | None:
