@@ -154,6 +154,12 @@ def test_a_chip_that_nvrtc_does_not_know_gets_older_ptx():
             rc.compile(source, target=target, output=output)
 
 
+def test_int64_t_is_the_hosts_under_either_vendors_compiler(device):
+    includes = "#include <cstdint>\n" + "#include <hip/hip_runtime.h>\n" * device.info.is_amd
+    code = rc.compile(includes + "__global__ void k(int64_t*, std::uint64_t, std::size_t) {}", target=device)
+    assert list(code.images[0].kernels) == ["_Z1kPlmm"]
+
+
 def test_the_stand_in_headers_decide_conditions_as_nvccs_do():
     source = """#include <cstdint>
     #include <cuda.h>

@@ -1,6 +1,5 @@
 """The headers that NVRTC sees: the toolkit's, and stand-ins for host headers that give the same ABI as under nvcc."""
 
-import ctypes
 import functools
 import os
 import re
@@ -9,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rawconv import text
+from rawconv.drivers.integers import integer_headers, unless_defined
 
-HOST_INT64 = "long" if ctypes.sizeof(ctypes.c_long) == 8 else "long long"  # which it is shows in a mangled name
 # libcu++ and the compiler's own headers, which may lie apart: CUDA 12 has a folder for each wheel.
 _PARTS = {"cuda/std": ("cuda_cccl/include", "cu13/include/cccl"), "crt": ("cuda_nvcc/include", "cu13/include")}
 
@@ -63,52 +62,18 @@ def _major_of(folder: Path) -> int | None:
 @functools.cache
 def stand_ins(major: int, int64: str) -> dict[str, str]:
     """By name. Nearly every kernel includes one of the first three, which are host headers that NVRTC cannot read."""
-    integers = _integers(int64)
-    in_std = "".join(f"using ::{name}; using ::u{name};\n" for name in integers)
-    in_std += "using ::size_t; using ::ptrdiff_t;\n"
-    headers = {
-        "stdint.h": _stdint(integers),
-        "cstdint": f"#pragma once\n#include <stdint.h>\nnamespace std {{\n{in_std}}}\n",
-        "cuda.h": _cuda(major),
-    }
+    headers = {**integer_headers(int64), "cuda.h": _cuda(major)}
     for name in _WITH_OWN_INTEGERS:
         if path := next((folder / name for folder in toolkit_includes(major) if (folder / name).is_file()), None):
             headers[name] = "#include <stdint.h>\n#line 1\n" + _OWN_INTEGER.sub("", text.from_c(path.read_bytes()))
     return headers
 
 
-def _integers(int64: str) -> dict[str, str]:
-    widths = {8: "char", 16: "short", 32: "int", 64: int64}
-    integers = {f"int{kind}{bits}_t": name for bits, name in widths.items() for kind in ("", "_least", "_fast")}
-    fast = "long" if int64 == "long" else "int"  # glibc's, and MSVC's
-    return integers | {"int_fast16_t": fast, "int_fast32_t": fast, "intptr_t": int64, "intmax_t": int64}
-
-
-def _stdint(integers: dict[str, str]) -> str:
-    lines = [f"typedef signed {kind} {name}; typedef unsigned {kind} u{name};" for name, kind in integers.items()]
-    long = "L" * integers["int64_t"].count("long")
-    # An #if reads a missing limit as 0, and may then choose another type than under nvcc.
-    macros = {"SIZE_MAX": "UINT64_MAX", "PTRDIFF_MAX": "INT64_MAX", "PTRDIFF_MIN": "INT64_MIN"}
-    for stem, bits in {"8": 8, "16": 16, "32": 32, "64": 64, "PTR": 64, "MAX": 64}.items():
-        signed, unsigned = {32: ("", "U"), 64: (long, f"U{long}")}.get(bits, ("", ""))
-        most = f"{2 ** (bits - 1) - 1}{signed}"
-        macros |= {f"INT{stem}_MAX": most, f"INT{stem}_MIN": f"(-{most} - 1)"}
-        macros[f"UINT{stem}_MAX"] = f"{2**bits - 1}{unsigned}"
-        for name, suffix in {f"INT{stem}_C": signed, f"UINT{stem}_C": unsigned}.items():
-            macros[f"{name}(value)"] = f"value##{suffix}" if suffix else "value"
-    return "\n".join(["#pragma once", *lines, *map(_default, macros.items()), ""])
-
-
-def _default(macro: tuple[str, str]) -> str:
-    head, value = macro
-    return f"#ifndef {head.partition('(')[0]}\n#define {head} {value}\n#endif"
-
-
 def _cuda(major: int) -> str:
     alignment = 128 if major >= 13 else 64  # as in that toolkit's cuda.h
     return f"""#pragma once
 #include <stdint.h>
-{_default(("CUDA_VERSION", "(__CUDACC_VER_MAJOR__ * 1000 + __CUDACC_VER_MINOR__ * 10)"))}
+{unless_defined(("CUDA_VERSION", "(__CUDACC_VER_MAJOR__ * 1000 + __CUDACC_VER_MINOR__ * 10)"))}
 typedef uint32_t cuuint32_t; typedef uint64_t cuuint64_t;
 typedef unsigned long long CUdeviceptr, CUtexObject, CUsurfObject;
 typedef struct CUtensorMap_st {{ alignas({alignment}) cuuint64_t opaque[16]; }} CUtensorMap;

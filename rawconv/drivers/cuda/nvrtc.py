@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from rawconv.drivers.backend import Compiled
 from rawconv.drivers.cuda import headers
+from rawconv.drivers.integers import HOST_INT64
 from rawconv.errors import CompileError
 from rawconv.text import from_c
 
@@ -71,7 +72,7 @@ def toolkit_includes() -> tuple[Path, ...]:
     return headers.toolkit_includes(version()[0])
 
 
-def stand_in_headers(int64: str = headers.HOST_INT64) -> dict[str, str]:
+def stand_in_headers(int64: str = HOST_INT64) -> dict[str, str]:
     return headers.stand_ins(version()[0], int64)
 
 
@@ -90,7 +91,7 @@ def compile_source(
         return build(stand_in_headers())
     except CompileError as error:
         # Source that was written for NVRTC alone may count on int64_t being long long, as libcu++ makes it there.
-        if headers.HOST_INT64 != "long long" and re.search(r"int(64|ptr)_t", str(error)):
+        if HOST_INT64 != "long long" and re.search(r"int(64|ptr)_t", str(error)):
             with contextlib.suppress(CompileError):
                 compiled = build(stand_in_headers("long long"))
                 return compiled._replace(log=f"{compiled.log}\n{_LONG_LONG_NOTE}".strip())

@@ -11,6 +11,7 @@ from typing import Any
 
 from rawconv.drivers.backend import Compiled
 from rawconv.drivers.hip import library as hip_library
+from rawconv.drivers.integers import HOST_INT64, integer_headers
 from rawconv.errors import CompileError
 from rawconv.text import from_c
 
@@ -30,6 +31,8 @@ PROTOTYPES: Mapping[str, tuple[Any, ...]] = {
 }
 
 _TARGET = re.compile(r"gfx[0-9a-z-]+(:[a-z]+[+-])*")
+_BUILT_IN = ("hip/hip_runtime.h", "hip/hip_fp16.h")  # sources include them, and hiprtc has their contents already
+_NEEDS_STAND_INS = re.compile(r"stdint|'hip/hip_(runtime|fp16)\.h' file not found")
 _one_at_a_time = threading.Lock()  # the compiler behind hiprtc keeps its options in globals
 
 
@@ -92,12 +95,33 @@ def compile_source(
     """`options` are clang's. `names` are expressions, such as `scale<float>`, to instantiate and look up."""
     if not _TARGET.fullmatch(target):
         raise CompileError(f"{target!r} is not an AMD target, such as 'gfx942' or 'gfx90a:xnack-'")
+    try:
+        return _compile(source, target, options, names, filename, {})
+    except CompileError as error:
+        if not _NEEDS_STAND_INS.search(str(error)):
+            raise
+    return _compile(source, target, options, names, filename, _stand_ins())
+
+
+def _stand_ins() -> dict[str, str]:
+    headers = integer_headers(HOST_INT64)
+    # hiprtc makes these two long long, where hipcc and so a mangled name have the host's. A typedef cannot undo that.
+    renamed = "#define int64_t rawconv_int64_t\n#define uint64_t rawconv_uint64_t\n"
+    return {**headers, "stdint.h": renamed + headers["stdint.h"], **dict.fromkeys(_BUILT_IN, "\n")}
+
+
+def _compile(
+    source: str, target: str, options: Sequence[str], names: Sequence[str], filename: str, headers: Mapping[str, str]
+) -> Compiled:
     # C++17 is NVRTC's default, and hiprtc's is C++11. A generic target in an older format makes LLVM end the process.
     defaults = ["-std=c++17", *["-mcode-object-version=6"] * ("generic" in target)]
     flags = [flag.encode() for flag in (f"--offload-arch={target}", *defaults, *options)]
+    texts, paths = (
+        (c_char_p * len(each))(*map(str.encode, each)) if each else None for each in (headers.values(), headers)
+    )
     program = c_void_p()
     with _one_at_a_time:
-        _call("hiprtcCreateProgram", byref(program), source.encode(), filename.encode(), 0, None, None)
+        _call("hiprtcCreateProgram", byref(program), source.encode(), filename.encode(), len(headers), texts, paths)
         try:
             _check_target(target)
             for name in names:

@@ -9,7 +9,10 @@ namespace std { using size_t = decltype(sizeof 0); using ptrdiff_t = decltype((c
 _ONLY_FUNCTIONS = "assert.h cassert math.h cmath stdbool.h stdio.h cstdio stdlib.h cstdlib string.h cstring"
 
 FOR_NVRTC = dict.fromkeys(["stddef.h", "cstddef", *_ONLY_FUNCTIONS.split()], _SIZES)
-FOR_HIPRTC = dict.fromkeys(["hip/hip_runtime.h", "hip/hip_fp16.h"], "")  # it has both built in
+FOR_HIPRTC = {
+    **dict.fromkeys(FOR_NVRTC, f"{_SIZES}using std::ptrdiff_t;\n"),
+    **dict.fromkeys(["hip/hip_runtime.h", "hip/hip_fp16.h"], ""),  # it has both built in
+}
 
 _HIP = """#pragma once
 #include <stddef.h>
