@@ -106,8 +106,13 @@ def report_error() -> None:
     """Say that the exception in hand is a fault of ours. The program goes on."""
     global _errors
     _errors += 1
-    if _errors <= _MOST_ERRORS:
-        with contextlib.suppress(Exception):
+    if _errors > _MOST_ERRORS:
+        return
+    with contextlib.suppress(Exception):
+        if isinstance(error := sys.exception(), ImportError):
+            lack = f"{error.name or 'a package that it needs'} does not load in {sys.executable}"
+            note(f"a call was not traced in full, since {lack}: install rawconv for that Python")
+        else:
             note(f"an error in rawconv left a call untraced:\n{traceback.format_exc(-4).rstrip()}")
 
 

@@ -1,6 +1,7 @@
 """What a tracer is asked to do."""
 
 import fnmatch
+import itertools
 from dataclasses import dataclass, field
 
 DEFAULT_CAPTURE_LIMIT = 1 << 30
@@ -17,6 +18,6 @@ class Settings:
     defines: dict[str, str | None] = field(default_factory=dict)
 
     def wants(self, *spellings: str) -> bool:
-        """A pattern with no wildcard may stand anywhere in the name."""
-        patterns = [pattern if set(pattern) & set("*?[") else f"*{pattern}*" for pattern in self.kernels or ("*",)]
-        return any(fnmatch.fnmatchcase(spelling, pattern) for spelling in spellings for pattern in patterns)
+        """A pattern may stand anywhere in the name as it is, since a pasted C++ name can have `*` and `[` in it."""
+        pairs = itertools.product(spellings, self.kernels or ("",))
+        return any(pattern in spelling or fnmatch.fnmatchcase(spelling, pattern) for spelling, pattern in pairs)

@@ -4,9 +4,11 @@ import json
 import re
 import signal
 import sys
+import venv
 
 import pytest
 
+from rawconv.tracing.settings import Settings
 from tests.tracing.conftest import HERE
 
 ADDRESS = "0x[0-9a-f]{12}"
@@ -98,6 +100,31 @@ print(subprocess.run([sys.executable, "-c", child], capture_output=True).stderr)
 def test_kernels_can_be_left_out(rig, tmp_path):
     done = rig.python(tmp_path, f"{SCALE}launch(sample, table(Q=[0]))", "--kernel", "s?mp*")
     assert [line.split("[")[0] for line in launches(done)] == ["cuda:0 sample"]
+
+
+def test_a_pasted_name_is_a_pattern():
+    name = "gather<std::array<char*, 3>, int [4]>"
+    assert Settings(kernels=("char*, 3>, int [4]",)).wants(name) and not Settings(kernels=("int [5]",)).wants(name)
+
+
+def test_a_python_without_rawconv_is_traced_and_sees_none_of_its_packages(rig, tmp_path):
+    venv.create(tmp_path / "bare", symlinks=True)
+    code = f"from driver import *\n{SCALE}import importlib.util\nprint(importlib.util.find_spec('pytest'))"
+    script = f"import sys; sys.path.insert(0, {str(HERE)!r}); exec({code!r})"
+    program = ("env", "-u", "PYTHONPATH", tmp_path / "bare/bin/python", "-c", script)
+    done = rig.run(sys.executable, "-m", "rawconv", "trace", "--capture", tmp_path, *program)
+    assert done.stdout == "None\n" and "1 capture saved" in done.stderr, done.stderr
+
+
+def test_a_python_that_cannot_be_traced_is_named_in_the_summary(rig, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.version_info = (3, 10, 0)")
+    (tmp_path / "program.py").write_text(f"from driver import *\n{SCALE}")
+    program = ("sh", "-c", f'PYTHONPATH="$PYTHONPATH:{tmp_path}" "$0" program.py', sys.executable)
+    done = rig.run(sys.executable, "-m", "rawconv", "trace", "--check", *program, cwd=tmp_path)
+    assert done.stderr.splitlines()[:2] == [
+        "rawconv: 0 launches of 0 kernels",
+        f"rawconv: note: {sys.executable} was not traced: rawconv needs Python 3.11 or later",
+    ]
 
 
 def test_an_error_of_ours_is_reported_and_the_program_goes_on(rig, tmp_path):

@@ -95,7 +95,8 @@ def candidates(driver_major: int) -> Iterator[str]:
             yield name
     toolkits = [*filter(None, map(os.environ.get, ("CUDA_HOME", "CUDA_PATH"))), "/usr/local/cuda", sys.prefix]
     in_wheels = ("nvidia/cu*/lib", "torch/lib", "triton/backends/nvidia/lib/cupti")
-    for roots, folders in ((sys.path, in_wheels), (toolkits, ("extras/CUPTI/lib64", "lib64", "lib"))):
+    packages = [*sys.path, *os.environ.get("RAWCONV_TRACE_PATH", "").split(os.pathsep)]  # the tracing command's too
+    for roots, folders in ((packages, in_wheels), (toolkits, ("extras/CUPTI/lib64", "lib64", "lib"))):
         for folder in folders:
             for name in names:
                 yield from (str(path) for root in filter(None, roots) for path in Path(root).glob(f"{folder}/{name}"))

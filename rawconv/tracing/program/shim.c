@@ -2,6 +2,7 @@
 // nor Python's. The NVIDIA driver calls InitializeInjection from cuInit; for HIP, this library is preloaded.
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <limits.h>
 #include <locale.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,15 +13,27 @@
 #define PYTHON(result, name, ...) ((result (*)(__VA_ARGS__))dlsym(RTLD_DEFAULT, #name))
 
 static const char start[] =
-    "__import__('sys').path += [path for path in __import__('os').environ['RAWCONV_TRACE_PATH'].split(':')\n"
-    "                           if path not in __import__('sys').path]\n"
-    "__import__('importlib').import_module('rawconv.tracing.program.child').start()\n";
+    "exec('''import os\n"
+    "home = os.environ['RAWCONV_TRACE_PATH'].split(':')[0]\n"
+    "with open(home + '/rawconv/tracing/program/startup/rawconv_enter.py', 'rb') as file:\n"
+    "    exec(compile(file.read(), file.name, 'exec'), {'__name__': 'rawconv.enter'})''', {})";
+
+// For the summary, which would otherwise pass for that of a program with no launches.
+static void say_untraced(void) {
+  char path[PATH_MAX];
+  snprintf(path, sizeof path, "%s/remarks", getenv("RAWCONV_TRACE_FOLDER"));
+  FILE *remarks = fopen(path, "a");
+  if (!remarks) return;
+  fputs("[\"note\", \"a native process was not traced: no shared libpython could be loaded\"]\n", remarks);
+  fclose(remarks);
+}
 
 static int load_python(void) {
   const char *library = getenv("RAWCONV_TRACE_LIBPYTHON"), *executable = getenv("RAWCONV_TRACE_PYTHON");
   if (!PYTHON(int, Py_IsInitialized, void) && !(library && dlopen(library, RTLD_NOW | RTLD_GLOBAL))) {
     fprintf(stderr, "rawconv: process %d is not traced: it needs a shared libpython (%s)\n", getpid(),
             library ? dlerror() : "this Python has none");
+    say_untraced();
     return 0;
   }
   // Python would set the locale, and LC_CTYPE in the environment too if that is "C".
