@@ -20,6 +20,17 @@ def test_results_are_those_of_one_launch(device, saxpy):
     assert np.array_equal(report.output("y"), y.numpy())
 
 
+def test_an_array_in_a_wrapper_is_guarded_as_one_in_a_dict(device):
+    source = "struct Row { int* at; }; __global__ void spill(Row row) { row.at[threadIdx.x] = 1; }"
+    spill = device.load(rc.compile(source, target=device)).kernel("spill", "struct Row { int* at; }; Row row")[1, 5]
+    short, spelled = (rc.guard(spill, wrap(device.zeros(4, "i")), check=False) for wrap in (lambda a: a, dict_of_at))
+    assert not short and str(short) == str(spelled) and "row.at" in str(short)
+
+
+def dict_of_at(array):
+    return {"at": array}
+
+
 def test_numpy_arrays_and_keywords_are_taken(saxpy):
     y = np.ones(2 * N, "f")
     rc.guard(saxpy, 2.0, integers(), kwargs={"y": y[::2], "n": N})

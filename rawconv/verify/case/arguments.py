@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from rawconv.abi.packing.shorthand import spelled_out
 from rawconv.abi.signature import Param
 from rawconv.abi.types import Array, Integer, Opaque, Pointer, Struct, Type
 from rawconv.errors import ArgumentError, DeviceError
@@ -69,7 +70,7 @@ class Call:
 
     def visit(self, value: Any, kind: Type | None, name: str, position: int | None) -> Any:
         """Note the arrays in one value, and return what to launch with."""
-        const = isinstance(kind, Pointer) and kind.const
+        value, const = spelled_out(value, kind), isinstance(kind, Pointer) and kind.const
         if isinstance(value, ptr) and isinstance(value.target, int):
             self.addresses.append((name, position, value.target))
         elif isinstance(value, ctypes.c_void_p):
