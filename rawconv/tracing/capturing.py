@@ -68,6 +68,7 @@ def take(launch: TracedLaunch, code: CodeObject, limit: int) -> Snapshot:
         regions=regions,
         buffers=tuple(buffer for n, piece in enumerate(pieces) for buffer in _buffers(n, piece, placed)),
         missing=(*missing, *memory.missing),
+        target=function.backend.info.target,
     )
     return Snapshot(case, memory, pieces)
 

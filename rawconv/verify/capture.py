@@ -59,7 +59,7 @@ def read_alone(path: str | os.PathLike[str], args: tuple[Any, ...], kwargs: Mapp
 
 def staged(case: Case, device: Device | str | None = None) -> Launches:
     """The case in fresh memory, as a launch that takes no arguments."""
-    stage = Stage(device_for([code.read() for code in case.codes], device), case)
+    stage = Stage(device_for([code.read() for code in case.codes], device, case.target), case)
     stage.restore()
     return dataclasses.replace(stage.launches, kept=stage)
 

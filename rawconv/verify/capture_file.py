@@ -42,7 +42,7 @@ from rawconv.verify.case import (
 )
 
 MAGIC = b"\x89RCAP\r\n\x1a"
-VERSION = 2  # 1 lacks `origin` and `missing`
+VERSION = 2  # 1 lacks `origin`, `missing` and `target`
 MAX_DESCRIPTION = 64 << 20
 MAX_ELEMENTS = 1 << 40
 _HEADER = struct.Struct("<8sI")
@@ -166,6 +166,7 @@ def _describe(case: Case, blobs: list[Any]) -> dict[str, Any]:
     return {
         "name": case.name,
         "device": case.device,
+        "target": case.target,
         "codes": [{"origin": code.origin, "images": [store(image) for image in code.images]} for code in case.codes],
         "steps": steps,
         "regions": regions,
@@ -219,7 +220,9 @@ def _build(entry: Any, blobs: Sequence[Bytes]) -> Case:
     steps = tuple(_step(step, codes, regions) for step in entry["steps"])
     hidden, notes = (tuple(map(str, entry[key])) for key in ("hidden", "notes"))
     name, device, missing = str(entry["name"]), str(entry["device"]), tuple(map(str, entry.get("missing", ())))
-    return Case(name, device, codes, steps, regions, buffers, hidden, notes, results, missing)
+    return Case(
+        name, device, codes, steps, regions, buffers, hidden, notes, results, missing, str(entry.get("target", ""))
+    )
 
 
 def _view(entry: Any, regions: Sequence[Region]) -> View:

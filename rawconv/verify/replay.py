@@ -59,7 +59,7 @@ def replay(
     saved = capture_file.read(path)
     case = dataclasses.replace(saved if module is None else _with_new_build(saved, module), results=None)
     requested = module.device if device is None and isinstance(module, Module) else device
-    chosen = device_for([code.read() for code in case.codes], requested)
+    chosen = device_for([code.read() for code in case.codes], requested, case.target)
     job = Job(chosen, case, roles.assign(case, [None] * len(case.buffers)))
     if guard:
         job.runs, job.deterministic = _GUARDED_RUNS, True

@@ -213,3 +213,14 @@ def test_a_missing_path_is_refused_before_the_launch(saxpy):
     for call in (lambda: rc.capture(saxpy, 1.0), lambda: rc.replay(FIXTURE.read_bytes())):
         with pytest.raises(rc.ArgumentError, match="the capture's path"):
             call()
+
+
+def test_a_replay_on_the_cpu_emulates_the_chip_of_the_capture(tmp_path):
+    """The same PTX sums differently on Ampere's matrix cores and on Hopper's."""
+    hopper, rng = rc.Device("cpu:sm_90"), np.random.default_rng(0)
+    problem = rc.GemmProblem(16, 16, 128, out_dtype="fp32")
+    a, b = (hopper.array(rng.normal(size=shape), "float16") for shape in (problem.x_shape, problem.w_shape))
+    plan = rc.plan(problem, hopper, config={"family": "portable_gemm"})
+    rc.capture(tmp_path / "case.rcap", plan, a, b, hopper.zeros((16, 16), "float32"))
+    assert rc.replay(tmp_path / "case.rcap", "cpu").device == hopper.info.name
+    assert not rc.replay(tmp_path / "case.rcap", rc.Device("cpu"), check=False)

@@ -138,6 +138,7 @@ class Case:
     notes: tuple[str, ...] = ()
     results: tuple[Bytes, ...] | None = None  # each region after the call
     missing: tuple[str, ...] = ()  # what the kernel may use, and could not be saved
+    target: str = ""  # of the device, if it is known
 
     @property
     def lacks(self) -> list[str]:

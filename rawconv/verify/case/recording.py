@@ -224,7 +224,8 @@ class _Recorder:
         )
         steps = tuple(map(self._step, self._launches, self._slots))
         hidden, notes = tuple(dict.fromkeys(self._hidden)), tuple(dict.fromkeys(self._notes))
-        case = Case(name, self._device.info.name, codes, steps, tuple(regions), buffers, hidden, notes)
+        info = self._device.info
+        case = Case(name, info.name, codes, steps, tuple(regions), buffers, hidden, notes, target=info.target)
         kernels = tuple(cast(Kernel, launch.kernel) for launch in self._launches)
         return Recording(case, kernels, tuple(known.source for known in self._known), homes)
 
