@@ -41,6 +41,7 @@ def run_grid(grid: Grid, run_batch: Callable[[Blocks], None]) -> None:
     checks = Checks(level, grid.warp, grid.lockstep, watch.written, watch.extents, grid.gaps, undoable)
     shuffler = None if watch.seed is None else np.random.default_rng(watch.seed)
     step = align_up(_blocks_a_batch(grid, total, threads), cluster)
+    doubted = []
     with Progress(name, total) as progress:
         for first in range(0, total, step):
             turns = np.arange(first, min(first + step, total)) if chosen is None else chosen[first : first + step]
@@ -55,19 +56,20 @@ def run_grid(grid: Grid, run_batch: Callable[[Blocks], None]) -> None:
             except Fault as fault:
                 raise findings.fatal(numbers, fault) from None
             if undoable and checker.doubts.reads and checker.doubts.repeatable:
-                _settle_doubts(blocks, spaces, run_batch)
+                _try_doubts(blocks, spaces, run_batch)
+                doubted.append(checker.doubts)
             progress.show(first + len(numbers))
+    for doubts in doubted:
+        doubts.judge(checks.shadows)
     findings.finish()
 
 
-def _settle_doubts(blocks: Blocks, spaces: Spaces, run_batch: Callable[[Blocks], None]) -> None:
+def _try_doubts(blocks: Blocks, spaces: Spaces, run_batch: Callable[[Blocks], None]) -> None:
     grid, first = blocks.grid, blocks.memory
     checks = Checks("none", grid.warp, grid.lockstep, undoable=True)
     checker = Checker(checks, blocks.numbers, first.shape[1], spaces.cluster, lambda fault: None)
     again = replace(blocks, memory=Memory(replace(spaces, fresh_byte=0), first.shape, checker))
-    if first.checker.doubts.are_borne_out(checker.doubts, lambda: run_batch(again)):
-        for fault in first.checker.doubts.reads.values():
-            first.report(fault)
+    first.checker.doubts.try_out(checker.doubts, lambda: run_batch(again))
 
 
 def _check_shape(name: str, config: LaunchConfig) -> None:

@@ -90,6 +90,7 @@ _LIBRARY = re.compile(
     r"|/include/(cutlass|cute|cub|thrust)/|/cooperative_groups[./]|/crt/"
     r"|(^|/)(__nv_\w+|sm_\d+_\w+|mma|(device|math|vector)_\w*functions|cuda_(pipeline|awbarrier|bf16|fp\d)\w*)\.h(pp)?$"
 )
+_MOST_LIBRARY_LINES = 4  # where a kernel is all a library's
 _LONGEST_SHOWN = 200  # a wgmma lists up to 128 registers
 _FLOAT_CODES = {"0f": ">f", "0d": ">d"}
 
@@ -196,7 +197,7 @@ class Unit:
         instruction = self.instructions[site]
         lines = [f"{self.files[file]}:{line}" for file, line in instruction.source if file in self.files]
         own = [line for line in lines if not _LIBRARY.search(line.rpartition(":")[0].replace("\\", "/"))]
-        source = f" ({', inlined at '.join(own or lines[:1])})" if lines else ""
+        source = f" ({', inlined at '.join(own or lines[:_MOST_LIBRARY_LINES])})" if lines else ""
         return printable(f"PTX line {instruction.line}{source}: {shortened(str(instruction), _LONGEST_SHOWN)}")
 
 

@@ -102,3 +102,28 @@ def test_contended_sums_of_halves_take_no_turn_for_each_thread(cpu, monkeypatch)
 def test_a_recorded_kernel_is_quiet(hopper_cpu, source, kernel):
     with rc.sanitize():
         run_kernel(hopper_cpu, source, kernel)
+
+
+SPLIT_TILE = """extern "C" __global__ void split(int* parts, int* y, int kept) {
+  __shared__ alignas(16) int s[32];
+  int t = threadIdx.x, word;
+  if (t < 16) s[t] = t;
+  __syncthreads();
+  asm volatile("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%0}, [%1];"
+               : "=r"(word) : "l"(__cvta_generic_to_shared(s + t % 8 * 4)) : "memory");
+  parts[t] = word;
+  __syncthreads();
+  word = parts[31 - t];
+  y[t] += word * (31 - t < kept);
+}"""
+
+
+@pytest.mark.parametrize(("kept", "kinds"), [(16, []), (17, ["uninitialised"])])
+def test_padding_may_pass_through_a_workspace(cpu, kept, kinds):
+    kernel = cpu.load(rc.compile(SPLIT_TILE, target="sm_80")).kernel("split", "int* parts, int* y, int kept")
+    parts, y = cpu.zeros(32, "i"), cpu.array(np.ones(32, "i"))
+    with rc.sanitize(check=False) as findings:
+        kernel[1, 32](parts, y, kept)
+    assert [finding.kind for finding in findings] == kinds
+    assert parts.numpy().tolist() == [*range(16), *[-1] * 16]  # as one run leaves them
+    assert y.numpy()[::-1].tolist() == [*range(1, 17), *[0] * (kept - 16), *[1] * (32 - kept)]

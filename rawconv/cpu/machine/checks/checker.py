@@ -65,7 +65,7 @@ class Checker:
             tuple[int, int], tuple[int, int, int]
         ] = {}  # by host and guest block: a time, thread and site
         self._twins: dict[Region, Region] = {}
-        self.doubts = Doubts()
+        self.doubts = Doubts(report)
 
     def pass_barrier(self) -> None:
         """Of all threads."""
@@ -119,7 +119,7 @@ class Checker:
         if access.verb != "read" and (twin := self._twin(transfer.region)):
             twin.cells(access.size)[transfer.copy, transfer.cell] = _mark(twin, access.size)
         if access.verb != "read" and self._checks.undoable and transfer.region.owners is None:
-            self.doubts.note_write(transfer.region.cells(access.size)[0], transfer.cell)
+            self.doubts.note_write(transfer.region, access.size, transfer.cell)
         if not self.thorough or transfer.region.space not in self._spaces:
             return
         if access.verb == "read" and transfer.region.owners is not None:
@@ -210,7 +210,7 @@ class Checker:
             cell = piece.cell
             if piece.mask is not None and cell.ndim:
                 cell = spread(cell, self.order.shape)[spread(piece.mask, self.order.shape)]
-            self.doubts.note_write(piece.region.cells(access.size)[0], cell)
+            self.doubts.note_write(piece.region, access.size, cell)
 
     def _check_written(self, access: Access, piece: Piece) -> None:
         if access.padded:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rawconv.cpu.machine.access import Piece, Transfer
-from rawconv.cpu.machine.checks.history import ACTOR_MASK, ASYNCHRONOUS, TIME_SHIFT
+from rawconv.cpu.machine.checks.history import ACTOR_MASK, ASYNCHRONOUS, TIME_SHIFT, time_of
 from rawconv.cpu.machine.checks.order import Channel
 from rawconv.cpu.machine.heap import LARGEST_ACCESS
 from rawconv.cpu.machine.values import S64, Shape, Value, any_set, common_shape, spread
@@ -137,6 +137,15 @@ class Shadow:
         for age in (0, 1):
             if (kind, age) in self._tables:
                 self.table(kind, age, touch.size)[cells.position] = 0
+
+    def were_read_back(self, offsets: Value) -> bool:
+        """Whether the last access to each of these bytes of global memory was a read."""
+        self.stamp_reads(self._listed_chunks)
+        read, written, updated = (
+            time_of(self._tables[kind, 0][offsets // self._grain]) if (kind, 0) in self._tables else 0
+            for kind in (READS, WRITES, UPDATES)
+        )
+        return bool(np.all(read > np.maximum(written, updated)))
 
     def list_read(self, touch: Touch) -> None:
         self._listed.append(touch)
