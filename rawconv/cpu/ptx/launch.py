@@ -32,7 +32,7 @@ def run_kernel(kernel: LinkedKernel, signature: Signature, config: LaunchConfig,
         heap,
         shared_bytes(kernel, config),
         kernel.stack_size,
-        unit.describe,
+        kernel.module.source.places.describe,
         arguments_start=unit.chip.bank_start,
         gaps=kernel.gaps,
         gap_bytes=shared_bytes(kernel, config) - asked,
@@ -57,6 +57,7 @@ def _run_batch(kernel: LinkedKernel, workspace: int, blocks: Blocks) -> None:
     except Fault as fault:
         if fault.site is None and scheduler.stopped_at:
             fault.site = scheduler.stopped_at.site
+        fault.site = None if fault.site is None else blocks.memory.checker.history.with_calls(fault.site)
         raise
     except (TypeError, ValueError) as error:  # operand types are not checked at load, as an assembler would
         if scheduler.stopped_at is None:

@@ -9,6 +9,7 @@ from rawconv.cpu.machine.heap import Allocation, Heap
 from rawconv.cpu.ptx.chips import AMPERE, MOST_ARGUMENT_BYTES, Chip
 from rawconv.cpu.ptx.instructions.control import Call
 from rawconv.cpu.ptx.parser import parse
+from rawconv.cpu.ptx.places import Places
 from rawconv.cpu.ptx.site import encode_immediate
 from rawconv.cpu.ptx.special import RESERVED_REGISTERS, RESERVED_SHARED
 from rawconv.cpu.ptx.syntax import Address, Immediate, Name, Unit, Unsupported, Variable
@@ -35,6 +36,7 @@ class _Source:
 
     def __init__(self, text: str, chip: Chip) -> None:
         self.unit = parse(text, chip)
+        self.places = Places(self.unit)
         self._programs: dict[tuple[str, bool], Program] = {}
         self._lock = threading.Lock()
 

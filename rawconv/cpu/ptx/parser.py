@@ -133,6 +133,7 @@ class _Parser:
             self.unit.files[int(match[1])] = match[2]
         elif match := _TARGET.match(text):
             self.unit.chip = Chip(max(self.unit.chip.number, int(match[1])))
+            self.unit.is_debug_build = "debug" in text
         elif text.split()[:2] == [".address_size", "32"]:
             raise Unsupported("its addresses have 32 bits, and only 64 are supported")
 

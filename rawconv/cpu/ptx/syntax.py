@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from rawconv.cpu.ptx.chips import AMPERE, Chip
 from rawconv.cpu.ptx.types import TYPES
-from rawconv.text import printable, shortened
 
 
 class Unsupported(Exception):
@@ -84,14 +83,6 @@ _OPERAND = re.compile(r"\{[^}]*\}(?:\s*\|[^,]+)?|\[[^\]]*\]|\([^)]*\)|[^,\s][^,]
 _SUM = re.compile(r"([^+\-\s]+)\s*(?:\+\s*|(?=-))(.+)", re.DOTALL)
 _ELEMENT = re.compile(r"([\w$%]+)\[(\w+)\]")
 _INTEGER = re.compile(r"([-+~]?)\s*(0[xX][0-9a-fA-F]+|0[bB][01]+|\d+)U?")
-# The files of the toolkits and of Triton, into which nobody can put a repair.
-_LIBRARY = re.compile(
-    r"/(nvidia/[^/]+|cuda[-_.\w]*|targets/[^/]+)(/bin/\.\.)?/include/|^/usr/include/|/triton/language/"
-    r"|/include/(cutlass|cute|cub|thrust)/|/cooperative_groups[./]|/crt/"
-    r"|(^|/)(__nv_\w+|sm_\d+_\w+|mma|(device|math|vector)_\w*functions|cuda_(pipeline|awbarrier|bf16|fp\d)\w*)\.h(pp)?$"
-)
-_MOST_LIBRARY_LINES = 4  # where a kernel is all a library's
-_LONGEST_SHOWN = 200  # a wgmma lists up to 128 registers
 _FLOAT_CODES = {"0f": ">f", "0d": ">d"}
 
 
@@ -187,18 +178,12 @@ class Unit:
     """A whole PTX file."""
 
     chip: Chip = AMPERE  # the device's, or the file's target if that is later
+    is_debug_build: bool = False
     scope: Scope = field(default_factory=Scope)
     functions: dict[str, Function] = field(default_factory=dict)
     variables: list[Variable] = field(default_factory=list)
     files: dict[int, str] = field(default_factory=dict)
     instructions: list[Instruction] = field(default_factory=list)
-
-    def describe(self, site: int) -> str:
-        instruction = self.instructions[site]
-        lines = [f"{self.files[file]}:{line}" for file, line in instruction.source if file in self.files]
-        own = [line for line in lines if not _LIBRARY.search(line.rpartition(":")[0].replace("\\", "/"))]
-        source = f" ({', inlined at '.join(own or lines[:_MOST_LIBRARY_LINES])})" if lines else ""
-        return printable(f"PTX line {instruction.line}{source}: {shortened(str(instruction), _LONGEST_SHOWN)}")
 
 
 def items(operand: Operand) -> tuple[Operand, ...]:

@@ -2,11 +2,11 @@
 // All run on 2 blocks of 128 threads. x has 4096 floats, y and flags are zero, and n is 128.
 #pragma once
 
-struct alignas(64) TensorMap {
+struct alignas(64) CUtensorMap {
   unsigned long long opaque[16];
 };
 
-#define PARAMETERS const float *x, float *y, int *flags, int n, const __grid_constant__ TensorMap map
+#define PARAMETERS const float *x, float *y, int *flags, int n, const __grid_constant__ CUtensorMap map
 #define BUG(name) extern "C" __global__ void name(PARAMETERS)
 #define CLUSTER_BUG(name) extern "C" __global__ void __cluster_dims__(2, 1, 1) name(PARAMETERS)
 #define t int(threadIdx.x)

@@ -3,7 +3,7 @@
 
 constexpr int kBoxBytes = 128 * sizeof(float);
 
-__device__ void load_box(float* to, const TensorMap& map, int box, Barrier& done) {
+__device__ void load_box(float* to, const CUtensorMap& map, int box, Barrier& done) {
   asm volatile("cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2}], [%3];"
                :
                : "r"(shared_address(to)), "l"(&map), "r"(128 * box), "r"(shared_address(&done))

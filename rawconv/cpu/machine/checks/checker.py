@@ -51,7 +51,7 @@ class Checker:
     def __init__(
         self, checks: Checks, numbers: Value, threads: int, cluster: int, report: Callable[[Fault], None]
     ) -> None:
-        self._checks, self.history, self.report = checks, checks.history, report
+        self._checks, self.history, self._report = checks, checks.history, report
         self.thorough = checks.level == "thorough"
         self.history.begin_batch(numbers)
         self.order = Order(self.history, numbers, threads, checks.warp, checks.lockstep, self.thorough)
@@ -66,6 +66,10 @@ class Checker:
         ] = {}  # by host and guest block: a time, thread and site
         self._twins: dict[Region, Region] = {}
         self.doubts = Doubts(report)
+
+    def report(self, fault: Fault) -> None:
+        fault.site = None if fault.site is None else self.history.with_calls(fault.site)
+        self._report(fault)
 
     def pass_barrier(self) -> None:
         """Of all threads."""
@@ -238,7 +242,8 @@ class Checker:
 
     def _note_doubt(self, access: Access, where: tuple[int, int], address: int) -> None:
         what = f"read of shared address {address}, which nothing has written, and the results depend on such bytes"
-        self.doubts.reads[access.site] = Fault(what, where, kind="uninitialised", site=access.site)
+        site = self.history.with_calls(access.site)
+        self.doubts.reads[access.site] = Fault(what, where, kind="uninitialised", site=site)
 
     def unwritten(self, access: Access, piece: Piece) -> Iterator[tuple[slice, Value]]:
         """The needed parts of an access that nothing wrote, each with the threads for which that is so."""

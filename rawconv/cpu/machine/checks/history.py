@@ -10,6 +10,7 @@ from typing import NamedTuple
 from rawconv.cpu.machine.access import Agent
 from rawconv.cpu.machine.values import Value
 
+CALLS_SHIFT = 32  # above an instruction's number, a site may say by which calls it was reached
 TIME_SHIFT = 24
 ACTOR_MASK = (1 << TIME_SHIFT) - 1
 ASYNCHRONOUS = 1 << 62
@@ -30,14 +31,18 @@ class History:
         self.starts: list[int] = []  # the time at which each batch began
         self._numbers: list[Value] = []
         self._kept: dict[Event, Event] = {}
+        self.calls = 0  # of the threads that are running, shifted
 
     @property
     def now(self) -> int:
         """Later than every access so far."""
         return len(self.events)
 
+    def with_calls(self, site: int) -> int:
+        return site if site >> CALLS_SHIFT else site | self.calls
+
     def record(self, site: int, agent: Agent | None = None) -> int:
-        event = Event(site, agent)
+        event = Event(site | self.calls, agent)
         self.events.append(self._kept.setdefault(event, event))
         return len(self.events) - 1
 

@@ -19,6 +19,10 @@ class _Waiter(NamedTuple):
     number: int
     expected: int | None  # threads; None is all
 
+    @property
+    def site(self) -> int:
+        return self.barrier.instruction.site | self.group.calls
+
 
 class Barriers:
     def __init__(self, batch: Batch) -> None:
@@ -108,7 +112,7 @@ class Barriers:
                     what = f"a barrier cannot complete: other threads of this warp wait at another, at PTX line {line}"
                     advice = "All threads of a warp must reach the same __syncthreads."
                     fault = Fault(what, first_set(for_each_lane(torn) & waiter.group.active), advice=advice)
-                    fault.site = waiter.barrier.instruction.site
+                    fault.site = waiter.site
                     raise fault
                 if _is_syncthreads(waiter) and other.barrier.aligned:
                     self._check_same_barrier(waiter, other, for_each_lane(passing))
@@ -119,10 +123,8 @@ class Barriers:
         mine = passing & waiter.group.active & theirs.any(axis=1, keepdims=True)
         if self._batch.memory.thorough and any_set(mine):
             what, advice = "warps of one block meet at different __syncthreads", "All must reach the same one."
-            fault = Fault(
-                what, first_set(mine), kind="divergent-barrier", site=waiter.barrier.instruction.site, advice=advice
-            )
-            fault.other = int(spread(theirs, self._shape)[fault.where[0]].argmax()), other.barrier.instruction.site
+            fault = Fault(what, first_set(mine), kind="divergent-barrier", site=waiter.site, advice=advice)
+            fault.other = int(spread(theirs, self._shape)[fault.where[0]].argmax()), other.site
             self._batch.memory.report(fault)
 
     def _reduce(self, waiters: list[_Waiter], passing: Value) -> None:
@@ -165,7 +167,7 @@ class Barriers:
             if count
         ]
         fault = Fault(f"a barrier cannot complete: {'; '.join(waits)}; no other thread of the block is running", where)
-        fault.site = stuck[0][1].site
+        fault.site = stuck[0][1].site | stuck[0][0].calls
         return fault
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from rawconv.cpu.machine.values import Mask, Value, any_set, blend, both, first_set, value_at
 from rawconv.cpu.ptx.batch import Batch, Registers, Threads
+from rawconv.cpu.ptx.places import IN_THE_KERNEL
 from rawconv.cpu.ptx.translation.program import Block, Program
 
 
@@ -19,10 +20,11 @@ class Caller(NamedTuple):
     block: Block  # the one that ends in the call
     registers: Registers
     frame: int
+    calls: int
 
 
 class Group(Threads):
-    __slots__ = ("block", "callers", "frame", "path", "program", "registers", "turns")
+    __slots__ = ("block", "callers", "calls", "frame", "path", "program", "registers", "turns")
 
     def __init__(self, batch: Batch, mask: Mask, program: Program, registers: Registers) -> None:
         super().__init__(batch, mask)
@@ -31,6 +33,7 @@ class Group(Threads):
         self.registers = registers
         self.frame = 0  # where the function's variables start in local memory
         self.callers: tuple[Caller, ...] = ()
+        self.calls = IN_THE_KERNEL  # for messages; it joins an instruction's site
         self.path: tuple[int, ...] = ()  # the rank of each call, and the serial of what it called
         self.turns = 0
 
@@ -42,6 +45,7 @@ class Group(Threads):
     def fork(self, mask: Value) -> Group:
         twin = Group(self.batch, mask, self.program, self.registers.copy())
         twin.block, twin.frame, twin.callers, twin.path = self.block, self.frame, self.callers, self.path
+        twin.calls = self.calls
         return twin
 
     def divide(self, condition: Value) -> tuple[Group | None, Group | None]:

@@ -38,6 +38,7 @@ def _run_together(groups: list[Group]) -> None:
     """Bind the instruction to registers of its own, fill those from every group, and hand the results back."""
     exchanges = [(group, group.block.exchange) for group in groups if group.block.exchange]
     first, exchange = exchanges[0]
+    first.batch.memory.checker.history.calls = first.calls
     mask, sources = first.active, [read(first.registers) for read in exchange.sources]
     for group, exchange in exchanges[1:]:
         mask = mask | group.active

@@ -13,6 +13,7 @@ from rawconv.cpu.ptx.checks import warps as warp_checks
 from rawconv.cpu.ptx.instructions.control import Barrier, Branch, Call, Exit, Return, Switch, WarpBarrier
 from rawconv.cpu.ptx.instructions.table import Await
 from rawconv.cpu.ptx.linker import LinkedKernel
+from rawconv.cpu.ptx.places import IN_THE_KERNEL
 from rawconv.cpu.ptx.scheduling.barriers import Barriers
 from rawconv.cpu.ptx.scheduling.groups import Caller, Group
 from rawconv.cpu.ptx.scheduling.rendezvous import meet
@@ -32,6 +33,7 @@ class Scheduler:
     def __init__(self, kernel: LinkedKernel, batch: Batch) -> None:
         self._kernel = kernel
         self._batch = batch
+        self._history = batch.memory.checker.history
         self._barriers = Barriers(batch)
         self._ready: dict[Place, Group] = {}
         self._gathering: dict[Place, Group] = {}  # they wait for the rest of their warp
@@ -67,6 +69,7 @@ class Scheduler:
         if not self._alone():
             raise self._barriers.deadlock(list(self._gathering.values()))
         if self._batch.memory.thorough:
+            self._history.calls = IN_THE_KERNEL
             exits.check_finished(self._batch)
 
     def _wake(self) -> bool:
@@ -100,6 +103,7 @@ class Scheduler:
 
     def _advance(self, group: Group) -> None:
         """Run a group for as long as it is the earliest."""
+        self._history.calls = group.calls
         if self._alone():
             group.mask = self._batch.alive  # the same threads, often in a smaller shape
         while True:
@@ -249,7 +253,8 @@ class Scheduler:
         if (len(arguments), len(results)) != (len(callee.function.params), len(returned)):
             raise Fault(f"call of {name} with the wrong number of arguments", first_set(group.active))
         passed = dict(zip([*callee.function.params, *returned], [*arguments, *results], strict=True))
-        group.callers += (Caller(group.program, group.block, group.registers, group.frame),)
+        group.callers += (Caller(group.program, group.block, group.registers, group.frame, group.calls),)
+        group.calls = self._kernel.module.source.places.after_call(group.calls, call.instruction.site)
         group.path += (group.block.rank, callee.serial)
         group.program, group.block, group.frame = callee, callee.blocks[0], frame
         group.registers = self._enter(callee, frame, passed)
@@ -265,6 +270,7 @@ class Scheduler:
             registers[slot] = group.registers[callee.layout.slots[result]]
         group.program, group.registers, group.frame = caller.program, registers, caller.frame
         group.callers, group.path = group.callers[:-1], group.path[:-2]
+        self._history.calls = group.calls = caller.calls
         return caller.block.successors[0]
 
 

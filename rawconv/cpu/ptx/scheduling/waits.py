@@ -28,6 +28,7 @@ class Waits:
     def arrive(self, group: Group) -> Group | None:
         """The group, if any of its threads may go on; it then holds only those."""
         wait = _wait_of(group)
+        self._memory.checker.history.calls = group.calls
         try:
             going, held = group.divide(wait.ready(group.registers, group))
             if going:
@@ -65,5 +66,5 @@ class Waits:
         faults = []
         for group in self.waiting:
             faults.append(_wait_of(group).explain(group.registers, group))
-            faults[-1].site = _wait_of(group).instruction.site
+            faults[-1].site = _wait_of(group).instruction.site | group.calls
         return min(faults, key=lambda fault: fault.kind != "byte-count", default=None)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from rawconv.cpu.ptx.facts import Facts
 from rawconv.cpu.ptx.instructions.moves import space_of
-from rawconv.cpu.ptx.syntax import Address, Operand, Register, Several, Variable, items
+from rawconv.cpu.ptx.syntax import Address, Name, Operand, Register, Several, Variable, items
 from rawconv.cpu.ptx.translation.flow import Decoded, Node
 
 Steps = dict[Register, list[Decoded]]
@@ -36,22 +36,22 @@ def find_facts(nodes: list[Node], returns_a_value: bool) -> Facts:
         return (read for step in writers[register] if step.opcode.name in ("mov", "cvt") for read in step.reads)
 
     def used(step: Decoded) -> list[Register]:
-        kept = step.opcode.name == "st" and any(word.startswith(("local", "param")) for word in step.opcode.modifiers)
-        if step.opcode.name in ("selp", "mov", "cvt") or kept:
+        if step.opcode.name in ("selp", "mov", "cvt") or is_kept(step):
             return []
         return [register for register in step.reads if not (step.guard and register in step.writes)]
 
     # Where the loop was folded into one addition, that writes the register which held the guess.
     swaps = [step for step in code if step.opcode.name == "atom" and ".cas." in step.instruction.opcode]
-    expected = [step.operands[2 if step.opcode.has("cas") else 0] for step in swaps]
+    expected = [step.operands[2 if step.opcode.has("cas") else 0] for step in swaps] + [*_expected_by_calls(code)]
     spinning = [node for node in nodes if node.in_polling_loop]
     polled = {register for node in spinning for step in node.code if step.semantics.polls for register in step.writes}
     spins = not polled.isdisjoint(_closure(_conditions(spinning), sources))
     # A function with a result may be a flag's reader, called from a loop elsewhere.
     flags = set(writers) if returns_a_value else _closure(_conditions(nodes), sources) if spins else set()
+    bit_fields = set(_bit_fields(code, readers))
     return Facts(
-        needed=_closure((register for step in code for register in used(step)), originals),
-        hoisted=_hoisted(nodes, writers, readers),
+        needed=_closure((register for step in code for register in used(step)), originals) - bit_fields,
+        hoisted=set(_hoisted(nodes, writers, readers)),
         flags=flags,
         guesses=_closure((operand for operand in expected if isinstance(operand, Register)), sources),
         origins=_origins(code, writers, readers),
@@ -83,7 +83,8 @@ def _last_writer(node: Node, position: int, predecessors: dict[Node, list[Node]]
                 break
             if not wanted.isdisjoint(step.writes):
                 is_copy = step.opcode.name == "mov" and step.reads
-                if not is_copy and step.opcode.name != "wgmma":
+                reloads = step.opcode.name == "ld" and space_of(step.opcode) in ("local", "generic")  # in a debug build
+                if not (is_copy or reloads or step.opcode.name == "wgmma"):
                     return step
                 wanted = wanted.difference(step.writes).union(step.reads if is_copy else ())
         else:
@@ -94,19 +95,65 @@ def _last_writer(node: Node, position: int, predecessors: dict[Node, list[Node]]
     return None
 
 
-def _hoisted(nodes: list[Node], writers: Steps, readers: Steps) -> set[Register]:
+def is_kept(step: Decoded) -> bool:
+    """Whether it only puts a value aside, in the thread's own memory."""
+    return step.opcode.name == "st" and space_of(step.opcode) in ("local", "param")
+
+
+def is_generic_store(step: Decoded) -> bool:
+    return step.opcode.name == "st" and space_of(step.opcode) == "generic"
+
+
+def _expected_by_calls(code: list[Decoded]) -> Iterator[Operand]:
+    """A debug build calls atomicCAS, with the expected value as its second argument."""
+    passed: dict[Operand, Operand] = {}
+    for step in code:
+        if step.opcode.name == "st" and step.opcode.has("param") and isinstance(step.operands[0], Address):
+            passed[step.operands[0].base] = step.operands[1]
+        elif step.opcode.name == "call" and len(step.operands) == 3:
+            _, callee, arguments = step.operands
+            if isinstance(callee, Name) and "atomicCAS" in callee.text:
+                yield from (passed[argument] for argument in items(arguments)[1:2] if argument in passed)
+
+
+def _hoisted(nodes: list[Node], writers: Steps, readers: Steps) -> Iterator[Register]:
+    """Loaded values, and their copies, of which only the run can tell whether a thread uses them."""
     homes = {id(member): node for node in nodes for step in node.code for member in step.run or [step]}
 
-    def is_later(reader: Decoded, load: Decoded) -> bool:
+    def is_copy(step: Decoded) -> bool:
+        is_plain = step.opcode.name == "mov" and len(step.reads) == len(step.writes) == 1
+        return is_plain and len(writers[step.writes[0]]) == 1
+
+    def copies(register: Register) -> Iterable[Register]:
+        return (step.writes[0] for step in readers[register] if is_copy(step))
+
+    def is_later(reader: Decoded, load: Decoded, register: Register) -> bool:
+        if is_kept(reader) or is_generic_store(reader):  # only a generic store's address tells whether it is kept
+            return reader.reads[:1] != [register] or not _has_register_base(reader)
         is_conditional = reader.guard is not None or homes[id(reader)] is not homes[id(load)]
         return is_conditional and reader.opcode.name not in ("mov", "selp") and not reader.semantics.steers
 
-    return {
-        register
-        for register, (load, *others) in ((register, steps) for register, steps in writers.items() if steps)
-        if load.opcode.name == "ld" and not others and not load.guard and space_of(load.opcode) in _UNWRITTEN_SPACES
-        if all(is_later(reader, load) for reader in readers[register])
-    }
+    for register, (load, *others) in [(register, steps) for register, steps in writers.items() if steps]:
+        if load.opcode.name == "ld" and not others and not load.guard and space_of(load.opcode) in _UNWRITTEN_SPACES:
+            held = _closure([register], copies)
+            if all(is_copy(reader) or is_later(reader, load, each) for each in held for reader in readers[each]):
+                yield from held
+
+
+def _has_register_base(store: Decoded) -> bool:
+    return any(isinstance(operand, Address) and isinstance(operand.base, Register) for operand in store.operands)
+
+
+def _bit_fields(code: list[Decoded], readers: Steps) -> Iterator[Register]:
+    """Words that are loaded only to have some of their bits set, and to be stored where they were."""
+    for load in code:
+        if load.opcode.name == "ld" and len(load.writes) == 1 and len(load.operands) == 2:
+            steps = readers[load.writes[0]]
+            for name in ("and", "or"):
+                if len(steps) == 1 and steps[0].opcode.name == name and steps[0].writes:
+                    steps = readers[steps[0].writes[0]]
+            if len(steps) == 1 and steps[0].opcode.name == "st" and steps[0].operands[:1] == load.operands[1:]:
+                yield load.writes[0]
 
 
 def _conditions(nodes: list[Node]) -> list[Register]:

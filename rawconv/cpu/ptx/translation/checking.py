@@ -5,13 +5,13 @@ import numpy as np
 from rawconv.cpu.machine.checks.checker import unwritten_fault
 from rawconv.cpu.machine.checks.gaps import SharedArray
 from rawconv.cpu.machine.faults import Fault
-from rawconv.cpu.machine.memory import RANK_SHIFT
-from rawconv.cpu.machine.values import S32, U32, any_set, both, first_set, reinterpret, value_at
+from rawconv.cpu.machine.memory import RANK_SHIFT, WINDOW_SHIFT, WINDOWS
+from rawconv.cpu.machine.values import S32, U32, U64, any_set, both, first_set, reinterpret, value_at
 from rawconv.cpu.ptx.batch import Registers, Step, Threads, Unwritten
 from rawconv.cpu.ptx.instructions.moves import bind_access, space_of
 from rawconv.cpu.ptx.site import Site
 from rawconv.cpu.ptx.syntax import Address, Register, Variable, items
-from rawconv.cpu.ptx.translation.analysis import origin_of
+from rawconv.cpu.ptx.translation.analysis import is_generic_store, is_kept, origin_of
 from rawconv.cpu.ptx.translation.flow import Decoded
 
 _MOST_UNWRITTEN = 512
@@ -22,11 +22,12 @@ _AWAIT_PRODUCT = "Wait for it first (wgmma.commit_group, wgmma.wait_group)."
 def with_checks(inner: Step, step: Decoded, site: Site) -> Step:
     facts, name = site.layout.facts, step.opcode.name
     assert facts is not None
-    checks = []
+    checks, uses = [], []
     if name not in ("mov", "wgmma") and (read := facts.accumulators.intersection(step.reads)):
-        checks.append(_accumulator_check([site.layout.slots[register] for register in read], site))
-    if read := facts.hoisted.intersection(step.reads):
-        checks.append(_use_check([site.layout.slots[register] for register in read]))
+        uses.append(_accumulator_check([site.layout.slots[register] for register in read], site))
+    if name != "mov" and not is_kept(step) and (read := facts.hoisted.intersection(step.reads)):
+        uses.append(_use_check([site.layout.slots[register] for register in read]))
+    checks += [_unless_kept(use, site) for use in uses] if is_generic_store(step) else uses
     if name == "ld" and not facts.hoisted.isdisjoint(step.writes):
         inner = _noting_unwritten(inner, step, site, facts.hoisted)
     for operand in step.operands if name in _ACCESSES and not step.opcode.has("bulk") else ():
@@ -41,6 +42,18 @@ def with_checks(inner: Step, step: Decoded, site: Site) -> Step:
         inner(registers, threads)
 
     return checked
+
+
+def _unless_kept(check: Step, store: Site) -> Step:
+    """To put a value in local memory is not to use it."""
+    base, _ = store.address(store.operands[0])
+
+    def checking(registers: Registers, threads: Threads) -> None:
+        elsewhere = reinterpret(registers[base], U64) >> WINDOW_SHIFT != WINDOWS["local"] >> WINDOW_SHIFT
+        if any_set(users := np.atleast_2d(both(threads.mask, elsewhere))):
+            check(registers, Threads(threads.batch, users))
+
+    return checking
 
 
 def _noting_unwritten(load: Step, step: Decoded, site: Site, hoisted: set[Register]) -> Step:

@@ -57,10 +57,8 @@ class Issue:
     def group_agent(self, name: str, part: str) -> Agent:
         """`part` is "read" for the copy's source, which is free sooner, and "write" for its destination."""
         if self.memory.thorough and part == "read":
-            self.batch.bulk_groups.setdefault(self.where, BulkGroups()).latest = (
-                self.memory.checker.history.now,
-                self.site,
-            )
+            history, groups = self.memory.checker.history, self.batch.bulk_groups.setdefault(self.where, BulkGroups())
+            groups.latest = history.now, history.with_calls(self.site)
         return Agent(name, group_completion(self.batch, self.where, part), _AWAIT_GROUP)
 
     def write(self, space: str, addresses: Value, cells: Value, agent: Agent, reduction: Opcode | None) -> None:
