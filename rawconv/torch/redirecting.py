@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from rawconv.torch.functional import ours
 from rawconv.torch.options import Switch
+from rawconv.torch.stock import PLAIN_TYPES
 
 # With the axes of their weights.
 _FORWARD = {torch.conv1d: 3, torch.conv2d: 4, torch.conv3d: 5}
@@ -49,7 +50,7 @@ def is_convolution(function: Any) -> bool:
 def redirected(switch: Switch, function: Any, /, *args: Any, **named: Any) -> Any:
     """What one of PyTorch's convolution functions would give."""
     x, w, bias, geometry = (_forward if function in _FORWARD else _transposed)(*args, **named)
-    fits = w.dim() == (_FORWARD.get(function) or _TRANSPOSED[function])
+    fits = type(w) in PLAIN_TYPES and w.dim() == (_FORWARD.get(function) or _TRANSPOSED[function])
     y = ours(x, w, bias, (*geometry, None, switch.precision, True, switch.keep_copies)) if fits else None
     return function(*args, **named) if y is None else y
 

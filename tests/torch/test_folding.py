@@ -1,5 +1,6 @@
 """`switch(model, fold=True)`, and what is kept of parameters between calls."""
 
+import collections
 import copy
 import ctypes
 import inspect
@@ -232,7 +233,20 @@ def wrap_forward(layer):
     layer.forward = lambda x: inner(x) + 1
 
 
+def hook_after_clearing(block):
+    block.norm1._forward_hooks = collections.OrderedDict()
+    block.norm1.register_forward_hook(lambda layer, args, y: y + 1)
+
+
+def prune_channels(block):
+    for tensor in (*block.conv1.parameters(), *block.norm1.parameters(), *list(block.norm1.buffers())[:2]):
+        tensor.data = tensor.data[:2].clone()
+    block.conv2.weight.data = block.conv2.weight.data[:, :2].clone()
+
+
 CHANGES = {
+    **{each.__name__: each for each in (hook_after_clearing, prune_channels)},
+    "another dict of layers": lambda block: setattr(block, "_modules", block._modules | {"relu": nn.Tanh()}),
     "a layer's forward wrapped": lambda block: wrap_forward(block.conv1),
     "a norm's forward wrapped": lambda block: wrap_forward(block.norm2),
     "in place": lambda block: block.norm1.running_mean.add_(1),

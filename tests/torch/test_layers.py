@@ -61,6 +61,18 @@ def test_switched_layers_give_pytorchs_result(place, name):
     assert launches(rt.restore(model), x)[1] == 0
 
 
+def test_a_layer_that_calls_the_function_can_be_traced_and_folded(place):
+    model, x = (
+        nn.Sequential(Standardised(2, 2, 1), nn.Conv2d(2, 2, 1), nn.ReLU()),
+        torch.randn(1, 2, 3, 3, device=place),
+    )
+    wanted = model.to(place).eval()(x)
+    with torch.no_grad():
+        y, count = launches(rt.switch(model, fold=True), x)
+        torch.testing.assert_close([y, torch.fx.symbolic_trace(model)(x)], [wanted, wanted])
+    assert count == 2
+
+
 def test_copies_of_a_switched_model_use_their_own_layers(place):
     model, x = rt.switch(nn.Conv2d(2, 2, 1).to(place)), torch.randn(1, 2, 4, 4, device=place)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):

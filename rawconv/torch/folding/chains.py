@@ -164,8 +164,8 @@ def _take_norm(trace: Trace, chain: Chain, node: fx.Node, y: fx.Node, exposed: s
 
 
 def _read(trace: Trace, layer: Any, name: str) -> Any:
-    found = (trace.reads.item(table, name) for table in (vars(layer), layer._parameters, layer._buffers))
-    return next((value for value in found if value is not MISSING), MISSING)
+    value = trace.reads.item(vars(layer), name)
+    return trace.reads.member(layer, name, ("_parameters", "_buffers")) if value is MISSING else value
 
 
 def _addition(node: fx.Node, y: fx.Node) -> tuple[Any, fx.Node] | None:

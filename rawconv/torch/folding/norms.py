@@ -43,14 +43,18 @@ class _Group:
     """Norms on one device that have the same tensors and the same epsilon."""
 
     def __init__(self, norms: Sequence[Norm]) -> None:
-        self._first, self._sizes = norms[0], [len(norm.mean) for norm in norms]
+        self._first, self._means = norms[0], [norm.mean for norm in norms]
         self._tensors = [tensor for column in zip(*(norm.tensors for norm in norms), strict=True) for tensor in column]
 
     def scales_and_biases(self) -> Any:
-        rows = iter(torch.cat(self._tensors).float().view(-1, sum(self._sizes)).unbind())
+        if self._tensors[0].is_cpu and torch.is_autocast_enabled("cpu"):  # whose `cat` refuses some types
+            with torch.autocast("cpu", enabled=False):
+                return self.scales_and_biases()
+        sizes = list(map(torch.Tensor.numel, self._means))  # pruning may replace `.data`
+        rows = iter(torch.cat(self._tensors).float().view(-1, sum(sizes)).unbind())
         mean, variance, gain, shift, bias = (None if tensor is None else next(rows) for tensor in self._first[:5])
         scale = torch.rsqrt_(torch.add(variance, self._first.eps))
         scale = scale if gain is None else scale.mul_(gain)
         mean = mean if bias is None else torch.sub(mean, bias)
         shift = torch.mul(mean, scale).neg_() if shift is None else torch.addcmul(shift, mean, scale, value=-1)
-        return zip(scale.split_with_sizes(self._sizes), shift.split_with_sizes(self._sizes), strict=True)
+        return zip(scale.split_with_sizes(sizes), shift.split_with_sizes(sizes), strict=True)

@@ -21,6 +21,11 @@ class Reads:
         self._note(self._items, key, table, key, value)
         return value
 
+    def member(self, module: Any, name: str, tables: tuple[str, ...]) -> Any:
+        """From the first of a module's dicts that has it. A program may replace a whole dict too."""
+        found = (self.item(self.item(vars(module), table), name) for table in tables)
+        return next((value for value in found if value is not MISSING), MISSING)
+
     def attribute(self, owner: Any, name: str) -> Any:
         value = getattr(owner, name, MISSING)
         self._note(self._attributes, name, owner, name, value)

@@ -175,9 +175,8 @@ class Run(abc.ABC):
         look_up = getattr(type(real), "__getattr__", None)
         if look_up not in (None, nn.Module.__getattr__):
             raise Untraceable(f"a {type(real).__name__} makes up its attributes")
-        tables = (real._parameters, real._buffers, real._modules) if look_up else ()
-        found = (value for table in tables if (value := self.reads.item(table, name)) is not MISSING)
-        return self._found(next(found, MISSING), name)
+        tables = ("_parameters", "_buffers", "_modules") if look_up else ()
+        return self._found(self.reads.member(real, name, tables), name)
 
     def _found(self, value: Any, name: str) -> Any:
         if value is MISSING:

@@ -96,7 +96,7 @@ class Trace(Run):
 
     def call_module(self, module: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
         reads, kind = self.reads, self.reads.attribute(module, "__class__")
-        hooks = [reads.contents(table) for table in (module._forward_hooks, module._forward_pre_hooks)]
+        hooks = [reads.contents(reads.item(vars(module), name)) for name in ("_forward_hooks", "_forward_pre_hooks")]
         if any(hooks) or reads.attribute(kind, "__call__") is not nn.Module.__call__ or self.has_other_forward(module):
             raise Untraceable(f"a {kind.__name__} has a hook, or is called in a way of its own")
         forward = reads.attribute(kind, "forward")
