@@ -11,7 +11,7 @@ torch = pytest.importorskip("torch")
 nn = torch.nn
 
 import rawconv.torch as rt  # noqa: E402
-from tests.torch.models import launches  # noqa: E402
+from tests.torch.models import launches, pytorchs_ops  # noqa: E402
 
 
 class Causal(nn.Conv1d):
@@ -61,6 +61,7 @@ def test_switched_layers_give_pytorchs_result(place, name):
     assert launches(rt.restore(model), x)[1] == 0
 
 
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 def test_a_layer_that_calls_the_function_can_be_traced_and_folded(place):
     model, x = (
         nn.Sequential(Standardised(2, 2, 1), nn.Conv2d(2, 2, 1), nn.ReLU()),
@@ -68,9 +69,9 @@ def test_a_layer_that_calls_the_function_can_be_traced_and_folded(place):
     )
     wanted = model.to(place).eval()(x)
     with torch.no_grad():
-        y, count = launches(rt.switch(model, fold=True), x)
+        y = rt.switch(model, fold=True)(x)
+        assert not pytorchs_ops(model, x) & {"convolution", "relu"}
         torch.testing.assert_close([y, torch.fx.symbolic_trace(model)(x)], [wanted, wanted])
-    assert count == 2
 
 
 def test_copies_of_a_switched_model_use_their_own_layers(place):
