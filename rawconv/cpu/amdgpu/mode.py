@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 ROUNDING_BITS, DENORMAL_BITS = 0x0F, 0xF0
 DX10_CLAMP, IEEE, FP16_OVERFLOW, INDEXING, SKIP_VECTOR = 1 << 8, 1 << 9, 1 << 23, 1 << 27, 1 << 28
+SRAM_ECC = 1 << 32  # no bit of the register, but steps depend on it in the same way
 
 _ROUNDINGS = ("rn", "rp", "rm", "rz")
 

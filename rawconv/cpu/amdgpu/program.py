@@ -51,6 +51,8 @@ class Program:
         mode = resources >> 12 & 0xFF | modes.FP16_OVERFLOW * (resources >> 26 & 1)
         if self.chip.generation < 12:
             mode |= modes.DX10_CLAMP * (resources >> 21 & 1) | modes.IEEE * (resources >> 23 & 1)
+        if self.chip.cdna and self.code.allows_sram_ecc(self.chip.name):  # the cards have it on
+            mode |= modes.SRAM_ECC
         return mode
 
     @property

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rawconv.errors import FormatError, LoadError
+from rawconv.objects.amd_targets import feature_suffix
 from rawconv.objects.formats.elf import SHT_DYNSYM, SHT_NOBITS, SHT_SYMTAB, Elf, Section
 from rawconv.text import from_c, shortened
 
@@ -71,6 +72,9 @@ class CodeObject:
         self.contents = bytes(contents)
         tables = (section for section in elf.sections if section.type in (SHT_SYMTAB, SHT_DYNSYM))
         self.symbols = {name: symbol for table in tables for name, symbol in self._symbols(table) if symbol}
+
+    def allows_sram_ecc(self, processor: str) -> bool:
+        return ":sramecc-" not in feature_suffix(processor, self._elf.flags, self._elf.abi_version + 2)
 
     def _symbols(self, table: Section) -> list[tuple[str, Symbol | None]]:
         """None for one that is not defined here."""

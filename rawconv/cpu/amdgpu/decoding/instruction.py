@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 # Scalar registers, as gfx9 numbers them. RDNA swaps M0 and NULL, and the decoder swaps them back.
 VCC, TTMP, M0, NULL, EXEC = 106, 108, 124, 125, 126
+LDS_DIRECT = 254  # as a source
 FIRST_ACCUMULATOR = 256  # where the accumulators follow the vector registers
 
 INLINE_INTEGERS = {128 + n: n for n in range(65)} | {192 + n: -n for n in range(1, 17)}
 INLINE_FLOATS = dict(enumerate((0.5, -0.5, 1.0, -1.0, 2.0, -2.0, 4.0, -4.0, 0.15915494309189532), 240))
 SPECIAL_SOURCES = {
     **{235: "src_shared_base", 236: "src_shared_limit", 237: "src_private_base", 238: "src_private_limit"},
-    **{251: "src_vccz", 252: "src_execz", 253: "src_scc"},
+    **{251: "src_vccz", 252: "src_execz", 253: "src_scc", LDS_DIRECT: "src_lds_direct"},
 }
 _NAMED = {
     **{(VCC, 1): "vcc_lo", (VCC + 1, 1): "vcc_hi", (VCC, 2): "vcc", (M0, 1): "m0"},

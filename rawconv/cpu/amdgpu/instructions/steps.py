@@ -8,7 +8,7 @@ import numpy as np
 
 from rawconv.cpu.amdgpu import mode as modes
 from rawconv.cpu.amdgpu.chips import Chip
-from rawconv.cpu.amdgpu.decoding.instruction import FIRST_ACCUMULATOR, M0, WHOLE, Instruction, Unsupported
+from rawconv.cpu.amdgpu.decoding.instruction import FIRST_ACCUMULATOR, LDS_DIRECT, M0, WHOLE, Instruction, Unsupported
 from rawconv.cpu.amdgpu.instructions import lanes, scalar, small_floats, state, vector
 from rawconv.cpu.amdgpu.instructions.context import Builder, Context
 from rawconv.cpu.amdgpu.instructions.matrix import mfma, wmma
@@ -87,6 +87,21 @@ def _with_dpp(context: Context) -> Step:
     return step
 
 
+def _with_lds_source(context: Context) -> Step:
+    """The first source comes from the LDS, by way of a spare register."""
+    source = context["src0"]
+    if context.chip.cdna != 1 or source.count > 1:
+        raise Unsupported(f"operand {source}")
+    context.operands[context.operands.index(source)] = source._replace(file="v", number=SPARE)
+    inner = _plain(context)
+
+    def step(waves: Waves) -> None:
+        waves.vector[SPARE] = lds.direct(waves)
+        inner(waves)
+
+    return step
+
+
 def _indexed(context: Context, moved: str | None) -> Step:
     """M0 is added to the numbers of some vector registers: `moved` names them for v_movrel, and else M0 does."""
     instruction, mode = context.instruction, context.mode & ~modes.INDEXING
@@ -127,4 +142,7 @@ def build(instruction: Instruction, chip: Chip, mode: int, width: int) -> Step |
         return _indexed(context, relative[1])
     if mode & modes.INDEXING and instruction.name.startswith("v_"):
         return _indexed(context, None)
+    source = context.get("src0")
+    if source and (source.file, source.number) == ("inline", LDS_DIRECT) and instruction.name.startswith("v_"):
+        return _with_lds_source(context)
     return _with_dpp(context) if context.modifiers.keys() & {"dpp", "dpp8"} else _plain(context)

@@ -55,6 +55,7 @@ class _Wmma(Product):
         total, places = self.summation(a, b, bool(context.take("clamp"))), _places(generation, context.width)
         is_spaced = generation == 11 and self.result.width == 16  # one result a register, in the half that op_sel names
         used = slice(selected >> 2, None, 2) if is_spaced else slice(None)
+        negates_addend, takes_size = (a.is_float and bits & 4 for bits in (low, high))  # Tensile sets one on integers
         addend = self.addend(places.shape[1] << is_spaced)
 
         def step(waves: Waves) -> None:
@@ -62,9 +63,9 @@ class _Wmma(Product):
                 raise waves.fault("WMMA needs every lane of the wave enabled", disabled)
             chosen = product.active(waves)
             c = addend(waves, chosen)[..., used]
-            c = np.abs(c) if high & 4 else c
+            c = np.abs(c) if takes_size else c
             add_to = functools.partial(total, left(waves, chosen), right(waves, chosen))
-            data = self.result.data(product.accumulate(add_to, -c if low & 4 else c, places, (_SIZE, _SIZE)))
+            data = self.result.data(product.accumulate(add_to, -c if negates_addend else c, places, (_SIZE, _SIZE)))
             if is_spaced:
                 halves = product.lane_values(waves, chosen, self.destination, Element("uint16")).astype(np.uint16)
                 halves[..., used] = data.view(np.uint16)

@@ -16,6 +16,7 @@ Locate = Callable[[Waves], list[Place]]  # leaves out what a buffer's range chec
 # Bits of a buffer's descriptor, by word.
 SWIZZLED = (1, 1 << 31)
 ADDS_LANE = (3, 1 << 23)
+_CDNA_FORMAT, _RDNA_FORMAT = 15 << 15, 63 << 12  # of word 3; with none, the whole buffer is out of range
 _STRIDE_BITS = 14
 _STRUCTURED, _INDEXED, _UNCHECKED, _RAW = range(4)  # RDNA's OOB_SELECT
 _NO_LIMIT = 1 << 40
@@ -60,7 +61,8 @@ class _Buffer:
         base = words[0] + ((words[1] & 0xFFFF) << 32) + (wave_offset := self.wave_offset(waves))
         offset = (self.offset(waves) + np.uint32(self.constant)).astype(S64)
         adds_lane = words[ADDS_LANE[0]] & ADDS_LANE[1] != 0
-        if (words[SWIZZLED[0]] & SWIZZLED[1]).any():
+        is_bound = adds_lane | (words[3] & (_RDNA_FORMAT if self.is_rdna else _CDNA_FORMAT) != 0)
+        if (is_bound * words[SWIZZLED[0]] & SWIZZLED[1]).any():
             if (waves.active & ~adds_lane).any():
                 raise waves.fault("the CPU device has no swizzled buffers but the kernel's scratch", kind="unsupported")
             return [Place("local", (base // waves.width + offset).astype(U32), waves.lanes, 0, self.size)]
@@ -68,7 +70,7 @@ class _Buffer:
         if adds_lane.any():
             index = index + adds_lane * waves.lane_numbers
             stride = stride if self.is_rdna else stride | adds_lane * (words[3] >> 15 & 15) << _STRIDE_BITS
-        room = self._limit(words, stride, index, adds_lane, wave_offset) - offset
+        room = is_bound * (self._limit(words, stride, index, adds_lane, wave_offset) - offset)
         return self._places(waves, (base + stride * index + offset).view(U64), room)
 
     def _limit(self, words: Value, stride: Value, index: Value, adds_lane: Value, wave_offset: Value) -> Value:

@@ -9,9 +9,10 @@ from rawconv.cpu.amdgpu.instructions.arithmetic import bits
 from rawconv.cpu.amdgpu.instructions.context import Context
 from rawconv.cpu.amdgpu.instructions.memory import access, formats
 from rawconv.cpu.amdgpu.instructions.memory.access import Place
+from rawconv.cpu.amdgpu.instructions.memory.formats import Format
 from rawconv.cpu.amdgpu.instructions.operands import reader
 from rawconv.cpu.amdgpu.waves import Reader, Step, Waves
-from rawconv.cpu.machine.values import Value
+from rawconv.cpu.machine.values import U32, Value
 from rawconv.text import counted
 
 _NAME = re.compile(
@@ -19,6 +20,9 @@ _NAME = re.compile(
     r"_(?P<format>\w+?)(?:_tr_b(?P<transposed>\d+))?"
 )
 _TRANSPOSING_LANES = 16
+_DIRECT_FORMATS = {0: Format(1), 1: Format(2), 2: Format(4), 4: Format(1, signed=True), 5: Format(2, signed=True)}
+_NOWHERE = range(0xF0_0000, 0xF4_0000)  # where Tensile's kernels read zeros, and send the stores of idle lanes
+_IF_MEANT = "A card reads zero there and drops a write. If the kernel counts on that, waive shared-overrun."
 
 
 def _lane_address(waves: Waves) -> Value:
@@ -32,8 +36,10 @@ def in_range(waves: Waves, place: Place, verb: str) -> Place:
         return place
     addresses = np.broadcast_to(place.address, waves.shape).astype(np.int64)
     if (beyond := place.lanes & (addresses + place.size > size)).any():
-        what = f"out-of-bounds {verb} of {counted(place.size, 'byte')} at shared address {addresses[beyond][0]}"
-        waves.memory.report(waves.fault(f"{what}; the block has {size} bytes", beyond, kind="shared-overrun"))
+        if (stray := beyond & ((addresses < _NOWHERE.start) | (addresses >= _NOWHERE.stop))).any():
+            what = f"out-of-bounds {verb} of {counted(place.size, 'byte')} at shared address {addresses[stray][0]}"
+            what += f"; the block has {size} bytes"
+            waves.memory.report(waves.fault(what, stray, kind="shared-overrun", advice=_IF_MEANT))
         return place._replace(lanes=place.lanes & ~beyond)
     return place
 
@@ -54,7 +60,7 @@ def _transposed(data: Value, width: int) -> Value:
 
 
 def load_or_store(context: Context) -> Step | None:
-    if not (name := _NAME.fullmatch(context.name)) or (form := formats.parse(name["format"])) is None:
+    if not (name := _NAME.fullmatch(context.name)) or (form := formats.parse(name["format"], context.mode)) is None:
         return None
     offset, pitch = context.take("offset"), form.size * (64 if name["far"] else 1)
     offsets = [(offset & 0xFF) * pitch, (offset >> 8) * pitch] if name["two"] else [offset]
@@ -80,6 +86,18 @@ def load_or_store(context: Context) -> Step | None:
 
     step = read if name["verb"] in ("read", "load") else write
     return lambda waves: step(waves) if waves.any_lane else None
+
+
+def direct(waves: Waves) -> Value:
+    """`src_lds_direct`: M0 holds one address for all the lanes, and a type. Kernels spin on it, so it is no race."""
+    values = np.zeros(waves.shape, U32)
+    for m0 in waves.grouped_by(waves.scalar[M0]):
+        if (form := _DIRECT_FORMATS.get(m0 >> 16 & 7)) is None:
+            raise waves.fault(f"M0 is {m0:#x}, which names no type for src_lds_direct")
+        if waves.any_lane:
+            place = Place("shared", np.full((1, 1), m0 & 0xFFFF, U32), waves.lanes, 0, form.size)
+            np.copyto(values, form.words(_load(waves, place, synchronizing=True))[..., 0], where=waves.lanes)
+    return values
 
 
 BUILDERS = (load_or_store,)

@@ -103,7 +103,7 @@ def transfer(context: Context) -> Step | None:
     if match[2] == "atomic":
         atomic = updates.parse(match[3])
         return _atomic(context, _locator(context, is_buffer, atomic.size), atomic) if atomic else None
-    if (form := formats.parse(match[3])) is None:
+    if (form := formats.parse(match[3], context.mode)) is None:
         return None
     locate = _locator(context, is_buffer, form.size)
     return (

@@ -104,4 +104,22 @@ def in_lds(context: Context) -> Step | None:
     return _step(atomic, locate, sources, context.get("vdst"))
 
 
-BUILDERS = (in_vector_memory, in_lds)
+def count_lanes(context: Context) -> Step | None:
+    """Once for the wave, a counter moves by the number of enabled lanes, and each of them gets its old value.
+
+    The offset is the whole address, as AMD's guides say and MIOpen's Winograd kernels need: M0 has no part in it.
+    """
+    if (update := {"ds_append": np.add, "ds_consume": np.subtract}.get(context.name)) is None:
+        return None
+    address, write = np.full((1, 1), context.take("offset"), U32), writer(context["vdst"], "b32")
+
+    def step(waves: Waves) -> None:
+        if waves.any_lane:
+            counts = waves.lanes.sum(axis=1, keepdims=True, dtype=U32)
+            place = Place("shared", address, (counts > 0) & (waves.lane_numbers == 0), 0, 4)
+            write(waves, access.update(waves, place, update, counts)[:, :1])
+
+    return step
+
+
+BUILDERS = (in_vector_memory, in_lds, count_lanes)

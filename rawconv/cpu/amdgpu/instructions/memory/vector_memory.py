@@ -68,7 +68,7 @@ def _store(context: Context, form: Format) -> Step:
 
 def load_or_store(context: Context) -> Step | None:
     match = _NAME.fullmatch(context.name.replace("load_lds", "load"))
-    if not match or (form := formats.parse(match[2])) is None:
+    if not match or (form := formats.parse(match[2], context.mode)) is None:
         return None
     build = _store if match[1] == "store" else _load_to_lds if context.take("lds") else _load
     step = build(context, form)
