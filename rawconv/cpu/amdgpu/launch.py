@@ -15,6 +15,7 @@ from rawconv.cpu.amdgpu.program import Program
 from rawconv.cpu.amdgpu.scheduler import Scheduler
 from rawconv.cpu.amdgpu.waves import Waves, pack_mask
 from rawconv.cpu.machine.blocks import Blocks, Grid, coordinate
+from rawconv.cpu.machine.faults import Fault
 from rawconv.cpu.machine.grid import run_grid
 from rawconv.cpu.machine.heap import Heap
 from rawconv.cpu.machine.memory import WINDOWS
@@ -28,6 +29,13 @@ _KERNEL_DISPATCH = 2
 _DYNAMIC_STACK = 1024  # HIP's default
 _SEGMENT_SLACK = 256  # kernels load more of the segment than they use, and runtimes allocate it in large pools
 _SCRATCH_DESCRIPTOR = sum(bit << 32 * word for word, bit in (SWIZZLED, ADDS_LANE))
+_SERVICES = {  # of the runtime, by the hidden argument that is null here
+    "hidden_hostcall_buffer": "printf or a failed assert",
+    "hidden_printf_buffer": "printf",
+    "hidden_heap_v1": "malloc",
+    "hidden_multigrid_sync_arg": "a grid-wide barrier",
+}
+_NEAR_NULL = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -112,8 +120,14 @@ def _run_batch(dispatch: Dispatch, blocks: Blocks) -> None:
     group_ids = [coordinate(numbers, blocks.grid.config.grid, axis) for axis in range(3)]
     _set_scalars(dispatch, waves, group_ids)
     _set_work_items(dispatch, waves, group_ids, blocks.grid.config.block)
-    with np.errstate(all="ignore"):
-        Scheduler(program, waves, blocks).run()
+    try:
+        with np.errstate(all="ignore"):
+            Scheduler(program, waves, blocks).run()
+    except Fault as fault:
+        services = [_SERVICES[param.kind] for param in blocks.grid.signature.params if param.kind in _SERVICES]
+        if services and fault.address is not None and fault.address < _NEAR_NULL:
+            fault.advice = f"The kernel may have reached {', or '.join(services)}, which the CPU device cannot serve."
+        raise
 
 
 def _user_registers(dispatch: Dispatch) -> Value:

@@ -116,7 +116,7 @@ class Program:
         while True:
             instruction = instructions[address] = self._instruction(address)
             if self._compares_and_swaps and flow.is_first_guess(self.reached, address):  # so it is no race
-                instruction = replace(instruction, modifiers=instruction.modifiers | {"glc": 1})
+                instruction = replace(instruction, modifiers=instruction.modifiers | {"guess": 1})
             ways, step = self._build(instruction, address, mode)
             if ways:
                 is_barrier = control.is_barrier(Context(instruction, self.chip, mode, self.width))

@@ -80,3 +80,7 @@ KERNEL void through_any_pointer(i32* values) {
   const u32 kind = thread_x() % 3;
   values[kThreads + thread_x()] = fetch(kind == 0 ? values : kind == 1 ? lds : stack, thread_x() % 24);
 }
+
+KERNEL void count_in_bytes(u8* counts, u32 bins) {
+  __scoped_atomic_fetch_add(counts + thread_x() % bins, u8(1), __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
+}

@@ -20,7 +20,9 @@ USUAL_MODE = modes.DENORMAL_BITS | modes.DX10_CLAMP | modes.IEEE
 
 def _assembler(chip, *options):
     program = toolchain.objdump().replace("objdump", "mc")
-    return program, "-triple=amdgcn-amd-amdhsa", f"-mcpu={chip}", *options
+    processor, *features = chip.split(":")
+    settings = (f"-mattr={feature[-1]}{feature[:-1]}" for feature in features)
+    return program, "-triple=amdgcn-amd-amdhsa", f"-mcpu={processor}", *settings, *options
 
 
 @functools.cache
@@ -83,13 +85,14 @@ amdhsa.kernels:
 PROLOGUE = "s_load_dwordx4 s[8:11], s[0:1], 0\nv_lshlrev_b32 v1, 2, v0\ns_waitcnt lgkmcnt(0)"
 _DIRECTIVES = {
     **{"user_sgpr_kernarg_segment_ptr": 1, "group_segment_fixed_size": 4096},
-    **{"next_free_vgpr": 16, "next_free_sgpr": 32, "accum_offset": 16},
+    **{"next_free_vgpr": 16, "next_free_sgpr": 32},
 }
 
 
 def kernel_image(body, chip="gfx942", prologue=PROLOGUE, **directives):
     """k(x, y), for CDNA. After the prologue s[8:9] is x, s[10:11] is y, and v1 is 4 * the thread's number."""
-    lines = "\n".join(f".amdhsa_{name} {value}" for name, value in (_DIRECTIVES | directives).items())
+    given = _DIRECTIVES | ({} if chip == "gfx908" else {"accum_offset": 16}) | directives
+    lines = "\n".join(f".amdhsa_{name} {value}" for name, value in given.items())
     text = _KERNEL.format(prologue=prologue, body=body, directives=lines)
     with tempfile.TemporaryDirectory() as folder:
         unlinked, linked = Path(folder, "k.o"), Path(folder, "k.hsaco")

@@ -103,3 +103,16 @@ def test_calls_scratch_and_flat_pointers(module):
     values, thread = module.device.array(np.arange(512, dtype="i4")), np.arange(256)
     module.kernel("through_any_pointer")[1, 256](values)
     assert np.array_equal(values.numpy()[256:], np.choose(thread % 3, [0, 1000, 2000 + 24 * thread]) + thread % 24)
+
+
+def test_atomics_on_bytes_without_optimisation():
+    image = toolchain.compile_hip('#include "checks.hip"', "gfx942", "-O0")
+    test_an_atomic_on_bytes_may_reach_into_a_buffers_last_word(emulated_device("gfx942").load(image))
+
+
+def test_an_atomic_on_bytes_may_reach_into_a_buffers_last_word(module):
+    counts = module.device.zeros(7, "u1")
+    module.kernel("count_in_bytes")[1, 70](counts, np.uint32(7))
+    assert counts.numpy().tolist() == [10] * 7
+    with pytest.raises(rc.KernelError, match="out-of-bounds atomic update"):
+        module.kernel("count_in_bytes")[1, 8](counts, np.uint32(8))

@@ -21,7 +21,7 @@ def buffer(records, stride=0, flags=0x20000):
 
 
 def run(body, threads=64, blocks=1, chip="gfx942", **options):
-    device = toolchain.emulated_device(chip)
+    device = toolchain.emulated_device(chip.partition(":")[0])
     x, y = device.array(X), device.zeros(256, "u4")
     device.load(kernel_image(body, chip, **options)).kernel()[blocks, threads](x, y)
     return y.numpy().tolist()
@@ -74,6 +74,36 @@ def test_a_buffers_range():
     ]
 
 
+def test_a_buffer_with_no_format_is_all_out_of_range():
+    both = "buffer_load_dword v2, v1, s[4:7], 0 offen\ns_waitcnt vmcnt(0)\nbuffer_store_dword v1, v1, s[4:7], 0 offen"
+    assert not any(run(buffer(-1, flags=0) + "s_mov_b64 s[4:5], 0\n" + both + STORE))
+
+
+@pytest.mark.parametrize(("chip", "other_half"), [("gfx942", 0), ("gfx942:sramecc-", 7)])
+@pytest.mark.parametrize(
+    "load", ["global_load_short_d16_hi v2, v1, s[8:9]", "ds_write_b32 v1, v3\nds_read_u16_d16_hi v2, v1"]
+)
+def test_under_ecc_a_load_of_half_a_register_clears_the_other(load, chip, other_half):
+    body = f"v_mov_b32 v2, 7\nv_mov_b32 v3, 1000\n{load}\ns_waitcnt 0" + STORE
+    assert run(body, chip=chip)[0] == 1000 << 16 | other_half
+
+
+def test_waves_may_count_each_other_in_the_lds_and_spin_on_the_count():
+    body = """
+        v_mov_b32 v3, 0
+        ds_write_b32 v3, v3 offset:64
+        s_waitcnt lgkmcnt(0)
+        s_barrier
+        s_mov_b32 m0, 0x20040
+        s_movk_i32 s4, 192
+        ds_append v2 offset:64
+        spin: v_cmp_eq_u32_e64 vcc, src_lds_direct, s4
+        s_cbranch_vccz spin
+        s_waitcnt lgkmcnt(0)
+        v_add_u32 v2, src_lds_direct, v2"""
+    assert sorted(run(body + STORE, 192, chip="gfx908")[:192]) == [192] * 64 + [256] * 64 + [320] * 64
+
+
 def test_unaligned_and_scalar_memory():
     assert (
         run("global_load_dword v2, v1, s[8:9] offset:1\ns_waitcnt vmcnt(0)" + STORE)[:64]
@@ -98,6 +128,7 @@ def test_what_lies_past_the_lds_is_reported_and_may_be_waived():
         run(body + STORE)
     with rc.sanitize(waive="shared-overrun"):
         assert run(body + STORE)[:3] == [7, 7, 0]
+    assert not any(run("v_mov_b32 v3, 0xF00000\n" + body.replace("v1", "v3") + STORE))
 
 
 def test_a_transposing_read():
@@ -175,6 +206,7 @@ def test_a_wait_that_only_the_path_taken_has_is_enough_to_run():
         ("s_branch 0x7000", rc.LoadError, "a branch leads outside the object"),
         ("s_setpc_b64 s[8:9]", rc.KernelError, "leads outside the object"),
         ("v_mov_b32 v40, 0", rc.KernelError, "it uses v40, but its descriptor asks for 16"),
+        ("s_sendmsg sendmsg(MSG_INTERRUPT)", rc.KernelError, "a message to the host"),
         ("s_trap 2", rc.KernelError, r"(?s)trapped.*k\+0x10"),
         ("forever: s_barrier\ns_branch forever", rc.KernelError, "never ends"),
     ],

@@ -167,3 +167,10 @@ def test_wmma_keeps_16_bit_results_in_the_half_that_is_named():
     registers.run("v_wmma_f16_16x16x16_f16 v[16:23], v[0:7], v[8:15], v[16:23] op_sel:[0,0,1]")
     halves = registers.v[16:24].copy().view("f2").reshape(16, 16, 2)
     assert (halves[..., 0] == 7).all() and np.array_equal(halves[..., 1], a @ b.T + c)
+
+
+def test_integer_wmma_has_no_sign_for_its_addend():
+    registers = Registers("gfx1100")
+    registers.v[:8], registers.v[8:12], registers.v[12:16] = 100, 0xFFFF_FFFF, 0x0202_0202
+    registers.run("v_wmma_i32_16x16x16_iu8 v[0:7], v[8:11], v[12:15], v[0:7] neg_lo:[1,1,1]")
+    assert (registers.v[:8] == 100 - 2 * 16).all()

@@ -8,7 +8,9 @@ from rawconv.cpu.amdgpu.chips import Chip
 from rawconv.cpu.amdgpu.decoding.decoder import decode
 from rawconv.cpu.amdgpu.decoding.instruction import Instruction, Unsupported
 
-_LONGEST_UPDATE = 40  # instructions
+_LONGEST_UPDATE = 100  # instructions
+_SPILLS = ("scratch_store", "buffer_store", "v_accvgpr_write")
+_SPILLED = ("vdata", "src0")
 _ADDRESS_FIELDS = ("vaddr", "saddr", "rsrc", "soffset")
 _NEVER_CONTINUES = ("s_branch", "s_endpgm", "s_setpc", "s_trap", "s_code_end", "s_sethalt")
 
@@ -58,11 +60,16 @@ def is_first_guess(reached: Reached, address: int) -> bool:
     if not re.match(r"(global|flat|buffer|ds)_(load|read)_", load.name):
         return False
     instruction: Instruction | None = load
+    is_spilled = False  # as without optimisation, where the address comes back in other registers
     for _ in range(_LONGEST_UPDATE):
         if instruction is None or instruction.name.startswith(("s_barrier", "s_endpgm")):
             break
-        if re.search("cmpswap|cmpst", instruction.name) and _place(instruction) == _place(load):
-            return True
+        if instruction is not load and instruction.encoding == load.encoding:
+            if re.search("cmpswap|cmpst", instruction.name) and (is_spilled or _place(instruction) == _place(load)):
+                return True
+            is_spilled = False
+        elif instruction.name.startswith(_SPILLS) and (loaded := load.get("vdst")):
+            is_spilled |= any(each.name == loaded.name for each in instruction.operands if each.field in _SPILLED)
         address += instruction.size
         instruction = reached.instructions.get(address)
     return False

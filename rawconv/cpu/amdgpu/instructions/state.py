@@ -20,7 +20,7 @@ _NO_EFFECT = re.compile(
 )
 _STATUS, _TRAP_STATUS, _COUNTERS, _APERTURES, _CHIPLET, _SCHEDULING_MODE, _CYCLES = 2, 3, 7, 15, 20, 26, 29
 _FREE_REGISTERS = 3  # the message with which RDNA gives up its registers early
-_GET_REAL_TIME = 0x83
+_INTERRUPT, _GET_REAL_TIME = 1, 0x83
 _DEBUG_TRAP = 3
 _WHOLE_WORKGROUP = "-1"  # as a barrier's number
 _INDEX_BITS, _INDEXED_OPERAND_BITS = 0x00FF, 0xF000  # of M0
@@ -91,6 +91,17 @@ def read_state(context: Context) -> Step | None:
     return None
 
 
+def call_host(context: Context) -> Step | None:
+    """Many kernels hold a printf that few runs reach, so this is no reason to refuse them."""
+    if context.name != "s_sendmsg" or context.take("simm16") != _INTERRUPT:
+        return None
+
+    def step(waves: Waves) -> None:
+        raise waves.fault("the CPU device cannot emulate a message to the host", kind="unsupported")
+
+    return step
+
+
 def set_index(context: Context) -> Step | None:
     """M0 holds the index that is added to vector registers' numbers, and which operands get it."""
     if context.name not in ("s_set_gpr_idx_on", "s_set_gpr_idx_idx", "s_set_gpr_idx_mode"):
@@ -106,4 +117,4 @@ def set_index(context: Context) -> Step | None:
     return step
 
 
-BUILDERS = (read_state, set_index)
+BUILDERS = (read_state, call_host, set_index)

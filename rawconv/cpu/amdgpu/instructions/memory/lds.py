@@ -64,7 +64,7 @@ def load_or_store(context: Context) -> Step | None:
         return None
     offset, pitch = context.take("offset"), form.size * (64 if name["far"] else 1)
     offsets = [(offset & 0xFF) * pitch, (offset >> 8) * pitch] if name["two"] else [offset]
-    is_guess = bool(context.take("glc"))
+    is_guess = bool(context.take("guess"))
     address: Reader = _lane_address if name["by_lane"] else reader(context["vaddr"], "u32")
 
     def places(waves: Waves) -> list[Place]:

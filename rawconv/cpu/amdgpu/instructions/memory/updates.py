@@ -8,7 +8,7 @@ import numpy as np
 from rawconv.cpu.amdgpu.decoding.instruction import Operand
 from rawconv.cpu.amdgpu.instructions.arithmetic import bits, floats
 from rawconv.cpu.amdgpu.instructions.context import Context
-from rawconv.cpu.amdgpu.instructions.memory import access, addressing
+from rawconv.cpu.amdgpu.instructions.memory import access, addressing, last_word
 from rawconv.cpu.amdgpu.instructions.memory.access import Place
 from rawconv.cpu.amdgpu.instructions.operands import DTYPES, reader, writer
 from rawconv.cpu.amdgpu.waves import Step, Waves
@@ -74,7 +74,7 @@ def _step(atomic: Atomic, locate: addressing.Locate, sources: list[Operand], des
         old = np.zeros(waves.shape, DTYPES[atomic.type_name])
         for place in locate(waves):
             if place.size == atomic.size:  # a buffer drops an atomic that is partly out of range
-                old = access.update(waves, place, atomic.update, *(read(waves) for read in readers))
+                old = last_word.update(waves, place, atomic.update, *(read(waves) for read in readers))
         if write:
             write(waves, old)
 

@@ -1,12 +1,13 @@
 """Flat, global, scratch and buffer loads and stores."""
 
+import functools
 import re
 
 import numpy as np
 
 from rawconv.cpu.amdgpu.decoding.instruction import M0
 from rawconv.cpu.amdgpu.instructions.context import Context
-from rawconv.cpu.amdgpu.instructions.memory import access, addressing, copies, formats, lds
+from rawconv.cpu.amdgpu.instructions.memory import access, addressing, copies, formats, last_word, lds
 from rawconv.cpu.amdgpu.instructions.memory.access import Place
 from rawconv.cpu.amdgpu.instructions.memory.formats import Format
 from rawconv.cpu.amdgpu.waves import Reader, Step, Waves
@@ -17,14 +18,17 @@ _NAME = re.compile(r"(?:flat|global|scratch|buffer)_(load|store)_(?:addtid_)?(\w
 
 def _fetcher(context: Context, size: int) -> Reader:
     locate, synchronizing = addressing.locator(context, size), addressing.is_coherent(context)
+    load = (
+        last_word.first_guess if context.take("guess") else functools.partial(access.load, synchronizing=synchronizing)
+    )
 
     def fetch(waves: Waves) -> Value:
         places = locate(waves)
         if len(places) == 1 and places[0].lanes is waves.lanes:
-            return access.load(waves, places[0], synchronizing)
+            return load(waves, places[0])
         data = np.zeros((*waves.shape, size), np.uint8)
         for place in places:
-            loaded = access.load(waves, place, synchronizing)
+            loaded = load(waves, place)
             data[..., place.start : place.start + place.size] = loaded * place.lanes[..., None]
         return data
 
