@@ -31,6 +31,7 @@ class Grid:
     register_bytes: int = 0  # of a thread, if registers should limit the size of a batch
     gaps: tuple[Gap, ...] = ()  # within `shared_bytes`
     gap_bytes: int = 0  # what they add to it
+    may_run_again: bool = False  # the emulator tells `Doubts` of any effect outside memory
 
 
 @dataclass

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -15,6 +14,7 @@ from rawconv.cpu.machine.faults import Fault
 from rawconv.cpu.machine.memory import Memory, Spaces
 from rawconv.cpu.machine.progress import Progress
 from rawconv.cpu.machine.report import Findings
+from rawconv.cpu.machine.reruns import Reruns
 from rawconv.cpu.machine.values import Value
 from rawconv.drivers.backend import LaunchConfig
 from rawconv.errors import ArgumentError
@@ -37,11 +37,11 @@ def run_grid(grid: Grid, run_batch: Callable[[Blocks], None]) -> None:
     sizes = grid.shared_bytes, grid.local_bytes
     spaces = Spaces(grid.heap, *sizes, grid.arguments, grid.arguments_start, cluster, grid.gap_bytes)
     level, findings = cast(Level, watch.level), Findings(grid, watch)
-    undoable = level == "thorough" and grid.shared_bytes > 0 and watch.seed is None
+    undoable = level == "thorough" and grid.may_run_again and any(sizes) and watch.seed is None
     checks = Checks(level, grid.warp, grid.lockstep, watch.written, watch.extents, grid.gaps, undoable)
     shuffler = None if watch.seed is None else np.random.default_rng(watch.seed)
     step = align_up(_blocks_a_batch(grid, total, threads), cluster)
-    doubted = []
+    reruns = Reruns(spaces, run_batch)
     with Progress(name, total) as progress:
         for first in range(0, total, step):
             turns = np.arange(first, min(first + step, total)) if chosen is None else chosen[first : first + step]
@@ -52,24 +52,12 @@ def run_grid(grid: Grid, run_batch: Callable[[Blocks], None]) -> None:
             memory = Memory(spaces, (len(numbers), threads), checker)
             blocks = Blocks(grid, numbers, memory, alive, shuffler, progress.tick)
             try:
-                run_batch(blocks)
+                (reruns.run if undoable else run_batch)(blocks)
             except Fault as fault:
                 raise findings.fatal(numbers, fault) from None
-            if undoable and checker.doubts.reads and checker.doubts.repeatable:
-                _try_doubts(blocks, spaces, run_batch)
-                doubted.append(checker.doubts)
             progress.show(first + len(numbers))
-    for doubts in doubted:
-        doubts.judge(checks.shadows)
+    reruns.finish(checks.shadows)
     findings.finish()
-
-
-def _try_doubts(blocks: Blocks, spaces: Spaces, run_batch: Callable[[Blocks], None]) -> None:
-    grid, first = blocks.grid, blocks.memory
-    checks = Checks("none", grid.warp, grid.lockstep, undoable=True)
-    checker = Checker(checks, blocks.numbers, first.shape[1], spaces.cluster, lambda fault: None)
-    again = replace(blocks, memory=Memory(replace(spaces, fresh_byte=0), first.shape, checker))
-    first.checker.doubts.try_out(checker.doubts, lambda: run_batch(again))
 
 
 def _check_shape(name: str, config: LaunchConfig) -> None:

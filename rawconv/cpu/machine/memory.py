@@ -58,7 +58,7 @@ class Spaces:
     arguments_start: int
     cluster: int  # the blocks of one, which are neighbours in a batch, by rank
     gap_bytes: int = 0  # of `shared_bytes`, which the kernel did not ask for
-    fresh_byte: int = 0xFF  # a NaN in every float type
+    fresh: bytes = b"\xff"  # repeated in shared and local memory; a NaN in every float type
 
 
 class Memory:
@@ -71,7 +71,7 @@ class Memory:
         self.report = checker.report  # for a mistake after which the kernel could go on
         self.stores = 0  # a count, to tell a kernel that waits for ever from one that works
         self._arguments, self._arguments_start = spaces.arguments, spaces.arguments_start
-        self._gap_bytes, self._fresh_byte = spaces.gap_bytes, spaces.fresh_byte
+        self._gap_bytes, self._fresh = spaces.gap_bytes, spaces.fresh
         self._regions: dict[str, Region] = {}
         self._spans: dict[int, _Span] = {}
 
@@ -215,7 +215,8 @@ class Memory:
         else:
             copies = (blocks, 1 if space == "shared" else threads)
             owners = np.arange(copies[0] * copies[1]).reshape(copies)
-            data = np.full((owners.size, padded), self._fresh_byte, U8)
+            data = np.empty((owners.size, padded), U8)
+            data[:] = np.frombuffer(self._fresh * (padded // len(self._fresh) + 1), U8, padded)
         region = self._regions[space] = Region(space, 0, size, data, owners)
         return region
 

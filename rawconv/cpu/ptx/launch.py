@@ -36,6 +36,7 @@ def run_kernel(kernel: LinkedKernel, signature: Signature, config: LaunchConfig,
         arguments_start=unit.chip.bank_start,
         gaps=kernel.gaps,
         gap_bytes=shared_bytes(kernel, config) - asked,
+        may_run_again=True,
     )
     if not config.cooperative:
         run_grid(grid, functools.partial(_run_batch, kernel, 0))

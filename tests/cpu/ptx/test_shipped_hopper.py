@@ -25,8 +25,6 @@ FEWEST_FLOP, MOST_FLOP = 1e6, 1e7
 QUICK_DRAWS = 2000
 # A halo's last rows reach into the next stage. They give only pixels that are never stored.
 DISCARDED_ROWS = r"hopper_halo: race in shared memory: (a wgmma reads|.*which a wgmma may still be reading)"
-# Past the edge of the output no residual is staged, and the sums that take one in are never stored.
-DISCARDED_RESIDUALS = r"hopper_\w+: read of shared address \d+, which nothing has written(?s:.*): ld\.shared"
 
 
 def draw(family, rng):
@@ -87,5 +85,4 @@ def test_it_is_right_and_has_no_finding(hopper_cpu, name):
         return
     with rc.sanitize(check=False) as findings:
         Case(problem, "reals").check(hopper_cpu, family, config)
-    harmless = f"{DISCARDED_ROWS}|{DISCARDED_RESIDUALS}" if getattr(problem, "residual", False) else DISCARDED_ROWS
-    assert [str(finding) for finding in findings if not re.match(harmless, finding.message)] == []
+    assert [str(finding) for finding in findings if not re.match(DISCARDED_ROWS, finding.message)] == []

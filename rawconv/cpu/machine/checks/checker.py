@@ -218,14 +218,22 @@ class Checker:
 
     def _check_written(self, access: Access, piece: Piece) -> None:
         if access.padded:
-            self._doubt(access, piece)
+            self._doubt_tile(access, piece)
             return
         for part, threads in self.unwritten(access, piece):
-            self.report(unwritten_fault(access, piece, part, threads))
+            self.doubt(unwritten_fault(access, piece, part, threads))
             return
 
-    def _doubt(self, access: Access, piece: Piece) -> None:
-        if access.site in self.doubts.reads or piece.region.owners is None or not (twin := self._twin(piece.region)):
+    def doubt(self, fault: Fault) -> None:
+        """Report the use of an unwritten value, unless other runs can show that it changes nothing."""
+        if self._checks.undoable and fault.site is not None:
+            fault.site = self.history.with_calls(fault.site)
+            self.doubts.values.setdefault(fault.site, fault)
+        else:
+            self.report(fault)
+
+    def _doubt_tile(self, access: Access, piece: Piece) -> None:
+        if access.site in self.doubts.tiles or piece.region.owners is None or not (twin := self._twin(piece.region)):
             return
         flags = np.atleast_2d(piece._replace(region=twin).read(access.size))[..., None].view(U8)
         if any_set(flags) and any_set(threads := both(piece.mask, flags.any(axis=-1))):
@@ -234,7 +242,7 @@ class Checker:
             self._note_doubt(access, where, int(value_at(piece.cell, where)) * access.size + byte)
 
     def _doubt_transfer(self, access: Access, transfer: Transfer) -> None:
-        if access.site in self.doubts.reads or not (twin := self._twin(transfer.region)):
+        if access.site in self.doubts.tiles or not (twin := self._twin(transfer.region)):
             return
         if any_set(flags := twin.cells(access.size)[transfer.copy].take(transfer.cell).view(U8)):
             row, byte = divmod(int(flags.argmax()), access.size)
@@ -243,7 +251,7 @@ class Checker:
     def _note_doubt(self, access: Access, where: tuple[int, int], address: int) -> None:
         what = f"read of shared address {address}, which nothing has written, and the results depend on such bytes"
         site = self.history.with_calls(access.site)
-        self.doubts.reads[access.site] = Fault(what, where, kind="uninitialised", site=site)
+        self.doubts.tiles[access.site] = Fault(what, where, kind="uninitialised", site=site)
 
     def unwritten(self, access: Access, piece: Piece) -> Iterator[tuple[slice, Value]]:
         """The needed parts of an access that nothing wrote, each with the threads for which that is so."""

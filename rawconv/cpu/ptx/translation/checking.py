@@ -80,7 +80,7 @@ def _use_check(slots: list[int]) -> Step:
         for slot in slots:
             found = threads.batch.unwritten.get(id(registers[slot]))
             if found and any_set(users := both(threads.mask, found.threads)):
-                threads.batch.memory.report(unwritten_fault(found.access, found.piece, found.part, users))
+                threads.batch.memory.checker.doubt(unwritten_fault(found.access, found.piece, found.part, users))
 
     return check
 
