@@ -182,3 +182,13 @@ def test_assert_and_trap(module):
 def test_printf(module, capsys):
     module.kernel("printing")[1, 32]()
     assert capsys.readouterr().out == "".join(f"{number}| 1.50|ab  |10000000000|z|  7|%\n" for number in (-1, -2))
+
+
+def test_reads_of_an_input_are_remembered_once_there_are_too_many_to_list(cpu, monkeypatch):
+    monkeypatch.setattr("rawconv.cpu.machine.checks.shadow._MOST_LISTED_READS", 0)
+    source = 'extern "C" __global__ void move(int* y, int n) { y[threadIdx.x] = y[threadIdx.x + n] + 1; }'
+    move = cpu.load(rc.compile(source, target="sm_80")).kernel("move", "int* y, int n")[1, 64]
+    for distance, kinds in ((0, []), (63, ["global-race"]), (64, [])):
+        with rc.sanitize(check=False) as findings:
+            move(cpu.zeros(128, "i"), distance)
+        assert [finding.kind for finding in findings] == kinds

@@ -4,16 +4,15 @@ Barriers are common, so what they teach is kept as small arrays of times that se
 run also follows locks, flags and mbarriers, by views; any other takes what came before a fence to be handed over.
 """
 
-from collections.abc import Hashable
-from typing import NamedTuple
+import functools
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rawconv.cpu.machine.checks.history import ACTOR_MASK, ASYNCHRONOUS, History, time_of
-from rawconv.cpu.machine.checks.views import PerThread, View, join
+from rawconv.cpu.machine.checks.views import Channels, PerThread, View, join
 from rawconv.cpu.machine.values import S64, Mask, Shape, Value, any_set, by_warp, group_rows, spread
-
-Channel = dict[int | None, View]  # what was released to an address: to all, and to one block's number alone
 
 
 class _Knowledge(NamedTuple):
@@ -40,6 +39,7 @@ class Order:
         self._converged = np.zeros((1, threads // warp), S64)
         self._last_converged: tuple[int, Mask] = (0, None)
         self._views: PerThread[View] | None = None
+        self._own_blocks: tuple[int, Value, Value] = (0, None, None)
         self._fences: dict[
             bool, PerThread[_Knowledge | None]
         ] = {}  # each thread's last; by whether it leaves the block
@@ -113,7 +113,10 @@ class Order:
             return
         waited, arrived = spread(waited, self.shape), spread(waited | arrived, self.shape)
         highest = np.where(arrived, views.ids, 0).max(axis=1, keepdims=True)
-        for block in np.flatnonzero((arrived & (views.ids != highest)).any(axis=1)).tolist():
+        mixed = (arrived & (views.ids != highest)).any(axis=1)
+        simple = mixed & ~(arrived & (views.ids != highest) & (views.ids != 0)).any(axis=1)  # one view, or none
+        views.share(simple[:, None] & waited, highest)
+        for block in np.flatnonzero(mixed & ~simple).tolist():
             views.assign((block, waited[block]), join(views.held_by(block, arrived[block]).values()))
 
     def fence(self, mask: Mask, beyond_block: bool) -> None:
@@ -143,59 +146,63 @@ class Order:
     def _knowledge(self) -> _Knowledge:
         return _Knowledge(self._history.now, self._floor, self._warps, self._lanes, self._converged, self._views)
 
-    def view_of(self, block: int, threads: Value, known: _Knowledge | None = None) -> View:
-        """All that these threads of one block have done and learned, for a release."""
+    def view_of(self, blocks: Value, threads: Value, known: _Knowledge | None = None) -> View:
+        """All that these threads have done and learned, for a release. `blocks` has the block of each, or of all."""
         known = known or self._knowledge()
-        warps, own = known.warps[block % len(known.warps)], np.flatnonzero(np.bincount(threads // self._warp))
-        times = np.repeat(np.maximum(warps[own].max(axis=0), known.floor), self._warp)
+        present, rows = np.unique(blocks, return_inverse=True) if np.ndim(blocks) else (np.array([blocks]), 0)
+        warps = threads // self._warp
+        own = np.zeros((len(present), known.warps.shape[1]), bool)
+        own[rows, warps] = True
+        by_warps = np.maximum((known.warps[present % len(known.warps)] * own[:, :, None]).max(axis=1), known.floor)
+        behind = known.now if self._lockstep else known.converged[present % len(known.converged)]
+        times = np.repeat(np.maximum(by_warps, behind * own), self._warp, axis=1)
         if known.lanes is not None:
-            np.maximum.at(
-                times.reshape(-1, self._warp), threads // self._warp, known.lanes[block % len(known.lanes), threads]
-            )
-        by_lane = times.reshape(-1, self._warp)
-        by_lane[own] = np.maximum(by_lane[own], known.converged[block % len(known.converged), own, None])
-        times[threads] = known.now
-        if self._lockstep:
-            by_lane[own] = known.now
-        learned = known.views.held_by(block, threads).values() if known.views else ()
-        return join([{self.numbers[block]: times}, *learned])
+            by_lane = times.reshape(len(present), -1, self._warp)
+            places: Value = rows, warps
+            np.maximum.at(by_lane, places, known.lanes[blocks % len(known.lanes), threads])
+        times[rows, threads] = known.now
+        done: View = {self.numbers[block]: row for block, row in zip(present.tolist(), times, strict=True)}
+        return join([done, *known.views.held_by(blocks, threads).values()]) if known.views else done
 
-    def acquire(self, block: int, threads: Value, view: View) -> None:
+    def acquire(self, blocks: Value, threads: Value, view: View) -> None:
         if not view:
             return
         self._last_converged = (0, None)
         self._views = views = self._views or PerThread(self.shape, {})
-        for number, held in views.held_by(block, threads).items():
+        for number, held in views.held_by(blocks, threads).items():
             if (joined := join([held, view])) is not held:
-                views.assign((block, threads[views.ids[block, threads] == number]), joined)
+                chosen = views.ids[blocks, threads] == number
+                views.assign((blocks[chosen] if np.ndim(blocks) else blocks, threads[chosen]), joined)
 
     @property
     def has_fences(self) -> bool:
         return bool(self._fences)
 
-    def release_to(self, channels: dict[int, Channel], actors: Value, addresses: Value) -> None:
+    def release_to(self, channels: Channels, actors: Value, addresses: Value) -> None:
         """A synchronizing write hands over what its thread knew at its last fence."""
-        gathered: dict[tuple[int, int | None], list[View]] = {}
         for beyond_block, fences in self._fences.items():
             ids = fences.ids.ravel()[actors]
-            fenced = np.flatnonzero(ids)
-            for (block, address, number), threads in self._together(actors[fenced], addresses[fenced], ids[fenced]):
-                view = self.view_of(block, threads, fences.items[number])
-                gathered.setdefault((address, None if beyond_block else self.numbers[block]), []).append(view)
-        for (address, scope), views in gathered.items():
-            channel = channels.setdefault(address, {})
-            channel[scope] = join([channel.get(scope, {}), *views])
+            if len(fenced := np.flatnonzero(ids)):
+                writes = actors[fenced], addresses[fenced], ids[fenced]
+                channels.release(functools.partial(self._released, fences.items, beyond_block, *writes))
 
-    def acquire_from(self, channels: dict[int, Channel], actors: Value, addresses: Value) -> None:
-        used = np.isin(addresses, [address for address in np.unique(addresses).tolist() if address in channels])
-        for (block, address), threads in self._together(actors[used], addresses[used]):
-            for scope in (None, self.numbers[block]):
-                self.acquire(block, threads, channels[address].get(scope, {}))
-
-    def _together(self, actors: Value, *keys: Value) -> list[tuple[tuple[int, ...], Value]]:
-        """The threads that have the same block and keys."""
+    def _released(
+        self, known: dict[int, Any], beyond_block: bool, actors: Value, addresses: Value, fences: Value
+    ) -> Iterator[tuple[int, int | None, View]]:
         blocks, threads = np.divmod(actors, self.shape[1])
-        return [(key, threads[rows]) for key, rows in group_rows(blocks, *keys)]
+        for (address, fence, block), rows in group_rows(addresses, fences, blocks * (not beyond_block)):
+            view = self.view_of(blocks[rows], threads[rows], known[fence])
+            yield address, None if beyond_block else self.numbers[block], view
+
+    def acquire_from(self, channels: Channels, actors: Value, addresses: Value) -> None:
+        released = channels.by_address()
+        used = np.isin(addresses, [address for address in np.unique(addresses).tolist() if address in released])
+        blocks, threads = np.divmod(actors[used], self.shape[1])
+        for (address,), rows in group_rows(addresses[used]):
+            channel = released[address]
+            self.acquire(blocks[rows], threads[rows], channel.get(None, {}))
+            for (block,), own in group_rows(blocks[rows]) if channel.keys() != {None} else ():
+                self.acquire(block, threads[rows[own]], channel.get(self.numbers[block], {}))
 
     def unordered(self, actors: Value, stamps: Value, are_reads: bool) -> Value:
         """For flat pairs, whether the stamp's access may come at the same time as what the actor does now."""
@@ -211,9 +218,13 @@ class Order:
             known = np.maximum(known, np.where(mine == theirs, self._converged[block % len(self._converged), mine], 0))
         itself = mine == theirs if self._lockstep else thread == other
         racing = asynchronous | (time < self._start) | (block != other_block) | ((time >= known) & ~itself)
-        if self._views:
+        if self._views and any_set(racing):
             ids = self._views.ids.ravel()[actors]
-            rest = np.flatnonzero(racing & (ids != 0))
+            is_near = ~asynchronous & (time >= self._start) & (block == other_block)
+            if any_set(near := racing & is_near):
+                rows_by_actor, times = self._views_of_own_blocks(self._views)
+                racing &= ~near | (time >= times[rows_by_actor[actors], other])
+            rest = np.flatnonzero(racing & ~is_near & (ids != 0))
             # An agent's accesses differ by time; a thread's only by its batch.
             epochs = np.where(
                 asynchronous[rest], -time[rest], np.searchsorted(self._history.starts, time[rest], "right")
@@ -223,6 +234,18 @@ class Order:
                 known = self._views.items[number].get(self._key(int(stamps[pairs[0]]), their_block), 0)
                 racing[pairs] = time[pairs] >= (known[other[pairs]] if np.ndim(known) else known)
         return racing
+
+    def _views_of_own_blocks(self, views: PerThread[View]) -> tuple[Value, Value]:
+        """What each actor's view says of its own block's threads: a row for each actor, and those rows."""
+        if self._own_blocks[0] != views.version:
+            keys = (views.ids * self.shape[0] + np.arange(self.shape[0])[:, None]).ravel()
+            starts = np.flatnonzero(np.diff(keys, prepend=-1))
+            distinct, rows = np.unique(keys[starts], return_inverse=True)
+            times = np.zeros((len(distinct), self.shape[1]), S64)
+            for row, key in enumerate(distinct.tolist()):
+                times[row] = views.items[key // self.shape[0]].get(self.numbers[key % self.shape[0]], 0)
+            self._own_blocks = views.version, np.repeat(rows, np.diff(starts, append=len(keys))), times
+        return self._own_blocks[1:]
 
     def _key(self, stamp: int, block: int) -> Hashable:
         agent = self._history.events[time_of(stamp)].agent

@@ -10,7 +10,7 @@ import numpy as np
 
 from rawconv.cpu.machine.access import Piece, Transfer
 from rawconv.cpu.machine.checks.history import ACTOR_MASK, ASYNCHRONOUS, TIME_SHIFT, time_of
-from rawconv.cpu.machine.checks.order import Channel
+from rawconv.cpu.machine.checks.views import Channels
 from rawconv.cpu.machine.heap import LARGEST_ACCESS
 from rawconv.cpu.machine.values import S64, Shape, Value, any_set, common_shape, spread
 from rawconv.objects.formats.binary import align_up
@@ -52,7 +52,7 @@ class Shadow:
         self.in_flight = 0  # those that cp.async is writing
         self._listed: list[Touch] = []
         self._listed_chunks = self._listed_cells = 0
-        self.channels: dict[int, Channel] = {}
+        self.channels = Channels()
 
     def chunks_between(self, low: int, end: int) -> int:
         return (1 << (end + self._chunk - 1) // self._chunk) - (1 << low // self._chunk)
@@ -152,7 +152,18 @@ class Shadow:
         self._listed_chunks |= touch.chunks
         self._listed_cells += touch.place.cell.size
         if len(self._listed) > _MOST_LISTED_READS or self._listed_cells > _MOST_LISTED_CELLS:
-            self.stamp_reads(self._listed_chunks)
+            if self._per_block or self.ranges[WRITES] or self.ranges[UPDATES]:
+                self.stamp_reads(self._listed_chunks)
+            else:
+                self._stamp_inputs()
+
+    def _stamp_inputs(self) -> None:
+        """Of a buffer that has only been read, and most likely stays so, one reader a cell is kept."""
+        for touch in self._listed:
+            cells = self.locate(touch)
+            self.table(READS, 0, touch.size)[cells.position] = (cells.actor + touch.stamp)[:, None]
+        self.ranges[READS] |= self._listed_chunks
+        self._keep_listed([])
 
     def stamp_reads(self, chunks: int) -> None:
         """Move the listed reads that lie near `chunks` into the tables."""
