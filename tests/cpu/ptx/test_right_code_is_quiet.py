@@ -127,3 +127,9 @@ def test_padding_may_pass_through_a_workspace(cpu, kept, kinds):
     assert [finding.kind for finding in findings] == kinds
     assert parts.numpy().tolist() == [*range(16), *[-1] * 16]  # as one run leaves them
     assert y.numpy()[::-1].tolist() == [*range(1, 17), *[0] * (kept - 16), *[1] * (32 - kept)]
+
+
+def test_the_warps_of_a_warpgroup_come_to_a_wgmma_together(hopper_cpu):
+    kernel = hopper_cpu.load(rc.compile(FOLDER / "late_warp.cu", target="sm_90a")).kernel("late_warp", "float* y")
+    expected = np.tile(np.repeat(np.float32([32, 0]), 128), 8)
+    rc.guard(kernel[8, 256], hopper_cpu.zeros(2048, "f"), expected=expected)

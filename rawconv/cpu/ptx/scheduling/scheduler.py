@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from rawconv.cpu.machine.faults import Fault
-from rawconv.cpu.machine.values import WARP, Value, ballot, first_set, for_each_lane
+from rawconv.cpu.machine.values import WARP, Value, ballot, both, first_set, spread
 from rawconv.cpu.ptx.batch import Batch, Registers
 from rawconv.cpu.ptx.checks import exits
 from rawconv.cpu.ptx.checks import warps as warp_checks
 from rawconv.cpu.ptx.instructions.control import Barrier, Branch, Call, Exit, Return, Switch, WarpBarrier
+from rawconv.cpu.ptx.instructions.matrix.wgmma import WARPGROUP
 from rawconv.cpu.ptx.instructions.table import Await
 from rawconv.cpu.ptx.linker import LinkedKernel
 from rawconv.cpu.ptx.places import IN_THE_KERNEL
@@ -37,6 +38,8 @@ class Scheduler:
         self._barriers = Barriers(batch)
         self._ready: dict[Place, Group] = {}
         self._gathering: dict[Place, Group] = {}  # they wait for the rest of their warp
+        self._ahead: dict[Place, Group] = {}  # they wait for the rest of their warpgroup, while anything else can run
+        self._goes_alone: Group | None = None  # one of those, once nothing else can
         self._waits = Waits(batch)
         self._yielded: list[Group] = []
         self._specials: dict[str, Value] = {}
@@ -56,7 +59,7 @@ class Scheduler:
     def run(self) -> None:
         program = self._kernel.program
         everyone = Group(self._batch, self._batch.alive, program, self._enter(program, 0, {}))
-        for group in _teams(everyone):
+        for group in _teams(everyone, any(each.multiplies for each in self._kernel.programs.values())):
             self._enqueue(group)
         try:
             while self._ready or self._wake():
@@ -79,6 +82,9 @@ class Scheduler:
             self._gathering = {group.place: group for group in held}
             self._resume(done)
         self._resume(self._waits.release())
+        if not self._ready and self._ahead:
+            self._goes_alone = self._ahead.pop(min(self._ahead))
+            self._enqueue(self._goes_alone)
         if not self._ready:
             self._resume(self._waits.time_out(others_poll=bool(self._yielded)))
         yielded, self._yielded = self._yielded, []
@@ -89,13 +95,13 @@ class Scheduler:
     def _alone(self) -> bool:
         """Whether the running group holds every living thread."""
         barriers = self._barriers
-        if self._ready or self._gathering or self._yielded or self._waits.waiting:
+        if self._ready or self._gathering or self._ahead or self._yielded or self._waits.waiting:
             return False
         return not (barriers.waiters or barriers.warp_waiters)
 
     def _enqueue(self, group: Group) -> None:
         place = group.place
-        for waiting in (self._ready, self._gathering):
+        for waiting in (self._ready, self._gathering, self._ahead):
             if other := waiting.pop(place, None):
                 other.absorb(group)
                 group = other
@@ -110,6 +116,8 @@ class Scheduler:
             block = group.block
             if block.members and not self._alone() and not self._gather(group):
                 return
+            if block.multiplies and not self._alone() and not self._gather_warpgroups(group):
+                return
             if block.members and self._batch.memory.thorough:
                 warp_checks.check_members(group, block.members(group.registers), block.node.code[0].instruction.site)
             self.run_block(group)
@@ -122,7 +130,7 @@ class Scheduler:
                 self._batch.place.tick()
             if block.node.polls and self._yields(group):
                 return
-            if self._gathering or (self._ready and min(self._ready) <= group.place):
+            if self._gathering or self._ahead or (self._ready and min(self._ready) <= group.place):
                 self._enqueue(group)
                 return
 
@@ -151,6 +159,19 @@ class Scheduler:
         complete, held = group.divide(group.block.members(group.registers) & absent == 0)
         if held:
             self._gathering[held.place] = held
+        return complete is not None
+
+    def _gather_warpgroups(self, group: Group) -> bool:
+        """Kernels let one thread release a stage after its wait, so no warp may be far behind at a wgmma."""
+        batch = self._batch
+        if group is self._goes_alone:
+            self._goes_alone = None
+            return True
+        absent = spread(both(batch.alive, ~group.active), batch.memory.shape)
+        late = np.logical_or.reduceat(absent, np.arange(0, batch.threads, WARPGROUP), axis=1)
+        complete, held = group.divide(~np.repeat(late, WARPGROUP, axis=1)[:, : batch.threads])
+        if held:
+            self._ahead[held.place] = held
         return complete is not None
 
     def _branch(self, group: Group, branch: Branch) -> Block:
@@ -274,12 +295,13 @@ class Scheduler:
         return caller.block.successors[0]
 
 
-def _teams(everyone: Group) -> list[Group]:
+def _teams(everyone: Group, by_warpgroups: bool) -> list[Group]:
     """For another order: half of the warps, drawn at random, run until they must wait, and never join the others."""
     batch = everyone.batch
     if not batch.place.shuffler:
         return [everyone]
-    early = for_each_lane(batch.place.shuffler.random((batch.blocks, batch.threads // WARP)) < 0.5)
+    drawn = batch.place.shuffler.random((batch.blocks, batch.threads // WARP)) < 0.5
+    early = np.repeat(drawn, WARPGROUP if by_warpgroups else WARP, axis=1)[:, : batch.threads]
     teams = [team for team in everyone.divide(early) if team]
     for number, team in enumerate(teams):
         team.path = (number,)

@@ -45,6 +45,7 @@ class Block:
     successors: list[Block] = field(default_factory=list)
     members: Reader | None = None  # the lanes that must all be here before it starts
     exchange: Exchange | None = None  # if that is all the block does
+    multiplies: bool = False  # it has a wgmma, so the whole warpgroup should be here too
     ending: Ending | None = None  # None: go on to the only successor
 
     @functools.cached_property
@@ -81,9 +82,11 @@ class Program:
             block.successors = [blocks[successor] for successor in node.successors]
             self._fill(block)
         self.blocks = list(blocks.values())
+        self.multiplies = any(block.multiplies for block in self.blocks)
 
     def _fill(self, block: Block) -> None:
         code = block.node.code
+        block.multiplies = any(step.opcode.name == "wgmma" and step.writes for step in code)
         for step in code:
             site = Site(step.instruction, step.operands, self.layout)
             try:
