@@ -60,6 +60,8 @@ AWKWARD = (
     rc.ConvProblem(2, 128, 128, (30, 30), (3, 3)),
     rc.ConvProblem(2, 128, 128, (30, 30), (3, 3), dtype="fp32"),
     rc.GemmProblem(m=1, n=1, k=8192, dtype="fp32"),
+    rc.ConvProblem(2, 64, 128, (29, 29), (3, 3), stride=(2, 2), direction="data"),
+    rc.ConvProblem(4, 32, 64, (30, 30), (3, 3), direction="weights"),
 )
 
 
@@ -109,14 +111,13 @@ def convolve(shape: Convolution) -> Measurement:
 
 
 def compare_estimates() -> None:
-    device = rc.Device("cpu")
-    print(f"{'':44}{'estimate s':>11}{'CPU s':>8}")
+    print(f"{'CPU seconds':44}{'estimate':>10}{'cpu':>10}{'cpu:sm_90':>10}")
     for problem in AWKWARD:
-        plan = rc.plan(problem, device)
-        x, w = device.zeros(problem.x_shape, problem.dtype), device.zeros(problem.w_shape, problem.dtype)
-        y = device.empty(problem.y_shape, problem.out_dtype)
-        seconds = measure(functools.partial(plan, x, w, y), problem.flop).cpu_seconds
-        print(f"{problem.label:38}{problem.math:6}{emulation_seconds(problem):11.2f}{seconds:8.2f}")
+        seconds = [emulation_seconds(problem)]
+        for device in map(rc.Device, ("cpu", "cpu:sm_90")):
+            operands = [device.zeros(operand.shape, operand.dtype) for operand in problem.operands]
+            seconds.append(measure(functools.partial(rc.plan(problem, device), *operands), problem.flop).cpu_seconds)
+        print(f"{problem.label:38}{problem.math:6}" + "".join(f"{each:10.3f}" for each in seconds))
 
 
 def main() -> int:

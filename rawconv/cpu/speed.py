@@ -11,6 +11,7 @@ _LAUNCH_SECONDS = 5e-3
 _BYTE_SECONDS = 1e-8
 _STEP_SECONDS = 8e-5  # a step of a sum, which no number of threads shortens
 _DIRECT_PRODUCT_SECONDS = 2.5e-8
+_UNROLLED_PRODUCT_SECONDS = 5e-9  # the direct kernels that ship for 16-bit floats and small filters
 _TILED_PRODUCT_SECONDS = {"fp32": 7e-9, "tf32": 7e-9, "int8": 1e-9}
 _HALF_PRODUCT_SECONDS = 4e-9
 
@@ -19,6 +20,7 @@ _SPLITTING_BLOCKS = 8  # a sum is split until so many blocks share the problem
 _GRADIENT_THREADS = 256  # that share one sum of a thin layer's weight gradient
 _FEW_FILTERS = 8  # of one plane, for which a direct kernel is the usual choice
 _FEW_COLUMNS = 4
+_WIDEST_UNROLLED = 7
 
 
 def emulation_seconds(problem: Problem) -> float:
@@ -55,4 +57,9 @@ def _tiled_seconds(problem: Problem, count: int, rows: int, columns: int) -> flo
 def _direct_seconds(problem: Problem) -> float:
     sharing = _GRADIENT_THREADS if _is_weight_gradient(problem) else 1
     products = problem.output.size * align_up(problem.depth, sharing)
-    return products * _DIRECT_PRODUCT_SECONDS + problem.depth / sharing * _STEP_SECONDS
+    is_small = isinstance(problem, ConvProblem) and max(problem.filter) <= _WIDEST_UNROLLED
+    is_unrolled = is_small and problem.itemsize == 2 and sharing == 1
+    return (
+        products * (_UNROLLED_PRODUCT_SECONDS if is_unrolled else _DIRECT_PRODUCT_SECONDS)
+        + problem.depth / sharing * _STEP_SECONDS
+    )

@@ -15,6 +15,8 @@ PROBLEMS = [
     rc.ConvProblem(1, 64, 64, (7, 7), (7, 7), groups=64),
     rc.ConvProblem(1, 64, 64, (30, 30), (3, 3)),
     rc.GemmProblem(m=1, n=1, k=1024, dtype="fp32"),
+    rc.ConvProblem(1, 64, 64, (14, 14), (3, 3), stride=(2, 2), direction="data"),
+    rc.ConvProblem(2, 32, 64, (16, 16), (3, 3), direction="weights"),
 ]
 
 
@@ -32,8 +34,10 @@ def executed(monkeypatch):
     return counts
 
 
+@pytest.mark.parametrize("name", ["cpu", "cpu:sm_90"])
 @pytest.mark.parametrize("problem", PROBLEMS, ids=lambda problem: problem.label)
-def test_the_estimate_follows_the_instructions_that_run(cpu, executed, problem):
+def test_the_estimate_follows_the_instructions_that_run(name, executed, problem):
+    cpu = rc.Device(name)
     x, w = cpu.zeros(problem.x_shape, problem.dtype), cpu.zeros(problem.w_shape, problem.dtype)
     rc.plan(problem, cpu)(x, w, cpu.empty(problem.y_shape, problem.out_dtype))
     counted = sum(count * (INSTRUCTION_SECONDS + threads * THREAD_SECONDS) for count, threads in executed)
