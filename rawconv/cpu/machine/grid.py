@@ -23,6 +23,7 @@ from rawconv.objects.formats.binary import align_up
 _THREADS_A_BATCH = 32768  # enough to hide Python's cost a step, and few enough for registers to stay in the cache
 _BYTES_A_BATCH = 128 << 20  # of shared and local memory, with the race detector's stamps
 _STAMP_BYTES_A_SHARED_BYTE = 12
+_LARGEST_ADAPTED_TO = 31 << 20
 _MOST_COOPERATIVE_THREADS = 1 << 18
 
 
@@ -30,6 +31,7 @@ def run_grid(grid: Grid, run_batch: Callable[[Blocks], None]) -> None:
     """`run_batch` runs some blocks to their end. A Fault from it becomes a KernelError."""
     watch, config, name = watches.current(), grid.config, grid.signature.short_name
     _check_shape(name, config)
+    _keep_freed_memory()
     chosen = None if watch.blocks is None else _chosen_turns(name, config, watch.blocks)
     total, real_threads = math.prod(config.grid) if chosen is None else len(chosen), math.prod(config.block)
     threads, cluster = align_up(real_threads, grid.warp), math.prod(config.cluster or (1,))
@@ -58,6 +60,12 @@ def run_grid(grid: Grid, run_batch: Callable[[Blocks], None]) -> None:
             progress.show(first + len(numbers))
     reruns.finish(checks.shadows)
     findings.finish()
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc keeps twice the largest block that was freed. With less, each batch faults its registers' pages in anew."""
+    np.empty(_LARGEST_ADAPTED_TO, np.uint8)
 
 
 def _check_shape(name: str, config: LaunchConfig) -> None:

@@ -44,7 +44,7 @@ class Batch:
         self.copies: list[tuple[Access, Piece, Value]] = []  # those in flight, and the group of each
         self.bulk_groups: dict[tuple[int, int], BulkGroups] = {}  # by block and thread
         self.unwritten: dict[int, Unwritten] = {}  # by the id of the value
-        self.products = Products(self.memory.shape)
+        self.products = Products(self.memory.shape if self.memory.thorough else (0, 0))
         self.cluster_views: dict[tuple[int, int], View] = {}  # by cluster and phase: what its barrier hands over
         self.fragments: dict[tuple[Any, ...], Any] = {}  # matrices lately unpacked for mma
 

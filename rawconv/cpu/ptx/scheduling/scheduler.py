@@ -43,16 +43,6 @@ class Scheduler:
         self._waits = Waits(batch)
         self._yielded: list[Group] = []
         self._specials: dict[str, Value] = {}
-        self._endings: dict[type, Callable[[Group, Any], Block | None]] = {
-            Branch: self._branch,
-            Switch: self._switch,
-            Call: self._call,
-            Return: self._return,
-            Exit: self._exit,
-            Barrier: self._barrier,
-            WarpBarrier: self._warp_barrier,
-            Await: self._await,
-        }
         self._block = kernel.program.blocks[0]  # the last that ran
         self.stopped_at: Instruction | None = None  # where an exception, an interrupt included, found it
 
@@ -122,7 +112,7 @@ class Scheduler:
                 warp_checks.check_members(group, block.members(group.registers), block.node.code[0].instruction.site)
             self.run_block(group)
             ending = block.ending
-            following = self._endings[type(ending)](group, ending) if ending else block.successors[0]
+            following = _ENDINGS[type(ending)](self, group, ending) if ending else block.successors[0]
             if following is None:
                 return
             group.block = following
@@ -293,6 +283,19 @@ class Scheduler:
         group.callers, group.path = group.callers[:-1], group.path[:-2]
         self._history.calls = group.calls = caller.calls
         return caller.block.successors[0]
+
+
+# Not bound methods: those would make a cycle, which keeps a batch's arrays alive until the collector comes.
+_ENDINGS: dict[type, Callable[[Scheduler, Group, Any], Block | None]] = {
+    Branch: Scheduler._branch,
+    Switch: Scheduler._switch,
+    Call: Scheduler._call,
+    Return: Scheduler._return,
+    Exit: Scheduler._exit,
+    Barrier: Scheduler._barrier,
+    WarpBarrier: Scheduler._warp_barrier,
+    Await: Scheduler._await,
+}
 
 
 def _teams(everyone: Group, by_warpgroups: bool) -> list[Group]:
