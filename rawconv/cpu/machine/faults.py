@@ -24,5 +24,6 @@ class Fault(Exception):
         self.site = site
         self.address = address  # in global memory, to be explained by the allocation nearest to it
         self.advice = advice
+        self.time = 0  # in the launch's history; some are reported later than they happen
         self.other: tuple[int, int] | None = None  # in a race, the other thread and the site of its access
         self.other_block: int | None = None  # its number in the grid, if it is another block

@@ -1,5 +1,6 @@
 """Say where a kernel failed, in the user's terms: source line, block, thread and argument."""
 
+import bisect
 import re
 
 from rawconv.abi.signature import Dim3, Signature
@@ -25,6 +26,7 @@ class Findings:
         self._seen: set[tuple[str, frozenset[str]]] = set()
         self._sites: set[tuple[str, int | None, int | None]] = set()
         self._found: list[Found] = []
+        self._times: list[int] = []  # of each, in order
 
     def add(self, numbers: Value, fault: Fault) -> None:
         if (key := (fault.kind, fault.site, fault.other and fault.other[1])) in self._sites:
@@ -44,7 +46,9 @@ class Findings:
         elif self._watch.level != "thorough":
             raise fault
         elif sum(other.kind == fault.kind for other in self._found) < _MOST_OF_A_KIND:
-            self._found.append(found)
+            position = bisect.bisect(self._times, fault.time)
+            self._times.insert(position, fault.time)
+            self._found.insert(position, found)
 
     def fatal(self, numbers: Value, fault: Fault) -> KernelError:
         earlier = [f"Before that, {found.message}" for found in self._found]

@@ -68,8 +68,12 @@ class Checker:
         self.doubts = Doubts(report)
 
     def report(self, fault: Fault) -> None:
+        self._report(self._placed(fault))
+
+    def _placed(self, fault: Fault) -> Fault:
         fault.site = None if fault.site is None else self.history.with_calls(fault.site)
-        self._report(fault)
+        fault.time = self.history.now
+        return fault
 
     def pass_barrier(self) -> None:
         """Of all threads."""
@@ -226,9 +230,8 @@ class Checker:
 
     def doubt(self, fault: Fault) -> None:
         """Report the use of an unwritten value, unless other runs can show that it changes nothing."""
-        if self._checks.undoable and fault.site is not None:
-            fault.site = self.history.with_calls(fault.site)
-            self.doubts.values.setdefault(fault.site, fault)
+        if self._checks.undoable:
+            self.doubts.values.setdefault(self._placed(fault).site, fault)
         else:
             self.report(fault)
 
@@ -250,8 +253,7 @@ class Checker:
 
     def _note_doubt(self, access: Access, where: tuple[int, int], address: int) -> None:
         what = f"read of shared address {address}, which nothing has written, and the results depend on such bytes"
-        site = self.history.with_calls(access.site)
-        self.doubts.tiles[access.site] = Fault(what, where, kind="uninitialised", site=site)
+        self.doubts.tiles[access.site] = self._placed(Fault(what, where, kind="uninitialised", site=access.site))
 
     def unwritten(self, access: Access, piece: Piece) -> Iterator[tuple[slice, Value]]:
         """The needed parts of an access that nothing wrote, each with the threads for which that is so."""
