@@ -55,7 +55,7 @@ class Checker:
         self.thorough = checks.level == "thorough"
         self.history.begin_batch(numbers)
         self.order = Order(self.history, numbers, threads, checks.warp, checks.lockstep, self.thorough)
-        self._races = RaceDetector(self.history, self.order, report)
+        self._races = RaceDetector(self.history, self.order, lambda fault: report(_placed(fault, checks.history)))
         self._spaces = {"none": (), "quick": ("shared",), "thorough": ("shared", "cluster", "global")}[checks.level]
         self._forgets = cluster == 1 or not self.thorough  # a block's barrier says nothing of its neighbours
         self.copier = _CP_ASYNC  # what makes the writes that are in flight
@@ -68,12 +68,7 @@ class Checker:
         self.doubts = Doubts(report)
 
     def report(self, fault: Fault) -> None:
-        self._report(self._placed(fault))
-
-    def _placed(self, fault: Fault) -> Fault:
-        fault.site = None if fault.site is None else self.history.with_calls(fault.site)
-        fault.time = self.history.now
-        return fault
+        self._report(_placed(fault, self.history))
 
     def pass_barrier(self) -> None:
         """Of all threads."""
@@ -231,7 +226,7 @@ class Checker:
     def doubt(self, fault: Fault) -> None:
         """Report the use of an unwritten value, unless other runs can show that it changes nothing."""
         if self._checks.undoable:
-            self.doubts.values.setdefault(self._placed(fault).site, fault)
+            self.doubts.values.setdefault(_placed(fault, self.history).site, fault)
         else:
             self.report(fault)
 
@@ -253,7 +248,8 @@ class Checker:
 
     def _note_doubt(self, access: Access, where: tuple[int, int], address: int) -> None:
         what = f"read of shared address {address}, which nothing has written, and the results depend on such bytes"
-        self.doubts.tiles[access.site] = self._placed(Fault(what, where, kind="uninitialised", site=access.site))
+        fault = Fault(what, where, kind="uninitialised", site=access.site)
+        self.doubts.tiles[access.site] = _placed(fault, self.history)
 
     def unwritten(self, access: Access, piece: Piece) -> Iterator[tuple[slice, Value]]:
         """The needed parts of an access that nothing wrote, each with the threads for which that is so."""
@@ -263,6 +259,12 @@ class Checker:
         for part in access.needed if any_set(flags) else ():
             if any_set(threads := both(piece.mask, flags[..., part].all(axis=-1))):
                 yield part, threads
+
+
+def _placed(fault: Fault, history: History) -> Fault:
+    fault.site = None if fault.site is None else history.with_calls(fault.site)
+    fault.time = history.now
+    return fault
 
 
 def unwritten_fault(access: Access, piece: Piece, part: slice, threads: Value) -> Fault:
