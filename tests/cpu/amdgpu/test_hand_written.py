@@ -131,6 +131,20 @@ def test_what_lies_past_the_lds_is_reported_and_may_be_waived():
     assert not any(run("v_mov_b32 v3, 0xF00000\n" + body.replace("v1", "v3") + STORE))
 
 
+def test_unwritten_lds_is_a_finding_only_if_a_result_depends_on_it():
+    body = "ds_read_b32 v2, v1\ns_waitcnt lgkmcnt(0)"
+    with rc.sanitize():
+        run(body + "\nv_mov_b32 v2, 1" + STORE)
+    with rc.sanitize(check=False) as findings:
+        run(body + STORE)
+    assert [finding.kind for finding in findings] == ["uninitialised"]
+
+
+def test_a_spill_slot_may_be_loaded_before_it_is_stored():
+    with rc.sanitize():
+        run("scratch_load_dword v2, off, off\ns_waitcnt 0", enable_private_segment=1, private_segment_fixed_size=16)
+
+
 def test_a_transposing_read():
     body = (
         "v_lshlrev_b32 v3, 3, v0\nglobal_load_dwordx2 v[4:5], v3, s[8:9]\ns_waitcnt vmcnt(0)\nds_write_b64 v3, v[4:5]\n"
