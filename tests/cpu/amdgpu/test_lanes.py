@@ -10,6 +10,7 @@ from rawconv.cpu.amdgpu.decoding.instruction import Instruction, Operand
 from rawconv.cpu.amdgpu.decoding.opcodes import opcodes
 from rawconv.cpu.amdgpu.instructions.arithmetic import bits
 from rawconv.cpu.amdgpu.instructions.matrix.product import NAME
+from rawconv.cpu.machine.faults import Fault
 from rawconv.numerics import rounding
 from rawconv.numerics.types import FLOATS
 from tests.cpu.amdgpu.assembling import Registers
@@ -174,3 +175,18 @@ def test_integer_wmma_has_no_sign_for_its_addend():
     registers.v[:8], registers.v[8:12], registers.v[12:16] = 100, 0xFFFF_FFFF, 0x0202_0202
     registers.run("v_wmma_i32_16x16x16_iu8 v[0:7], v[8:11], v[12:15], v[0:7] neg_lo:[1,1,1]")
     assert (registers.v[:8] == 100 - 2 * 16).all()
+
+
+def test_a_wide_wave_takes_its_factors_from_32_lanes_with_a_b_for_the_odd_rows():
+    registers = Registers("gfx1100", 64, enabled=np.arange(64) < 32)
+    registers.v[8:12, :32], registers.v[12:16, :32] = 0x0101_0101, 0x0101_0101 * (2 + np.arange(32) // 16)
+    registers.run("v_wmma_i32_16x16x16_iu8 v[0:3], v[8:11], v[12:15], 0")
+    assert (registers.v[:4] == np.repeat([32, 48, 32, 48], 16)).all()
+
+
+@pytest.mark.parametrize(("enabled", "message"), [(True, "must repeat lanes 0 to 15"), (np.arange(32) > 0, "enabled")])
+def test_wmma_needs_its_factors_whole(enabled, message):
+    registers = Registers("gfx1100", enabled=enabled)
+    registers.v[12, 20] = 1
+    with pytest.raises(Fault, match=message):
+        registers.run("v_wmma_i32_16x16x16_iu8 v[0:7], v[8:11], v[12:15], 0")
