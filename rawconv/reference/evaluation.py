@@ -16,7 +16,7 @@ from rawconv.problems import fields
 from rawconv.reference.arrays import with_one_nan
 from rawconv.reference.epilogue import Epilogue
 from rawconv.reference.expected import Expected
-from rawconv.reference.hardware import Hardware, chip_of, chosen
+from rawconv.reference.hardware import Hardware, chip_of, chosen, flushes_operands
 from rawconv.reference.products import Array, Product
 from rawconv.reference.sampling import Indices, sample_positions
 from rawconv.reference.sums import Arithmetic, Estimate, Weights, sum_products
@@ -58,6 +58,8 @@ class Task(NamedTuple):
         # RDNA's matrix instructions are reported to be inexact even on small integers.
         if device is not None and chip_of(device).startswith(("gfx11", "gfx12")):
             task = task._replace(arithmetic=dataclasses.replace(self.arithmetic, exact_on_integers=False))
+        if flushes_operands(device, self.arithmetic.math):
+            task = task._replace(arithmetic=dataclasses.replace(self.arithmetic, flushes_operands=True))
         return _evaluate(task, count)
 
     def _with_bits(self, hardware: Any, order: Order | None) -> "Task":

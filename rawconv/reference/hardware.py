@@ -105,6 +105,11 @@ def chip_of(device: Any) -> str:
     return str(target).strip().lower().removeprefix("cpu:").partition(":")[0]
 
 
+def flushes_operands(device: Any, math_type: str) -> bool:
+    """Whether its matrix instructions take subnormal factors as zero."""
+    return device is not None and chip_of(device) == "gfx90a" and math_type in ("fp16", "bf16")
+
+
 def _depth_first(values: Array, axis: int, dtype: type[np.floating[Any]]) -> Array:
     """With a zero after the last term, where ZERO points."""
     moved = np.moveaxis(values, axis, 0)

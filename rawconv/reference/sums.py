@@ -18,6 +18,7 @@ _ROUNDOFFS_PER_PRODUCT = 4
 _EXTRA_PRODUCTS = 4
 _TF32_BOUND, _TF32_RMS = 2.0**-9, 2.0**-10  # of one product, when both operands are truncated
 _TF32_INTEGERS = 2.0**11
+_STRETCHES = 8  # of a row, after each of which its running sum is looked at
 
 _SUMS: dict[str, NumberType] = {name: FLOATS[name] for name in ("fp16", "bf16", "fp32", "fp64")}
 _SUMS["fp22"] = dataclasses.replace(FLOATS["fp32"], name="fp22", precision=14)  # in the fp8 cores of Ada and Hopper
@@ -43,6 +44,7 @@ class Arithmetic:
     accumulate: str = "fp32"
     operand_error: float = 0.0  # relative, where operands come out of a user's expression
     exact_on_integers: bool = True
+    flushes_operands: bool = False  # subnormal ones may count as zero
 
 
 def sums_type(accumulate: Any, math_type: str, usual: str = "fp32") -> str:
@@ -67,6 +69,7 @@ class Weights:
         # The largest running sum, whether a kernel walks taps or inputs in its outer loop.
         running = [np.abs(wide.sum(axis).cumsum(-1)).max(-1) for axis in (2, 3)]
         self.swing = np.maximum(*running)[:, np.newaxis, :]
+        self.mean = np.abs(self.values.mean(1, keepdims=True))
 
 
 def _integral(values: Floats) -> bool:
@@ -82,17 +85,20 @@ def sum_products(rows: Floats, weights: Weights, arithmetic: Arithmetic) -> Esti
 
     depth = rows.shape[-1]
     integral = arithmetic.exact_on_integers and weights.integral and _integral(rows)
-    mean = np.abs(rows.mean(-1, keepdims=True))
+    running = np.abs(np.add.reduceat(rows, range(0, depth, -(-depth // _STRETCHES)), -1).cumsum(-1))
+    swing = np.maximum(running[..., -1:] / depth * weights.swing, running.max(-1, keepdims=True) * weights.mean)
     np.abs(rows, out=rows)
     exact_below = _exact_below(float(np.fmax.reduce(rows, None)), weights.largest, arithmetic) if integral else 0.0
     if arithmetic.operand_error:
         rows += rows.mean(-1, keepdims=True)  # cancellation inside an expression leaves an absolute error
     magnitude = rows @ weights.magnitudes
+    flushed = _flushed(rows, weights, FLOATS[arithmetic.math]) if arithmetic.flushes_operands else None
     norm = np.sqrt(np.square(rows, out=rows) @ weights.squares)
 
-    # Running sums wander about `norm`, and on one-signed data they drift beyond it.
-    drift = np.maximum(np.maximum(np.abs(total), mean * weights.swing) - 2 * norm, 0)
-    bound, rms = summation_error(magnitude, norm, drift, depth, arithmetic.accumulate)
+    drift = drift_of(total, swing, norm)
+    bound, rms = summation_error(total, magnitude, norm, drift, depth, arithmetic.accumulate)
+    if flushed is not None:
+        bound, rms = bound + flushed, rms + flushed
     tf32 = arithmetic.math == "tf32"
     if relative := arithmetic.operand_error + tf32 * _TF32_BOUND:
         bound += relative * magnitude
@@ -103,8 +109,22 @@ def sum_products(rows: Floats, weights: Weights, arithmetic: Arithmetic) -> Esti
     return Estimate(total, bound, np.minimum(rms, bound))
 
 
-def summation_error(magnitude: Floats, norm: Floats, drift: Floats, depth: int, sums: str) -> tuple[Floats, Floats]:
-    """The bound and the RMS model for matrix cores, from the products' sum of magnitudes and root sum of squares."""
+def _flushed(sizes: Floats, weights: Weights, form: NumberType) -> Floats:
+    """The sum of the magnitudes of the products that have a subnormal factor."""
+    left, right = (np.where(side < form.smallest_normal, side, 0) for side in (sizes, weights.magnitudes))
+    return np.nan_to_num(left @ weights.magnitudes + sizes @ right)
+
+
+def drift_of(total: Floats, swing: Floats, norm: Floats) -> Floats:
+    """Running sums wander about `norm`, and on one-signed or sorted data they drift beyond it."""
+    drift: Floats = np.maximum(np.maximum(np.abs(total), swing) - 2 * norm, 0)
+    return drift
+
+
+def summation_error(
+    total: Floats, magnitude: Floats, norm: Floats, drift: Floats, depth: int, sums: str
+) -> tuple[Floats, Floats]:
+    """The bound and the RMS model for matrix cores, from the products' sum, sum of sizes and root sum of squares."""
     form = _SUMS[sums]
     # fp32 sums may flush subnormals to zero; narrower ones underflow gradually.
     underflow = depth * 2.0 ** (form.min_exponent - (form.precision if sums == "fp16" else 0))
@@ -113,7 +133,9 @@ def summation_error(magnitude: Floats, norm: Floats, drift: Floats, depth: int, 
     # the depth. fp8 cores cut each product toward its own zero, and their running sum only when it grows.
     walk = math.sqrt(depth) + 2 * _EXTRA_PRODUCTS
     wandering, drifting = (walk / 2, walk + depth / 2) if sums == "fp22" else (walk + depth / 6, walk + depth / 4)
-    return bound, form.roundoff * (norm * wandering + drift * drifting) + underflow
+    # One huge product hides a drift within `norm`, and the others are all cut to its last place.
+    hidden = norm * np.square(total / (magnitude + underflow)) * (depth / 4)
+    return bound, form.roundoff * (norm * wandering + drift * drifting + hidden) + underflow
 
 
 def _exact_below(largest_x: float, largest_w: float, arithmetic: Arithmetic) -> float:

@@ -110,6 +110,21 @@ def test_attention_on_flat_peaked_and_one_signed_data(scale, mean, dtype):
         assert rc.compare(attention_kernel(q, k, v, divide_first=divide_first), rc.reference.attention(q, k, v))
 
 
+def test_attention_on_a_chip_that_flushes_its_operands():
+    q, k = (normal((length, 32), "fp16", length, 2) for length in (40, 1000))
+    v = normal((1000, 32), "fp16", 2, mean=4)
+    scores = rc.reference.gemm(q, k.T, out_dtype="fp32", hardware="gfx90a").values / np.float32(32**0.5)
+    powers = np.exp(scores - scores.max(-1, keepdims=True))
+
+    def kernel(powers):
+        sums = rc.reference.gemm(powers.astype("f2"), v, out_dtype="fp32", hardware="gfx90a").values
+        return (sums / powers.sum(-1, keepdims=True)).astype("f2")
+
+    expected = rc.reference.attention(q, k, v, device="gfx90a")
+    assert rc.compare(kernel(powers), expected) and not rc.compare(kernel(powers), rc.reference.attention(q, k, v))
+    assert not rc.compare(kernel(powers * (np.arange(1000) != scores[0].argmax())), expected)
+
+
 def test_a_sample_of_attention_is_part_of_the_whole():
     q, k = normal((2, 4, 50, 8), "fp16"), normal((2, 2, 60, 8), "fp16", 1)
     whole, part = (rc.reference.attention(q, k, k, causal=True, sample=count) for count in (None, 600))

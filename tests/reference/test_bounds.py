@@ -103,3 +103,20 @@ def test_data_is_seeded_and_of_its_kind():
     assert not np.array_equal(data.make((9,), "fp16", seed=3), data.make((9,), "fp16", seed=4))
     assert data.make((2, 4), "int8", "checkerboard").tolist() == [[1, -1, 1, -1], [-1, 1, -1, 1]]
     assert set(data.make((999,), "fp16", "integers").tolist()) == set(range(-5, 5))
+
+
+@pytest.mark.parametrize(
+    ("chip", "dtype", "row", "column"),
+    [
+        ("sm_80", "fp16", np.linspace(-1, 1, 8192), np.full(8192, 0.7)),
+        ("sm_90", "e4m3", np.linspace(-1, 1, 2048), np.full(2048, 0.7)),
+        ("sm_80", "bf16", np.r_[200, np.full(2047, 0.03)], np.r_[200, np.full(2047, 0.5)]),
+        ("gfx90a", "fp16", np.geomspace(1e-6, 1e-2, 64), np.ones(64)),
+    ],
+    ids=["a ramp", "a ramp in fp8", "one huge product", "subnormal operands"],
+)
+def test_a_chips_own_bits_pass_where_its_roundings_do_not_cancel(chip, dtype, row, column):
+    jitter = np.random.default_rng(0).uniform(0.5, 1.5, (2, 16, len(row)))
+    a, b = rc.reference.convert(jitter[0] * row, dtype), rc.reference.convert(jitter[1] * column, dtype).T
+    bits = rc.reference.gemm(a, b, out_dtype="fp32", hardware=chip).values
+    assert rc.compare(bits, rc.reference.gemm(a, b, out_dtype="fp32", device=chip))

@@ -250,6 +250,11 @@ class Bounded(NDArrayOperatorsMixin):
 
     astype = rounded
 
+    def flushed(self, dtype: Any) -> "Bounded":
+        """For a kernel that may take the subnormal numbers of a float type as zero."""
+        with np.errstate(all="ignore"):
+            return self._with(rules.flushing(self._number, FLOATS[fields.choice("dtype", type_name(dtype), FLOATS)]))
+
     def expected(self, dtype: Any = None) -> Expected:
         """As a kernel's output of that type; by default, the one that it was last rounded to, or else `compute`."""
         number, last = self._rounded_from or (self._number, self._form.name)

@@ -21,11 +21,13 @@ def rms_norm(x: Any, weight: Any, eps: float) -> Any:
 
 
 def attention(
-    q: Any, k: Any, v: Any, *, scale: float, mask: Any, scores_type: str | None, probabilities_type: str
+    q: Any, k: Any, v: Any, *, scale: float, mask: Any, scores_type: str | None, probabilities_type: str, flushes: bool
 ) -> Any:
     """`mask` is added to the scores. Kernels may divide by the sum before or after they round the probabilities."""
     scores = q @ k.mT * scale
     if scores_type:
         scores = scores.rounded(scores_type, any_scale=True)
     probabilities = softmax(scores if mask is None else scores + mask).rounded(probabilities_type, any_scale=True)
+    if flushes:  # in a fused kernel, which divides last and so holds a row's largest as 1
+        probabilities = (probabilities / probabilities.value.max(-1, keepdims=True)).flushed(probabilities_type)
     return probabilities @ v / probabilities.sum(-1, keepdims=True)

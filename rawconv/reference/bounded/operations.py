@@ -17,6 +17,7 @@ from rawconv.reference.arrays import host_array, one_number
 from rawconv.reference.bounded import formulas
 from rawconv.reference.bounded.array import Bounded
 from rawconv.reference.expected import Expected
+from rawconv.reference.hardware import flushes_operands
 from rawconv.reference.sampling import Indices, sample_positions
 
 _ELEMENTS_AT_ONCE = 1 << 15
@@ -62,6 +63,7 @@ def attention(
     precision: str | None = None,
     out_dtype: Any = None,
     sample: int | None = None,
+    device: Any = None,
 ) -> Expected:
     """softmax(q @ k.mT * scale + mask) @ v, on arrays (..., heads, length, depth). k and v may have fewer heads.
 
@@ -85,8 +87,11 @@ def attention(
     if sample is not None:
         rows = sample_positions(shape[:-1], -(-fields.integer("sample", sample) // shape[-1]))
 
+    flushes = flushes_operands(device, type_name(v.dtype))
+
     def operand(array: Array) -> Bounded:
-        return Bounded(array, _working_type(q)).rounded("tf32") if tf32 else Bounded(array, _working_type(q))
+        exact = Bounded(array, _working_type(q))
+        return exact.rounded("tf32") if tf32 else exact.flushed(array.dtype) if flushes else exact
 
     def attend(some: Indices) -> Any:
         index, chosen = tuple(map(int, np.unravel_index(some[0] // queries, leading))), some % queries
@@ -96,7 +101,9 @@ def attention(
         if causal:
             added = _additive(np.arange(seen) <= chosen[:, np.newaxis] + ahead) + (0 if added is None else added)
         parts = map(operand, (_matrix(q, index)[chosen], _matrix(k, shared)[:seen], _matrix(v, shared)[:seen]))
-        result = formulas.attention(*parts, scale=factor, mask=added, scores_type=scores, probabilities_type=held)
+        result = formulas.attention(
+            *parts, scale=factor, mask=added, scores_type=scores, probabilities_type=held, flushes=flushes
+        )
         return result if added is None else np.where((added == -np.inf).all(-1, keepdims=True), 0, result)
 
     heads = np.split(rows, np.flatnonzero(np.diff(rows // queries)) + 1)

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from rawconv.numerics.rounding import Floats, rounded, spacing
 from rawconv.numerics.types import NumberType
-from rawconv.reference.sums import summation_error
+from rawconv.reference.sums import drift_of, summation_error
 
 # An operation's own error, in unit roundoffs. Each leaves room for a rounded constant, or for a compiler's reordering.
 _BASIC = 2
@@ -235,14 +235,21 @@ def _signed_rms(x: Number) -> Floats:
     return np.copysign(np.sqrt(x.variance), x.value)
 
 
+def _mean_and_peak(factor: Floats, axis: int) -> tuple[Floats, Floats]:
+    """The sizes of its mean, and of its largest running sum."""
+    depth = factor.shape[axis]
+    running = np.abs(np.add.reduceat(factor, range(0, depth, _INSTRUCTION_DEPTH), axis).cumsum(axis))
+    return running.take([-1], axis) / depth, running.max(axis, keepdims=True)
+
+
 def matmul(a: Number, b: Number, form: NumberType) -> Number:
     """In any order, by matrix cores or otherwise."""
     sizes, squares = (np.abs(a.value), np.abs(b.value)), (np.square(a.value), np.square(b.value))
     value, norm = a.value @ b.value, np.sqrt(squares[0] @ squares[1])
-    running = np.add.reduceat(b.value, range(0, b.value.shape[-2], _INSTRUCTION_DEPTH), -2).cumsum(-2)
-    swing = np.abs(a.value.mean(-1, keepdims=True)) * np.abs(running).max(-2, keepdims=True)
-    drift = np.maximum(np.maximum(np.abs(value), swing) - 2 * norm, 0)
-    bound, rms = summation_error(sizes[0] @ sizes[1], norm, drift, a.value.shape[-1], form.name)
+    depth = a.value.shape[-1]
+    (a_mean, a_peak), (b_mean, b_peak) = _mean_and_peak(a.value, -1), _mean_and_peak(b.value, -2)
+    drift = drift_of(value, np.maximum(a_mean * b_peak, a_peak * b_mean), norm)
+    bound, rms = summation_error(value, sizes[0] @ sizes[1], norm, drift, depth, form.name)
     variance = np.square(rms)
     if not a.is_exact:
         bound += a.bound @ (sizes[1] if b.is_exact else sizes[1] + b.bound)
@@ -270,3 +277,9 @@ def rounding(x: Number, form: NumberType, any_scale: bool) -> Number:
         value = np.where(overflows, value * np.inf, value)
     bound, rms = np.minimum(worst * half_step, size), np.minimum(worst * rms, size)
     return _number(value, x.bound + bound, x.variance + np.square(rms))
+
+
+def flushing(x: Number, form: NumberType) -> Number:
+    """What is subnormal in that type may count as zero."""
+    lost = np.where(np.abs(x.value) - x.bound < form.smallest_normal, np.abs(x.value), 0)
+    return _number(x.value, np.maximum(x.bound, lost), x.variance + np.square(lost))
