@@ -112,7 +112,8 @@ def sum_products(rows: Floats, weights: Weights, arithmetic: Arithmetic) -> Esti
 def _flushed(sizes: Floats, weights: Weights, form: NumberType) -> Floats:
     """The sum of the magnitudes of the products that have a subnormal factor."""
     left, right = (np.where(side < form.smallest_normal, side, 0) for side in (sizes, weights.magnitudes))
-    return np.nan_to_num(left @ weights.magnitudes + sizes @ right)
+    lost: Floats = np.nan_to_num(left @ weights.magnitudes + sizes @ right)
+    return lost
 
 
 def drift_of(total: Floats, swing: Floats, norm: Floats) -> Floats:

@@ -107,6 +107,7 @@ def run_dispatch(heap: Heap, dispatch: Dispatch, signature: Signature, config: L
         describe=program.describe,
         warp=program.width,
         lockstep=True,
+        may_run_again=True,  # spills of dead lanes are reloaded and the LDS is read ahead, with no effect on results
         register_bytes=4 * sum(map(len, program.vector_rows)),
     )
     run_grid(grid, functools.partial(_run_batch, dispatch))

@@ -131,18 +131,14 @@ def test_what_lies_past_the_lds_is_reported_and_may_be_waived():
     assert not any(run("v_mov_b32 v3, 0xF00000\n" + body.replace("v1", "v3") + STORE))
 
 
-def test_unwritten_lds_is_a_finding_only_if_a_result_depends_on_it():
-    body = "ds_read_b32 v2, v1\ns_waitcnt lgkmcnt(0)"
+@pytest.mark.parametrize("load", ["ds_read_b32 v2, v1", "scratch_load_dword v2, off, off"])
+def test_unwritten_memory_is_a_finding_only_if_a_result_depends_on_it(load):
+    scratch = {"enable_private_segment": 1, "private_segment_fixed_size": 16}
     with rc.sanitize():
-        run(body + "\nv_mov_b32 v2, 1" + STORE)
+        run(f"{load}\ns_waitcnt 0\nv_mov_b32 v2, 1" + STORE, **scratch)
     with rc.sanitize(check=False) as findings:
-        run(body + STORE)
+        run(f"{load}\ns_waitcnt 0" + STORE, **scratch)
     assert [finding.kind for finding in findings] == ["uninitialised"]
-
-
-def test_a_spill_slot_may_be_loaded_before_it_is_stored():
-    with rc.sanitize():
-        run("scratch_load_dword v2, off, off\ns_waitcnt 0", enable_private_segment=1, private_segment_fixed_size=16)
 
 
 def test_a_transposing_read():

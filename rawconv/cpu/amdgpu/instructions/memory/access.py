@@ -46,11 +46,8 @@ def load(waves: Waves, place: Place, synchronizing: bool = False) -> Value:
     """[wave, lane, byte]. What other lanes get is undefined."""
     address, mask, piece = _threads(waves, place)
     cells = np.empty((*waves.memory.shape, place.size // piece), CELLS[piece])
-    # Machine code does not show which loads matter: it reloads spills of dead lanes, and reads the LDS ahead. So
-    # scratch may be unwritten, and the LDS may be if no result depends on it.
-    padded = place.space != "local"
     for index in range(cells.shape[2]):
-        access = Access(place.space, index * piece, piece, "read", waves.site, synchronizing, needed=(), padded=padded)
+        access = Access(place.space, index * piece, piece, "read", waves.site, synchronizing)
         cells[..., index] = waves.memory.load(access, address, mask)
     return cells.view(np.uint8).reshape(*waves.shape, place.size)
 
