@@ -76,7 +76,9 @@ class _Division:
         prelude = targets.expressions_prelude(layout.problem)
         if specialize:
             shapes = [layout.shape(slab, layout.within(slab, ALIGNED), self.column_tiles) for slab in self.slabs(info)]
-            prelude += targets.sizes_prelude(shapes, layout.problem, layout=self.fields())
+            # AMD's `read_again` expands the macro where there is no such parameter.
+            further = {"layout": self.fields()} if sources.sm_number(info) else {}
+            prelude += targets.sizes_prelude(shapes, layout.problem, **further)
         return _source(layout.problem.dtype, targets.target_of(info), prelude, wide=layout.problem.may_leave_int32)
 
 
