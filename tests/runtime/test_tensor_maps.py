@@ -132,3 +132,16 @@ IM2COL = {"channels": 8, "pixels": 8, "lower": 0, "upper": 0}
 def test_an_impossible_map_is_refused(device, make, words):
     with pytest.raises(rc.ArgumentError, match=words):
         make(device.array(HOST))
+
+
+def test_a_struct_of_the_kernels_own_takes_a_map():
+    """Debug information shows its words, where without it the parameter has only a size."""
+    device = rc.Device("cpu:sm_90")
+    source = """struct alignas(64) Descriptor { unsigned long long words[16]; };
+    __global__ void base(const __grid_constant__ Descriptor map, unsigned long long* out) { *out = map.words[0]; }"""
+    base = device.load(rc.compile(source, target=device, options=["-G"])).kernel("base")[1, 1]
+    x, out = device.zeros((8, 8), "float32"), device.zeros(1, "uint64")
+    base(rc.tensor_map(x, (8, 8)), out)
+    assert out.numpy()[0] == x.address
+    guarded = rc.guard(base, rc.tensor_map(x, (8, 8)), device.zeros(1, "uint64"))
+    assert guarded.output("out")[0] not in (0, x.address)  # that of the guard's copy

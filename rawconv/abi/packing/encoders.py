@@ -96,13 +96,20 @@ def encoder(kind: Type) -> Encoder:
         case BitField():
             return _bit_field_encoder(kind)
         case Array() | Vector():
-            return _sequence_encoder(kind)
+            return _or_tensor_map(_sequence_encoder(kind), kind)
         case Struct():
-            return _when_needed(functools.partial(_struct_encoder, kind))
+            return _or_tensor_map(_when_needed(functools.partial(_struct_encoder, kind)), kind)
         case TensorMapType():
             return _encode_tensor_map
         case Opaque():
             return _opaque_encoder(kind)
+
+
+def _or_tensor_map(encode: Encoder, kind: Type) -> Encoder:
+    """Code that avoids cuda.h declares a tensor map as its own struct or array of that size."""
+    if kind.size != TensorMapType().size:
+        return encode
+    return lambda value, resolver: resolver.tensor_map(value) or encode(value, resolver)
 
 
 def _when_needed(make: Callable[[], Encoder]) -> Encoder:
