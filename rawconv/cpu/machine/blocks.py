@@ -42,7 +42,7 @@ class Blocks:
     numbers: Value  # each block's place in the grid, with x running fastest
     memory: Memory
     alive: Mask  # the threads that exist
-    shuffler: np.random.Generator | None  # if the warps should run in another order than the usual one
+    shuffler: "np.random.Generator | None"  # if the warps should run in another order than the usual one
     tick: Callable[[], None]  # call it now and then, so that one long batch shows progress too
 
     def index(self, axis: int) -> Value:

@@ -16,12 +16,14 @@ from rawconv.cpu.machine.heap import Region
 from rawconv.cpu.machine.memory import Memory, Spaces
 
 _PATTERN_BYTES = 509  # a prime, so that neighbouring values differ whatever their size
-# The first run has NaNs. Next come zeros, and then numbers that are finite and huge in every type, of each sign.
-_FILLS = (
-    b"\0",
-    *(np.random.default_rng(0).integers(low, low + 8, _PATTERN_BYTES, "u1").tobytes() for low in (0x70, 0xF0)),
-)
 _TURNS_FACTOR, _SPARE_TURNS = 4, 100  # a run whose loops take more turns than that depends on the bytes
+
+
+@functools.cache
+def _fills() -> tuple[bytes, ...]:
+    """The first run has NaNs. Next come zeros, then numbers that are finite and huge in every type, of each sign."""
+    huge = (np.random.default_rng(0).integers(low, low + 8, _PATTERN_BYTES, "u1").tobytes() for low in (0x70, 0xF0))
+    return b"\0", *huge
 
 
 class Reruns:
@@ -30,7 +32,7 @@ class Reruns:
     def __init__(self, spaces: Spaces, run_batch: Callable[[Blocks], None]) -> None:
         self._spaces, self._run_batch = spaces, run_batch
         self._cleared: set[int | None] = set()  # sites that every fill left harmless: later batches get one each
-        self._fills = itertools.cycle(_FILLS)
+        self._fills = (fill for _ in itertools.count() for fill in _fills())  # most launches need none
         self._pending: list[Doubts] = []
 
     def run(self, blocks: Blocks) -> None:
@@ -55,9 +57,9 @@ class Reruns:
     def _change_nothing(self, blocks: Blocks, most_turns: int) -> bool:
         doubts = blocks.memory.checker.doubts
         if not doubts.values:  # a NaN spreads through a product, so one other run shows it
-            fills = _FILLS[:1]
+            fills = _fills()[:1]
         else:
-            fills = (next(self._fills),) if self._cleared.issuperset(doubts.values) else _FILLS
+            fills = (next(self._fills),) if self._cleared.issuperset(doubts.values) else _fills()
         for fill in fills:
             again = self._twin(blocks, fill, most_turns)
             doubts.try_out(again.memory.checker.doubts, functools.partial(self._run_batch, again))
