@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from rawconv.errors import ArgumentError, CompileError, LoadError
 from rawconv.kernels.family import Buffers, Config
@@ -59,14 +59,23 @@ def matching_executable(problem: Problem, device: Device, algorithm: str | None,
     return Executable(problem, device, choices.preferred(found, device.info), algorithm)
 
 
-def check_addresses(problem: Problem, addresses: Sequence[int]) -> None:
-    """Each operand must be aligned for its type, and no output may overlap another operand, but be its own residual."""
-    placed = list(zip(problem.operands, addresses, strict=True))
-    for operand, start in placed:
-        if not start or start % operand.itemsize:
-            raise ArgumentError(f"{operand.name} is at address {start:#x}, where no {operand.dtype} element can lie")
-    for (output, output_start), (other, start) in itertools.permutations(placed, 2):
-        if output.role != "output" or (other.name == "residual" and start == output_start):
-            continue
-        if start < output_start + output.nbytes and output_start < start + other.nbytes:
-            raise ArgumentError(f"the output overlaps {other.name}; the operation cannot run in place")
+def address_check(problem: Problem) -> Callable[[Sequence[int]], None]:
+    """Each operand must be aligned for its type, and no output may overlap another operand, but be its own residual.
+
+    The check runs for each new set of addresses, and passes over any that follow the operands'.
+    """
+    operands = problem.operands
+    item_sizes, sizes = [each.itemsize for each in operands], [each.nbytes for each in operands]
+    pairs = [pair for pair in itertools.permutations(range(len(operands)), 2) if operands[pair[0]].role == "output"]
+
+    def check(addresses: Sequence[int]) -> None:
+        for number, item_size in enumerate(item_sizes):
+            if not (start := addresses[number]) or start % item_size:
+                name, dtype = operands[number].name, operands[number].dtype
+                raise ArgumentError(f"{name} is at address {start:#x}, where no {dtype} element can lie")
+        for output, other in pairs:
+            distance = addresses[other] - addresses[output]
+            if -sizes[other] < distance < sizes[output] and (distance or operands[other].name != "residual"):
+                raise ArgumentError(f"the output overlaps {operands[other].name}; the operation cannot run in place")
+
+    return check

@@ -1,33 +1,11 @@
 """Queueing an executable's launches, with the scratch memory that they need."""
 
-import operator
-from collections.abc import Callable
-
 from rawconv.kernels.family import Buffers
-from rawconv.ops.executable import Executable, check_addresses
+from rawconv.ops.executable import Executable, address_check
 from rawconv.ops.running import scratch
 from rawconv.ops.running.binding import Addresses, Bindings
 from rawconv.ops.running.frameworks import Framework
 from rawconv.ops.running.scratch import Scratch
-from rawconv.problems.base import Problem
-
-
-def _address_check(problem: Problem) -> Callable[[Addresses], None]:
-    """Passes at once the addresses that are aligned and apart, and leaves the rest to `check_addresses`."""
-    operands = problem.operands
-    item_sizes, sizes = [each.itemsize for each in operands], [each.nbytes for each in operands]
-    outputs = [number for number, each in enumerate(operands) if each.role == "output"]
-    pairs = [(output, other) for output in outputs for other in range(len(operands)) if other != output]
-
-    def check(addresses: Addresses) -> None:
-        own = addresses[: len(sizes)]
-        if 0 in own or any(map(operator.mod, own, item_sizes)):
-            check_addresses(problem, own)
-        for output, other in pairs:
-            if -sizes[other] < own[other] - own[output] < sizes[output]:
-                check_addresses(problem, own)
-
-    return check
 
 
 class Runner:
@@ -46,7 +24,8 @@ class Runner:
             more = dict(zip(("workspace", "counters"), addresses[count:], strict=False))
             return Buffers.of(problem, addresses[:count])._replace(**more)
 
-        self._bindings = Bindings(lambda addresses: program.bind(buffers(addresses)), _address_check(problem))
+        self._check = address_check(problem)
+        self._bindings = Bindings(lambda addresses: program.bind(buffers(addresses)), self._check)
 
     def run(self, addresses: Addresses, stream: int, framework: Framework) -> list[object] | None:
         """Launch on the problem's operands. While a graph is captured, this returns the list that it keeps alive."""
@@ -78,9 +57,8 @@ class Runner:
         return held, workspace, counters
 
     def _substitute(self, addresses: Addresses) -> "Runner | None":
-        problem = self.executable.problem
-        check_addresses(problem, addresses)
-        executable = self.executable.for_buffers(Buffers.of(problem, addresses))
+        self._check(addresses)
+        executable = self.executable.for_buffers(Buffers.of(self.executable.problem, addresses))
         if executable is self.executable:
             return None
         if executable not in self._substitutes:
