@@ -124,7 +124,7 @@ def _device_for(x: Any, asked: Any) -> Device:
     found = foreign.describe(x)
     assert found is not None
     if asked is None and found.device == "cpu" and found.framework != "rawconv":
-        asked = discovery.named_chip()
+        asked = discovery.named_cpu_device()
     if asked is None:
         return Device(as_device_array(x).device)
     if not found.is_on(device := Device(asked)):

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from rawconv.ops.running.runner import Runner
 from rawconv.problems import calls
 from rawconv.problems.conv import MAX_DIMENSIONS, ConvProblem
 from rawconv.runtime.array import as_device_array
+from rawconv.runtime.core.discovery import named_cpu_device
 from rawconv.runtime.device import Device
 from rawconv.runtime.interop import foreign
 from rawconv.torch import stock
@@ -105,20 +105,15 @@ def _stock_weight_gradient(call: Call, dtype: Any, x: Any, gradient: Any, bias: 
 
 
 def check_worth_emulating(call: Call) -> None:
-    if call.place.type == "cpu" and not _asked_cpu_device():
+    if call.place.type == "cpu" and not named_cpu_device():
         seconds = limits.emulation_seconds(_problem(call, "data" if call.options.transposed else "forward"))
         if seconds > _UNASKED_EMULATION:
             raise ProblemError(f"emulating a GPU would take about {seconds:.0f} s")
 
 
-def _asked_cpu_device() -> str | None:
-    name = os.environ.get("RAWCONV_DEVICE", "").strip()
-    return name if name.startswith("cpu") else None
-
-
 def _device(place: Any) -> Device:
     if place.type == "cpu":
-        return Device(_asked_cpu_device() or "cpu")
+        return Device(named_cpu_device() or "cpu")
     if place.type != "cuda":
         raise ArgumentError(f"the tensors are on {place}, which is neither a GPU of ours nor the CPU")
     return Device(f"{'hip' if torch.version.hip else 'cuda'}:{place.index}")

@@ -41,10 +41,10 @@ def default_name() -> str:
     return os.environ.get("RAWCONV_DEVICE", "").strip() or _first_gpu_or_cpu()
 
 
-def named_chip() -> str | None:
-    """RAWCONV_DEVICE, if it is a CPU device that presents a chip of its choice."""
+def named_cpu_device() -> str | None:
+    """RAWCONV_DEVICE, if it names a CPU device."""
     name = os.environ.get("RAWCONV_DEVICE", "").strip()
-    return name if name.lower().startswith("cpu:") else None
+    return name if name.lower().startswith("cpu") else None
 
 
 @functools.cache
