@@ -4,6 +4,7 @@ import keyword
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rawconv.abi.packing.shorthand import required_fields
 from rawconv.abi.signature import Signature
 from rawconv.abi.spelling import spell
 from rawconv.abi.types import (
@@ -17,7 +18,6 @@ from rawconv.abi.types import (
     TensorMapType,
     Type,
     Vector,
-    is_empty,
 )
 from rawconv.objects.emit.identifiers import Identifiers
 from rawconv.objects.variants import Variant
@@ -178,9 +178,9 @@ class _Writer:
 
     def _typed_dict(self, struct: Struct) -> str:
         if struct not in self._structs:
-            whole, needed = struct.whole or struct, {field.name for field in struct.fields if not is_empty(field.type)}
+            whole, needed = struct.whole or struct, set(required_fields(struct))
             fields = {field.name: self._annotation(field.type) for field in whole.fields}
-            for optional in fields.keys() - (needed - whole.alternatives.keys() - {"pad"}):
+            for optional in fields.keys() - (needed - whole.alternatives.keys()):
                 fields[optional] = f"NotRequired[{fields[optional]}]"
             name = self._structs[struct] = self._class_name(struct.name, "Fields")
             self.blocks.append(f"{name} = TypedDict({name!a}, {fields!a})\n")

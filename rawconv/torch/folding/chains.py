@@ -12,7 +12,7 @@ from torch.nn import functional
 from rawconv.torch import eager, redirecting, stock
 from rawconv.torch.folding.norms import Norm, Norms
 from rawconv.torch.folding.reads import MISSING
-from rawconv.torch.folding.stand_ins import home_of
+from rawconv.torch.folding.stand_ins import home_of, is_our_method
 from rawconv.torch.folding.tracing import Trace, arguments_of, callee_of
 from rawconv.torch.options import Switch
 
@@ -102,7 +102,7 @@ def _is_switched(trace: Trace, node: fx.Node) -> bool:
     if not home_of(trace.reads.attribute(type(layer), "_conv_forward")).startswith("torch."):
         return False
     own = trace.reads.item(vars(layer), "forward" if layer.transposed else "_conv_forward")
-    return isinstance(own, functools.partial) and home_of(own.func).startswith("rawconv.") and own.args[0] is layer
+    return is_our_method(own, layer)
 
 
 def _exposed(graph: fx.Graph) -> set[int]:

@@ -55,6 +55,12 @@ def home_of(function: Any) -> str:
     return str(name or getattr(function, "__module__", None))
 
 
+def is_our_method(value: Any, module: Any) -> bool:
+    """Whether `switch` put it on this very module."""
+    is_ours = isinstance(value, functools.partial) and home_of(value.func).startswith("rawconv.")
+    return is_ours and value.args[0] is module
+
+
 class StandIn:
     """For a module, a function or any other object. With `after`, it is what `super()` gives in that class."""
 
@@ -168,8 +174,7 @@ class Run(abc.ABC):
     def has_other_forward(self, module: Any) -> bool:
         """Than its class's, or one of ours that means the same."""
         own = self.reads.item(vars(module), "forward")
-        is_ours = isinstance(own, functools.partial) and home_of(own.func).startswith("rawconv.")
-        return own is not MISSING and not (is_ours and own.args[0] is module)
+        return own is not MISSING and not is_our_method(own, module)
 
     def _registered(self, real: Any, name: str) -> Any:
         look_up = getattr(type(real), "__getattr__", None)
