@@ -75,11 +75,16 @@ def require(package: str, release: str) -> None:
         raise CompileError(f"the objects are built with {package} {release}, but {installed} is installed")
 
 
+def _compact(line: str) -> str:
+    """A tenth of what NVRTC writes is spacing."""
+    return " ".join(line.split()).replace(", ", ",")
+
+
 def build_ptx(source: Source) -> bytes:
     require(*NVRTC)
     stamp = fingerprint(source)
     lines = sources.compile_ptx(source).decode().splitlines()
-    kept = [line.rstrip() for line in lines if line.strip() and not line.lstrip().startswith("//")]
+    kept = [_compact(line) for line in lines if line.strip() and not line.lstrip().startswith("//")]
     header = f"// Built from ptx/src/{source.file} by tools/build_objects.py with NVRTC {NVRTC[1]}.\n// {stamp}\n"
     return (header + "\n".join(kept) + "\n").encode()
 

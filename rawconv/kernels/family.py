@@ -35,6 +35,7 @@ class Candidate:
     estimate_us: float  # from the family's cost model; the planner compares it across families
     sources: tuple[Source, ...]
     alignment: int = 1  # in bytes, what x, w and y need beyond their elements' own
+    reads_flipped: bool = False  # its program has a `bind_flipped`
 
 
 class Buffers(NamedTuple):
@@ -71,6 +72,8 @@ class Program:
     bind: Callable[[Buffers], Sequence[Step]] = field(repr=False)
     workspace_size: int = 0
     counters_size: int = 0  # in bytes
+    # Of a forward convolution that stands for a data gradient, where w is the layer's own: transposed, and reversed.
+    bind_flipped: Callable[[Buffers], Sequence[Step]] | None = field(default=None, repr=False)
 
 
 class Family(ABC, Generic[ProblemType]):

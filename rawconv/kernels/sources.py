@@ -11,6 +11,7 @@ from rawconv import storage
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.drivers.cuda import nvrtc
 from rawconv.errors import CompileError, Error, LoadError
+from rawconv.kernels import overlap
 from rawconv.kernels.family import Source
 from rawconv.objects.formats.ptx import read_text
 from rawconv.objects.image import CodeObject
@@ -38,7 +39,8 @@ def is_amd(source: Source) -> bool:
 def object_path(source: Source) -> Path:
     if is_amd(source):
         return ROOT / "hsaco" / source.target / f"{source.name}.hsaco"
-    return ROOT / "ptx" / source.target / f"{source.name}.ptx"
+    target, name = overlap.shipped_as(source)
+    return ROOT / "ptx" / target / f"{name}.ptx"
 
 
 def include_dirs(source: Source) -> tuple[Path, ...]:
@@ -73,7 +75,7 @@ def _sm_number(target: str) -> int:
 
 
 def is_prebuilt(source: Source) -> bool:
-    return not source.prelude and (source.target, source.name) in _shipped(ROOT)
+    return not source.prelude and overlap.shipped_as(source) in _shipped(ROOT)
 
 
 @functools.cache
@@ -156,7 +158,9 @@ def prepare(source: Source, info: DeviceInfo) -> CodeObject:
     if is_prebuilt(source):
         path = object_path(source)
         if path.suffix == ".ptx":  # our own text, so a first call need not import what finds a file's encoding
-            return CodeObject((read_text(path.read_text(encoding="utf-8", errors="replace")),), str(path))
+            ptx = path.read_text(encoding="utf-8", errors="replace")
+            ptx = overlap.twin_ptx(ptx, source.name) if overlap.is_twin(source) else ptx
+            return CodeObject((read_text(ptx),), str(path))
         return read(path)
     key = _cache_key(source, info)
     if may_compile() and (cached := storage.cache_read(_CACHE_SECTION, key)):

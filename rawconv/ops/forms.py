@@ -59,7 +59,10 @@ class Swapped(Form):
 
 @dataclass(frozen=True)
 class Flipped(Form):
-    """A data gradient of stride 1 is a forward convolution of y, after a copy transposes and reverses the filters."""
+    """A data gradient of stride 1 is a forward convolution of y, with the filters transposed and reversed.
+
+    A copy does that, unless the kernel can read them so.
+    """
 
     problem: ConvProblem
     gradient: ConvProblem
@@ -78,6 +81,8 @@ class Flipped(Form):
         return math.prod(self.problem.w_shape) * self.problem.itemsize
 
     def candidate(self, inner: Candidate, info: DeviceInfo) -> Candidate:
+        if inner.reads_flipped:
+            return inner
         estimate = inner.estimate_us + _COPY_US + self._weight_bytes / _COPY_BYTES_A_US
         needed = (copy.source_for(targets.target_of(info)), *inner.sources)
         return Candidate(inner.config, estimate, needed, inner.alignment)
@@ -86,6 +91,8 @@ class Flipped(Form):
         return dataclasses.replace(inner, reversed_taps=True)
 
     def program(self, inner: Program, device: Device) -> Program:
+        if bind_flipped := inner.bind_flipped:
+            return dataclasses.replace(inner, bind=lambda at: bind_flipped(at._replace(x=at.y, y=at.x)))
         gradient, taps = self.gradient, math.prod(self.gradient.filter)
         filters, channels = gradient.k // gradient.groups, gradient.c // gradient.groups
         source, target = weight_pitches(gradient), weight_pitches(self.problem)

@@ -25,6 +25,7 @@ struct Shape {
   int pad_d;
   int pad_h;
   int pad_w;
+  int flipped;  // w is that of the layer whose data gradient this is: transposed in each group, with its taps reversed
 };
 
 // How gather.cu cuts a problem. Pitches and places in shared memory are in bytes.

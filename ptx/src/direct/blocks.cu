@@ -108,18 +108,18 @@ class Window {
 };
 
 // The `teams` warps that share a block of channels keep its weights, from step `first_step` on.
+template <int LoadLength>
 RC_DEVICE void keep_weights(const Shape& shape, const BlocksTiling& tiling, const In* w, int block, int first_step,
                             int team, int teams) {
-  constexpr int kLoadLength = CHANNELS_LAST && !MIXED ? kWordLength : 1;
-  const int taps = shape.filter_d * shape.filter_h * FILTER_W;
-  const int tap_pitch = CHANNELS_LAST ? shape.c : 1, channel_pitch = CHANNELS_LAST ? 1 : taps;
+  const WeightPitches pitches(shape);
   const In* filters[kLaneFilters];
   int first_channels[kLaneFilters];  // the lane's, within the filter's group
   RC_UNROLL for (int slot = 0; slot < kLaneFilters; ++slot) {
     const int filter = block * kSlab + filter_of(slot);
-    const int own =
-        block * kInputs + lane_index() % kQuad * kLaneInputs - quotient(filter, tiling.group_filters) * shape.c;
-    filters[slot] = w + (filter * shape.c * taps + own * channel_pitch);
+    u32 group = filter;
+    const int in_group = split(group, tiling.group_filters);
+    const int own = block * kInputs + lane_index() % kQuad * kLaneInputs - group * shape.c;
+    filters[slot] = w + (pitches.of_filter(shape, group, in_group) + own * pitches.channel);
     first_channels[slot] = filter < shape.groups * shape.k ? own : shape.c;
   }
 #pragma unroll 3
@@ -131,12 +131,12 @@ RC_DEVICE void keep_weights(const Shape& shape, const BlocksTiling& tiling, cons
       const u32 word = (step - band * kBandSteps) * 2 + half;
       const int channel = word % LANE_WORDS * kWordLength;
       const In* source =
-          filters[slot] + ((band * BAND_H * FILTER_W + word / LANE_WORDS) * tap_pitch + channel * channel_pitch);
-      RC_UNROLL for (int i = 0; i < kWordLength; i += kLoadLength) {
+          filters[slot] + (int(band * BAND_H * FILTER_W + word / LANE_WORDS) * pitches.tap + channel * pitches.channel);
+      RC_UNROLL for (int i = 0; i < kWordLength; i += LoadLength) {
         const bool is_weight =
             (kBandWords % 2 == 0 || word < kBandWords) && within(first_channels[slot] + channel + i, shape.c);
         u32 weights;
-        load_global(&weights, source + i * channel_pitch, kLoadLength * sizeof(In), is_weight);
+        load_global(&weights, source + i * pitches.channel, LoadLength * sizeof(In), is_weight);
         words[index] |= weights << 8 * i * sizeof(In);
       }
     }
@@ -245,7 +245,9 @@ direct_blocks(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles, Sh
   // stored.
   u32 first = (rest * teams + team) * kQuads;
   load(first, 0);
-  keep_weights(shape, tiling, w, block, first_step, team, teams);
+  constexpr int kLongestLoad = CHANNELS_LAST && !MIXED ? kWordLength : 1;
+  if (kLongestLoad > 1 && !shape.flipped) keep_weights<kLongestLoad>(shape, tiling, w, block, first_step, team, teams);
+  else keep_weights<1>(shape, tiling, w, block, first_step, team, teams);
   sync_block();
 
   // 3. Sum and store each tile.

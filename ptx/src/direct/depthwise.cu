@@ -16,12 +16,16 @@ using Weights = Pack<f32, VECTOR>;
 // Weights lie as [tap][input of the group][channel]. The spare vector spreads the transposing writes over the banks.
 RC_DEVICE int weight_pitch(const DepthwiseTiling& tiling) { return (tiling.lanes.value + 1) * sizeof(Weights); }
 
-RC_DEVICE void keep_weights(const DepthwiseTiling& tiling, const In* w) {
+RC_DEVICE void keep_weights(const DepthwiseTiling& tiling, const In* w, bool flipped) {
 #pragma unroll 8
   for (u32 index = thread_index(); index < tiling.lanes.value * VECTOR * tiling.filter_weights.value;
        index += THREADS) {
     u32 channel = index, word;
-    const int weight = split(channel, tiling.filter_weights);
+    u32 weight = split(channel, tiling.filter_weights);
+    if (flipped) {
+      const u32 input = channel % GROUP, output = weight % GROUP;
+      channel += output - input, weight = tiling.filter_weights.value - GROUP - (weight - output) + input;
+    }
     load_global(&word, w + index, sizeof(In), true);
     shared_at<f32>(weight * weight_pitch(tiling) + channel * sizeof(f32)) = element_of<In>(&word, 0);
   }
@@ -96,7 +100,7 @@ direct_depthwise(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles,
   u32 block = block_x(), slot = thread_index();
   const int first_channel = split(block, tiling.slabs) * tiling.lanes.value * VECTOR;
   const int lane = split(slot, tiling.lanes), channel = first_channel + lane * VECTOR;
-  keep_weights(tiling, w + first_channel * tiling.filter_weights.value);
+  keep_weights(tiling, w + first_channel * tiling.filter_weights.value, shape.flipped);
   sync_block();
 
   // 2. Sum and store each of the thread's tiles.

@@ -12,6 +12,11 @@ using namespace rc;
 using Sums = f32[FILTERS][TILE_H][TILE_W];
 using Weight = Choose<STAGED, f32, In>;
 
+// The host flips only where a group has one channel or one filter, which leaves just the taps to reverse.
+RC_DEVICE bool is_flipped(const Shape& shape) { return MAY_FLIP && shape.flipped; }
+
+constexpr int kBandTaps = BAND_H * FILTER_W;
+
 RC_DEVICE void add_band(const Shape& shape, const In* plane, int top, int left, const Weight* w, Sums& sums) {
   RowWords rows[kWindowH];
   const In* corner = plane + (top * shape.in_w + left - kLead);
@@ -20,10 +25,13 @@ RC_DEVICE void add_band(const Shape& shape, const In* plane, int top, int left, 
     load_row<STAGED>(shape, corner + down * shape.in_w, left - kLead, within(top + down, shape.in_h), rows[row]);
   }
   const int filter_length = shape.c * shape.filter_d * shape.filter_h * filter_width(shape);
-  f32 weights[FILTERS][BAND_H * FILTER_W];
+  f32 weights[FILTERS][kBandTaps];
   RC_UNROLL for (int filter = 0; filter < FILTERS; ++filter) {
-    RC_UNROLL for (int tap = 0; tap < BAND_H * FILTER_W; ++tap) {
-      weights[filter][tap] = to_float((w + filter * filter_length)[tap]);
+    const Weight* own = w + filter * filter_length;
+    if (is_flipped(shape)) {
+      RC_UNROLL for (int tap = 0; tap < kBandTaps; ++tap) weights[filter][tap] = to_float(own[kBandTaps - 1 - tap]);
+    } else {
+      RC_UNROLL for (int tap = 0; tap < kBandTaps; ++tap) weights[filter][tap] = to_float(own[tap]);
     }
   }
   RC_UNROLL for (int row = 0; row < kWindowH; ++row) {
@@ -102,16 +110,18 @@ RC_DEVICE void compute_item(const Shape& shape, const PlanesTiling& tiling, cons
   const int plane = shape.in_h * shape.in_w, slice_taps = shape.filter_h * filter_width(shape);
   x += Offset(item) * (shape.c * shape.in_d * plane);
   w += ((STAGED ? item : group) * shape.k + filter) * (shape.c * shape.filter_d * slice_taps);
+  const int step = is_flipped(shape) ? -1 : 1, flipped_taps = is_flipped(shape) ? shape.filter_d * slice_taps : 0;
+  if (is_flipped(shape)) w += flipped_taps - kBandTaps;
   Sums sums = {};
-  RC_ROLLED for (int channel = 0; channel < shape.c; ++channel) {
-    RC_ROLLED for (int slice = 0; slice < shape.filter_d; ++slice, w += slice_taps) {
+  RC_ROLLED for (int channel = 0; channel < shape.c; ++channel, w += 2 * flipped_taps) {
+    RC_ROLLED for (int slice = 0; slice < shape.filter_d; ++slice, w += step * slice_taps) {
       const int in_depth = depth * shape.stride_d + slice * shape.dilation_d - shape.pad_d;
       if (!within(in_depth, shape.in_d)) continue;
       RC_ROLLED for (int band = 0; band < shape.filter_h; band += BAND_H) {
 #pragma unroll 4
         for (int tap = 0; tap < filter_width(shape); tap += FILTER_W) {
           add_band(shape, x + (channel * shape.in_d + in_depth) * plane, window_top(shape, row, band),
-                   window_left(shape, column, tap), w + band * filter_width(shape) + tap, sums);
+                   window_left(shape, column, tap), w + step * (band * filter_width(shape) + tap), sums);
         }
       }
     }

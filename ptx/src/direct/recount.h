@@ -1,8 +1,8 @@
 // The slow, plain way to one output. Kernels that pad their weights with zeros use it where they find a NaN,
 // since that may only be zero times a NaN or an infinity that the output does not depend on.
 #pragma once
+#include "direct/pitches.h"
 #include "direct/results.h"
-#include "direct/sizes.h"
 
 namespace rc {
 
@@ -17,7 +17,8 @@ RC_DEVICE u32 recount(const Shape& shape, const Epilogue& epilogue, const In* x,
   const int channels = shape.groups * shape.c;
   const int volume = shape.in_d * shape.in_h * shape.in_w, taps = shape.filter_d * shape.filter_h * shape.filter_w;
   x += i64(at.sample) * channels * volume;
-  w += filter * shape.c * taps;
+  const WeightPitches pitches(shape);
+  w += pitches.of_filter(shape, filter / shape.k, filter % shape.k);
   f32 sum = 0;
   RC_ROLLED for (int tap = 0; tap < taps; ++tap) {
     const int line = tap / shape.filter_w;
@@ -29,7 +30,7 @@ RC_DEVICE u32 recount(const Shape& shape, const Epilogue& epilogue, const In* x,
     RC_ROLLED for (int own = 0; own < shape.c; ++own) {
       const int channel = filter / shape.k * shape.c + own;
       const In value = x[CHANNELS_LAST ? pixel * channels + channel : channel * volume + pixel];
-      sum = multiply_add(to_float(value), to_float(w[CHANNELS_LAST ? tap * shape.c + own : own * taps + tap]), sum);
+      sum = multiply_add(to_float(value), to_float(w[tap * pitches.tap + own * pitches.channel]), sum);
     }
   }
   return epilogue.plain ? plain_result(sum) : result_of(epilogue, sum, filter, affine_of(epilogue, filter));

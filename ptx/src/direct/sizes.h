@@ -1,6 +1,7 @@
 // Sizes come at run time, unless the host defines FIX_SIZES as assignments that overwrite them with constants.
 #pragma once
 #include "common/divisor.h"
+#include "common/overlap.h"
 #include "direct/arguments.h"
 
 namespace rc {
@@ -24,14 +25,6 @@ RC_DEVICE int split(u32& number, const Divisor& by) {
   const u32 remainder = number % by.value;
   number /= by.value;
   return remainder;
-}
-
-// Call before touching memory. With OVERLAP the launch may start while the stream's earlier work is still running.
-RC_DEVICE void await_earlier_work() {
-#ifdef OVERLAP
-  asm volatile("griddepcontrol.launch_dependents;");
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
 }
 
 RC_DEVICE bool within(int index, int size) { return u32(index) < u32(size); }

@@ -1,5 +1,6 @@
 // Finishes a split sum: adds its parts in a fixed order, and applies the epilogue.
 #include "common/epilogue.h"
+#include "common/overlap.h"
 #include "portable/arguments.h"
 #include "portable/block_sum.h"
 
@@ -31,6 +32,7 @@ RC_DEVICE void add_parts(const S* parts, void* y, const PartsShape& shape, const
 }
 
 RC_KERNEL(kThreads, 4) RC_NAME(const void* parts, void* y, PartsShape shape, Epilogue epilogue) {
+  await_earlier_work();
   if (shape.integers) add_parts(static_cast<const i32*>(parts), y, shape, epilogue);
   else add_parts(static_cast<const f32*>(parts), y, shape, epilogue);
 }

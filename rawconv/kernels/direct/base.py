@@ -5,12 +5,12 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache, partial
 from typing import Any, ClassVar, NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.errors import ProblemError
-from rawconv.kernels import arguments, sources
+from rawconv.kernels import arguments, overlap, sources
 from rawconv.kernels.direct.cost import Work, estimate_us
 from rawconv.kernels.direct.order import BY_KERNEL
 from rawconv.kernels.direct.shape import Shape, sample_bytes, shape_of
@@ -23,7 +23,6 @@ from rawconv.runtime.device import Device
 CHUNK = 16  # bytes in the widest access, and so the tensors' alignment
 SHIPPED_TYPES = ("fp16", "bf16")
 _OLDEST_SM = 80
-_OVERLAP_SM = 90  # the first whose launches can overlap
 _OFFSET_LIMIT = 2**30  # half of what offsets hold, since tiles overhang the tensors
 _OFFERED = 10  # candidates that need a compiler; a few that do not are offered besides
 _OFFERED_PREBUILT = 3
@@ -98,6 +97,10 @@ class DirectFamily(Family[ConvProblem]):
         """At least those that run the kernel of `like`, or with None those that may ship. The fewer, the quicker."""
         return self.layouts(problem, shape, info)
 
+    def reads_flipped(self, layout: Layout) -> bool:
+        """Whether the kernel heeds `Shape.flipped`."""
+        return False
+
     def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
         if reason := self.design_refusal(problem, info):
             return reason
@@ -150,13 +153,16 @@ class DirectFamily(Family[ConvProblem]):
         return next((layout for layout in layouts if layout.config == config and fits(layout, info)), None)
 
     def candidate(self, problem: ConvProblem, layout: Layout, info: DeviceInfo, estimate: float) -> Candidate:
-        return Candidate(layout.config, estimate, (self.source_of(problem, layout, info),), CHUNK)
+        return Candidate(
+            layout.config, estimate, (self.source_of(problem, layout, info),), CHUNK, self.reads_flipped(layout)
+        )
 
     def _offer(self, problem: ConvProblem, layout: Layout, info: DeviceInfo) -> tuple[float, Layout, bool]:
         """With its estimate, and whether it ships."""
-        general = None if layout.config.get("specialize") else self.source_of(problem, layout, info)
-        early = overlaps(general) if general else sources.sm_number(info) >= _OVERLAP_SM
-        return estimate_us(layout.work, info, early, general is None), layout, general in self.shipped
+        specialized = bool(layout.config.get("specialize"))
+        ships = not specialized and sources.is_prebuilt(self.source_of(problem, layout, info))
+        early = sources.sm_number(info) >= overlap.OLDEST_SM
+        return estimate_us(layout.work, info, early, specialized), layout, ships
 
     def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
         wanted = {name: value for name, value in config.items() if name != "family"}
@@ -175,30 +181,22 @@ class DirectFamily(Family[ConvProblem]):
         source = self.source_of(problem, layout, device.info)
         parameters = f"{self.tensors}, Epilogue epilogue, unsigned count, Shape shape, {self.tiling_struct} tiling"
         kernel = sources.load(device, source, sources.declarations(*self.headers) + parameters)
-        launcher = kernel.launcher(layout.grid, layout.threads, layout.shared, overlap=overlaps(source))
-        sizes = (layout.extent, layout.shape._asdict(), tiling_fields(layout.tiling))
+        launcher = kernel.launcher(layout.grid, layout.threads, layout.shared, overlap=overlap.is_twin(source))
+        tiling = tiling_fields(layout.tiling)
 
-        def bind(buffers: Buffers) -> Sequence[Step]:
+        def bind(buffers: Buffers, flipped: int = 0) -> Sequence[Step]:
             tensors = map(arguments.pointer, (buffers.x, buffers.w, buffers.y))
+            sizes = (layout.extent, layout.shape.fields(flipped), tiling)
             return [Step(launcher, (*tensors, arguments.epilogue(problem, buffers), *sizes))]
 
-        return Program(source.name, bind)
-
-    @cached_property
-    def shipped(self) -> frozenset[Source]:
-        return frozenset(self.prebuilt())
+        return Program(source.name, bind, bind_flipped=partial(bind, flipped=1) if self.reads_flipped(layout) else None)
 
     def source_of(self, problem: ConvProblem, layout: Layout, info: DeviceInfo) -> Source:
         ties_away = problem.rounding == "away" and problem.out_dtype.startswith("int")
         source = layout.variant.source(problem.math, problem.out_dtype, problem.activation, ties_away)
         if layout.config.get("specialize"):
             source = _specialized(source, problem, layout)
-        return self.for_device(source, info)
-
-    def for_device(self, source: Source, info: DeviceInfo) -> Source:
-        twin = overlapping(source)
-        usable = sources.sm_number(info) >= _OVERLAP_SM and (twin in self.shipped or source not in self.shipped)
-        return twin if usable else source
+        return overlap.twin(source, sources.sm_number(info))
 
     def fitting(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Layout]:
         return [layout for layout in self.layouts(problem, shape_of(problem), info) if fits(layout, info)]
@@ -221,16 +219,6 @@ def tiling_fields(tiling: Tiling) -> dict[str, Any]:
         return value if isinstance(value, int) else tiling_fields(value)
 
     return {name: field(value) for name, value in tiling.items()}
-
-
-def overlapping(source: Source) -> Source:
-    """Its twin that may start before the stream's earlier work ends, and waits for that itself."""
-    defines = (*source.defines, ("OVERLAP", 1))
-    return replace(source, name=f"{source.name}_overlap", target=f"sm_{_OVERLAP_SM}", defines=defines)
-
-
-def overlaps(source: Source) -> bool:
-    return source.target == f"sm_{_OVERLAP_SM}"
 
 
 def _specialized(source: Source, problem: ConvProblem, layout: Layout) -> Source:

@@ -75,14 +75,11 @@ class _Kernel(NamedTuple):
 
 
 # Chosen with tools/choose_prebuilt.py.
-_TWINNED = (
+_SHIPPED = (
     _Kernel(True, square(1, tile=(4, 1)), lane_words=2, channel_tiles=2),
     _Kernel(True, square(3, tile=(8, 1)), lane_words=2, channel_tiles=2),
     _Kernel(False, square(1, tile=(1, 8)), lane_words=2, channel_tiles=2, load=8, store=8),
     _Kernel(False, square(3, tile=(2, 8)), lane_words=2, channel_tiles=2, load=8, store=8),
-)
-_SHIPPED = (
-    *_TWINNED,
     _Kernel(True, square(3, tile=(4, 2)), lane_words=2, channel_tiles=2, mixed=True),
     _Kernel(True, square(3, tile=(4, 2), stride=2), lane_words=2, channel_tiles=2, mixed=True),
     _Kernel(True, square(3, tile=(4, 2), stride=2), lane_words=2, channel_tiles=2),
@@ -99,7 +96,9 @@ class Blocks(TabledFamily[_Kernel]):
     name = "direct_blocks"
     tiling_struct = "BlocksTiling"
     table = _SHIPPED
-    twinned = _TWINNED
+
+    def reads_flipped(self, layout: Layout) -> bool:
+        return True
 
     def shape_refusal(self, problem: ConvProblem, shape: Shape) -> str | None:
         if problem.layout == "nchw" and problem.dtype == "int8":

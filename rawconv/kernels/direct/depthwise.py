@@ -62,6 +62,9 @@ class Depthwise(TabledFamily[_Kernel]):
     tiling_struct = "DepthwiseTiling"
     table = _SHIPPED
 
+    def reads_flipped(self, layout: Layout) -> bool:
+        return True
+
     def shape_refusal(self, problem: ConvProblem, shape: Shape) -> str | None:
         if problem.layout != "nhwc":
             return "it needs channels last"

@@ -18,6 +18,7 @@ from rawconv.problems.conv import ConvProblem
 _MOST_CHANNELS = 8  # of a group, in or out
 _MOST_FILTERS = 4  # that a thread computes with channels first
 _THREADS = 128
+_MOST_FLIPPED_TAPS = 9  # of a band: with more, reversing them spills registers
 _STAGED_ROUNDS = (1, 2, 4)  # items for each thread of a staged block
 _STAGED_LIMIT = 56 * 1024  # leaves four blocks on a multiprocessor, to overlap loading, summing and storing
 
@@ -51,18 +52,16 @@ class _Kernel(NamedTuple):
             "STORE": self.store,
             "CHANNELS_LAST": int(self.channels_last),
             "STAGED": int(self.staged),
+            "MAY_FLIP": int(not self.channels_last and self.window.band_h * self.window.filter_w <= _MOST_FLIPPED_TAPS),
         }
         return Variant("planes", tag + "_staged" * self.staged, tuple(defines.items()))
 
 
 # Chosen with tools/choose_prebuilt.py. Those for rows and for any filter are for what image networks lack.
-_TWINNED = (
+_SHIPPED = (
     _Kernel(square(3, tile=(8, 2)), filters=4, load=2, store=2, channels_last=True),
     _Kernel(square(3, tile=(4, 4)), filters=4, load=4, store=4),
     _Kernel(square(3, tile=(4, 4)), filters=1, load=4, store=4),
-)
-_SHIPPED = (
-    *_TWINNED,
     _Kernel(square(3, tile=(7, 1)), filters=1, load=1, store=1),
     _Kernel(square(3, tile=(4, 2), stride=2), filters=1, load=4, store=2),
     _Kernel(square(3, tile=(7, 1), stride=2), filters=1, load=1, store=1),
@@ -79,7 +78,9 @@ class Planes(TabledFamily[_Kernel]):
     name = "direct_planes"
     tiling_struct = "PlanesTiling"
     table = _SHIPPED
-    twinned = _TWINNED
+
+    def reads_flipped(self, layout: Layout) -> bool:
+        return min(layout.shape.c, layout.shape.k) == 1 and bool(dict(layout.variant.defines)["MAY_FLIP"])
 
     def shape_refusal(self, problem: ConvProblem, shape: Shape) -> str | None:
         if max(shape.c, shape.k) > _MOST_CHANNELS:

@@ -44,6 +44,10 @@ class Shape(NamedTuple):
     def taps(self) -> int:
         return self.filter_d * self.filter_h * self.filter_w
 
+    def fields(self, flipped: int = 0) -> dict[str, int]:
+        """The struct, which also says how the weights lie."""
+        return {**self._asdict(), "flipped": flipped}
+
     def in_rows_of(self, width: int) -> "Shape":
         """A pointwise convolution, whose pixels may be arranged at will, folded into rows. Any other as it is."""
         pointwise = (self.taps, self.stride_w, self.pad_w, self.out_pixels) == (1, 1, 0, self.in_w)

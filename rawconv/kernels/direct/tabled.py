@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, Protocol, TypeVar
 
 from rawconv.drivers.backend import DeviceInfo
-from rawconv.kernels.direct.base import SHIPPED_TYPES, DirectFamily, Layout, Variant, overlapping
+from rawconv.kernels.direct.base import SHIPPED_TYPES, DirectFamily, Layout, Variant
 from rawconv.kernels.direct.shape import Shape
 from rawconv.kernels.direct.stencil import Window
 from rawconv.kernels.family import Config, Source
@@ -25,7 +25,6 @@ Kernel = TypeVar("Kernel", bound=_Windowed)
 
 class TabledFamily(DirectFamily, Generic[Kernel]):
     table: Sequence[Kernel]  # where two would have one configuration, the first that serves a problem has it
-    twinned: Sequence[Kernel] = ()  # those of the table that ship for sm_90 too, where launches overlap
 
     @abstractmethod
     def kernels(self, problem: ConvProblem, shape: Shape) -> Iterator[Kernel]:
@@ -73,8 +72,5 @@ class TabledFamily(DirectFamily, Generic[Kernel]):
                         yield layout
 
     def prebuilt(self) -> Sequence[Source]:
-        def built(kernels: Sequence[Kernel]) -> list[Source]:
-            variants = [(self.variant(kernel, dtype), dtype) for kernel in kernels for dtype in SHIPPED_TYPES]
-            return [variant.source(dtype, dtype) for variant, dtype in variants if variant]
-
-        return [*built(self.table), *map(overlapping, built(self.twinned))]
+        variants = [(self.variant(kernel, dtype), dtype) for kernel in self.table for dtype in SHIPPED_TYPES]
+        return [variant.source(dtype, dtype) for variant, dtype in variants if variant]

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rawconv.kernels import sources
+from rawconv.kernels import overlap, sources
 from rawconv.kernels.arguments import ELEMENT_TYPES, ceil_div, divisor, plain_epilogue, pointer, round_up
 from rawconv.kernels.family import Buffers, Program, Source, Step
 from rawconv.kernels.portable import layouts, split_sum, targets
@@ -81,8 +81,9 @@ def with_bias_gradient(problem: ConvProblem, device: Device, program: Program) -
     splits = max(1, min(filling, turns // _FEWEST_ROWS_A_THREAD))
     parts = splits * len(slabs)
 
-    kernel = sources.load(device, source_for(targets.target_of(device.info)), targets.prototype(*_PROTOTYPE))
-    launchers = {columns: kernel.launcher(columns.tiles * splits, targets.THREADS) for columns in {narrow, wide}}
+    source = overlap.twin(source_for(targets.target_of(device.info)), sources.sm_number(device.info))
+    kernel, early = sources.load(device, source, targets.prototype(*_PROTOTYPE)), overlap.is_twin(source)
+    launchers = {each: kernel.launcher(each.tiles * splits, targets.THREADS, overlap=early) for each in {narrow, wide}}
     add = split_sum.adder(device, problem.k, parts) if parts > 1 or problem.bias_dtype != "fp32" else None
     offset = round_up(program.workspace_size, _WORKSPACE_ALIGNMENT)
 

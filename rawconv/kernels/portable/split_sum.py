@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rawconv.drivers.backend import DeviceInfo
-from rawconv.kernels import arguments, sources
+from rawconv.kernels import arguments, overlap, sources
 from rawconv.kernels.arguments import ceil_div, divisor, pointer, round_up
 from rawconv.kernels.family import Buffers, Program, Source, Step
 from rawconv.kernels.portable import targets
@@ -76,8 +76,9 @@ def adder(
     shape: dict[str, Any] = dict(zip(("outer", "pixels", "inner"), map(divisor, channels), strict=True))
     shape |= {"count": outputs, "pitch": part_pitch(outputs), "parts": parts, "lanes": divisor(lanes)}
     shape |= {"integers": int(integers)}
-    kernel = sources.load(device, source_for(targets.target_of(device.info)), targets.prototype(_PARAMETERS))
-    launcher = kernel.launcher(ceil_div(outputs, lanes), targets.THREADS)
+    own = overlap.twin(source_for(targets.target_of(device.info)), sources.sm_number(device.info))
+    kernel = sources.load(device, own, targets.prototype(_PARAMETERS))
+    launcher = kernel.launcher(ceil_div(outputs, lanes), targets.THREADS, overlap=overlap.is_twin(own))
     return lambda source, target, epilogue: Step(launcher, (pointer(source), pointer(target), shape, epilogue))
 
 

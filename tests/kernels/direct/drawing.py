@@ -3,6 +3,7 @@
 import random
 
 import rawconv as rc
+from rawconv.kernels import sources
 from tests.kernels.checking import family_named
 
 TYPES = ("fp16", "bf16", "tf32", "fp32", "int8")
@@ -105,5 +106,5 @@ def configs(name, problem, info, shipped=False):
     return [
         layout.config
         for layout in family.fitting(problem, info)
-        if not shipped or family.source_of(problem, layout, info) in family.shipped
+        if not shipped or sources.is_prebuilt(family.source_of(problem, layout, info))
     ]

@@ -15,7 +15,7 @@ CHANNELS = {
         *((groups, c, c) for groups, c in [(24, 1), (13, 1), (72, 1), (6, 4), (3, 16), (5, 3)]),
         *[(8, 1, 2), (3, 12, 5), (10, 2, 1)],
     ],
-    "direct_depthwise_data": [(groups, 1, 1) for groups in (1, 5, 16, 27, 72)],
+    "direct_depthwise_data": [*((groups, 1, 1) for groups in (1, 5, 16, 27, 72)), (7, 2, 2), (5, 4, 4), (9, 8, 8)],
     "direct_stem_data": [(1, c, k) for c, k in [(1, 40), (3, 32), (3, 7), (4, 24), (8, 16)]],
 }
 

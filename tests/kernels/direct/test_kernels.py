@@ -1,16 +1,19 @@
 import dataclasses
 import itertools
+import operator
 
 import numpy as np
 import pytest
 
 import rawconv as rc
 from rawconv.cpu.ptx.instructions import cp_async
-from rawconv.kernels import direct, sources
-from rawconv.kernels.direct.base import SHIPPED_TYPES, fits, overlapping
+from rawconv.kernels import direct, overlap, sources
+from rawconv.kernels.direct.base import SHIPPED_TYPES, fits
 from rawconv.kernels.direct.shape import shape_of
 from rawconv.kernels.family import Buffers
-from tests.kernels.checking import KINDS, Case, family_named
+from rawconv.kernels.portable import copy
+from rawconv.ops import choices
+from tests.kernels.checking import H100, KINDS, Case, Chosen, family_named
 from tests.kernels.direct.drawing import TYPES, configs, draw, takes
 
 pytestmark = pytest.mark.filterwarnings("ignore:passed, but inconclusive")
@@ -86,10 +89,7 @@ def test_shipped_kernels_take_any_size_and_padding(device, name, seed):
 
 @pytest.mark.parametrize("family", direct.FAMILIES, ids=lambda family: family.name)
 def test_every_shipped_object_runs(device, family):
-    overlaps = sources.sm_number(device.info) >= 90
-    twins = {source for source in family.shipped if source.target == "sm_90"}
-    replaced = {source for source in family.shipped if overlapping(source) in twins}
-    left = set(family.shipped - (replaced if overlaps else twins))
+    left = {overlap.twin(source, sources.sm_number(device.info)) for source in family.prebuilt()}
     for layer in COMMON_LAYERS:
         for dtype, layout in itertools.product(SHIPPED_TYPES, ("nhwc", "nchw")):
             problem = rc.ConvProblem(n=2, dtype=dtype, layout=layout, **layer)
@@ -101,6 +101,51 @@ def test_every_shipped_object_runs(device, family):
                     left.remove(source)
                     Case(problem, "integers").check(device, family, layout.config)
     assert not left
+
+
+def as_data_gradient(forward):
+    """The gradient that it stands for, or None."""
+    reach = [(taps - 1) * dilation for taps, dilation in zip(forward.filter, forward.dilation, strict=True)]
+    left, right = (tuple(map(operator.sub, reach, pads)) for pads in (forward.pad_left, forward.pad_right))
+    if max(forward.stride) > 1 or min(left + right) < 0:
+        return None
+    sizes = {"c": forward.k, "k": forward.c, "size": forward.out_size, "pad_left": left, "pad_right": right}
+    return dataclasses.replace(forward, direction="data", **sizes)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("direct_depthwise", "nhwc"),
+        ("direct_planes", "nchw"),
+        *itertools.product(("direct_blocks", "direct_banded"), ("nhwc", "nchw")),
+    ],
+)
+def test_a_data_gradient_reads_the_weights_as_they_lie(device, compiler, name, layout, seed):
+    draws = (draw(name, 1000 * seed + attempt, device.info, "fp16", layout) for attempt in range(1000))
+    gradients = ((found, rng) for forward, rng in draws if (found := as_data_gradient(forward)))
+    offers = ((problem, rng.choice(choices.offered(problem, device.info, family=name))) for problem, rng in gradients)
+    problem, choice = next(offer for offer in offers if offer[1].candidate.reads_flipped)
+    assert len(choice.candidate.sources) == 1
+    assert choice.build(device).workspace_size == 0
+    for kind in ("integers", "non-finite"):
+        Case(problem, kind, seed).check(device, Chosen(choice), {})
+
+
+def test_a_shipped_kernel_waits_for_earlier_work_where_launches_overlap():
+    hopper = rc.Device("cpu:sm_90")
+    problem = rc.ConvProblem(2, 32, 32, (9, 12), 3, pad_left=1, groups=32, layout="nhwc")
+    config = configs("direct_depthwise", problem, hopper.info, shipped=True)[0]
+    (source,) = family_named("direct_depthwise").configured(problem, hopper.info, config).sources
+    assert b"griddepcontrol" not in sources.object_path(source).read_bytes()
+    assert b"griddepcontrol.wait" in sources.prepare(source, hopper.info).images[0].data
+    Case(problem).check(hopper, "direct_depthwise", config)
+
+
+def test_a_kernel_that_never_waits_has_no_twin():
+    with pytest.raises(rc.LoadError, match="cannot overlap"):
+        sources.prepare(overlap.twin(copy.source_for("sm_80"), 90), H100)
 
 
 @pytest.mark.parametrize("layout", ["nhwc", "nchw"])

@@ -6,7 +6,7 @@ import random
 import pytest
 
 import rawconv as rc
-from rawconv.kernels import direct
+from rawconv.kernels import direct, sources
 from rawconv.kernels.direct.shape import shape_of
 from rawconv.kernels.direct.stencil import Window
 from tests.kernels.checking import H100, family_named
@@ -81,7 +81,7 @@ def test_a_window_too_wide_to_unroll_is_taken_a_tap_at_a_time(name, layout):
 
 def test_a_shipped_kernel_is_always_offered():
     gather = family_named("direct_gather")
-    assert any(candidate.sources[0] in gather.prebuilt() for candidate in gather.candidates(STEM, H100))
+    assert any(sources.is_prebuilt(candidate.sources[0]) for candidate in gather.candidates(STEM, H100))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
-// The data gradient of a strided depthwise layer, by multiply-adds. A thread takes a chunk of channels at one stride.
+// The data gradient of a strided layer with groups of GROUP channels in and out, by multiply-adds; depthwise when that
+// is 1. A thread takes a chunk of channels at one stride.
 #include "direct/gradients/phases.h"
 
 using namespace rc;
@@ -8,20 +9,25 @@ using Sums = f32[kSetPhases][kChunkChannels];
 
 constexpr int kRunChannels = kChunk / sizeof(Out);
 
-// Weights lie as [tap][half of a chunk][chunk], so that neighbouring threads read neighbouring bytes.
-RC_DEVICE int weights_at(const PhasesTiling& tiling, int tap, int half, int chunk) {
-  return tiling.weights_at + ((tap * 2 + half) * tiling.y.chunks.value + chunk) * sizeof(Weights);
+static_assert(kChunkChannels % GROUP == 0, "a thread needs all the filters of its channels");
+
+// Weights lie as [tap][turn][half of a chunk][chunk], so that neighbouring threads read neighbouring bytes. In each
+// turn, a channel meets the filter of its group that is `channel ^ turn`.
+RC_DEVICE int weights_at(const PhasesTiling& tiling, int tap, int turn, int half, int chunk) {
+  return tiling.weights_at + (((tap * GROUP + turn) * 2 + half) * tiling.y.chunks.value + chunk) * sizeof(Weights);
 }
 
 RC_DEVICE void keep_weights(const PhasesTiling& tiling, const In* w, int first_channel) {
+  const u32 filter_weights = GROUP * tiling.taps.value;
 #pragma unroll 4
-  for (u32 index = thread_index(); index < tiling.y.chunks.value * kChunkChannels * tiling.taps.value;
-       index += kThreads) {
-    u32 channel = index, word;
-    const int tap = split(channel, tiling.taps);
-    load_global(&word, w + first_channel * tiling.taps.value + index, sizeof(In),
-                first_channel + channel < tiling.y.channels);
-    const int place = weights_at(tiling, tap, channel / 4 % 2, channel / kChunkChannels);
+  for (u32 index = thread_index(); index < tiling.y.chunks.value * kChunkChannels * filter_weights; index += kThreads) {
+    u32 filter = CHANNELS_LAST ? index / GROUP : index, word;
+    const u32 tap = split(filter, tiling.taps), own = (CHANNELS_LAST ? index : filter) % GROUP;
+    if (!CHANNELS_LAST) filter /= GROUP;
+    load_global(&word, w + first_channel * filter_weights + index, sizeof(In),
+                first_channel + filter < tiling.y.channels);
+    const u32 channel = filter / GROUP * GROUP + own;
+    const int place = weights_at(tiling, tap, filter ^ channel, channel / 4 % 2, channel / kChunkChannels);
     shared_at<f32>(place + channel % 4 * sizeof(f32)) = element_of<In>(&word, 0);
   }
 }
@@ -34,10 +40,11 @@ RC_DEVICE void add_reach(const PhasesTiling& tiling, int set, int chunk, int fir
     RC_UNROLL for (int i = 0; i < kChunkChannels; ++i) values[i] = element_of<In>(y.at, i);
     RC_UNROLL for (int phase = 0; phase < kSetPhases; ++phase) {
       if (reached.taps[phase] == kNoTap) continue;
-      RC_UNROLL for (int half = 0; half < 2; ++half) {
-        const Weights weights = shared_at<Weights>(weights_at(tiling, reached.taps[phase], half, chunk));
-        RC_UNROLL for (int i = 0; i < 4; ++i) {
-          sums[phase][4 * half + i] = multiply_add(values[4 * half + i], weights.at[i], sums[phase][4 * half + i]);
+      RC_UNROLL for (int part = 0; part < 2 * GROUP; ++part) {
+        const int turn = part / 2, first = part % 2 * 4;
+        const Weights weights = shared_at<Weights>(weights_at(tiling, reached.taps[phase], turn, part % 2, chunk));
+        RC_UNROLL for (int i = first; i < first + 4; ++i) {
+          sums[phase][i] = multiply_add(values[i ^ turn], weights.at[i - first], sums[phase][i]);
         }
       }
     }

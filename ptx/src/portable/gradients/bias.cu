@@ -1,4 +1,5 @@
 // The gradient of a bias: y summed over all but its channels. It writes parts of a split sum.
+#include "common/overlap.h"
 #include "portable/block_sum.h"
 #include "portable/gradients/arguments.h"
 
@@ -38,6 +39,7 @@ RC_KERNEL(kThreads, 3) RC_NAME(const void* y, f32* parts, BiasShape shape) {
   const u32 column = peel(part, shape.column_tiles) * shape.lanes.value + peel(turn, shape.lanes);
   const u32 first = part * shape.split.tiles + turn;
   const u32 stop = column < shape.columns ? lesser((part + 1) * shape.split.tiles, shape.rows) : 0;
+  await_earlier_work();
   f32 sums[kMostWidth] = {};
   if (shape.type == kF16) add_rows<f16>(sums, y, shape, column, first, stop);
   else if (shape.type == kBf16) add_rows<bf16>(sums, y, shape, column, first, stop);

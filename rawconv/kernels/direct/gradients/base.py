@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from rawconv.drivers.backend import DeviceInfo
-from rawconv.kernels.direct.base import SHIPPED_TYPES, DirectFamily, Layout, Variant, fits, overlapping
+from rawconv.kernels.direct.base import SHIPPED_TYPES, DirectFamily, Layout, Variant, fits
 from rawconv.kernels.direct.shape import Shape, shape_of
 from rawconv.kernels.family import Candidate, Config, Source
 from rawconv.problems.conv import ConvProblem
@@ -50,5 +50,4 @@ class GradientFamily(DirectFamily):
         return super().candidate(problem, layout, info, estimate * _SLOWER_THAN_COUNTED)
 
     def prebuilt(self) -> Sequence[Source]:
-        plain = [variant.source(dtype, dtype) for variant in self.variants() for dtype in SHIPPED_TYPES]
-        return [*plain, *map(overlapping, plain)]
+        return [variant.source(dtype, dtype) for variant in self.variants() for dtype in SHIPPED_TYPES]

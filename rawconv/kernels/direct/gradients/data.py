@@ -150,13 +150,14 @@ class _StridedData(GradientFamily):
             warps=resident * WARPS,
             serial_cycles=3000 + 700 * turns * max(box.round_trips, 1) / resident,
         )
-        variant = self._variant(problem.layout)
+        variant = self.variant(problem.layout, shape.c)
         return Layout(cut._asdict(), variant, shape, tiling, tiles.total, (blocks, 1), THREADS, shared, work)
 
     def variants(self) -> Sequence[Variant]:
-        return [self._variant(layout) for layout in ("nhwc", "nchw")]
+        return [self.variant(layout, 1) for layout in ("nhwc", "nchw")]
 
-    def _variant(self, layout: str) -> Variant:
+    def variant(self, layout: str, group: int) -> Variant:
+        """For groups of so many channels."""
         defines = {"CHANNELS_LAST": int(layout == "nhwc"), "MIN_BLOCKS": self.resident}
         return Variant(f"gradients/{self.file}", layout, tuple(defines.items()))
 
@@ -167,20 +168,26 @@ class DepthwiseData(_StridedData):
     resident = 3
 
     def shape_refusal(self, problem: ConvProblem, shape: Shape) -> str | None:
-        return super().shape_refusal(problem, shape) if shape.c == shape.k == 1 else "it is for depthwise layers"
+        if shape.c != shape.k or CHUNK_CHANNELS % shape.c:
+            return "it is for groups of 1, 2, 4 or 8 channels, in and out"
+        return super().shape_refusal(problem, shape)
+
+    def variant(self, layout: str, group: int) -> Variant:
+        file, tag, defines = super().variant(layout, group)
+        return Variant(file, tag + f"_g{group}" * (group > 1), (*defines, ("GROUP", group)))
 
     def slab_chunks(self, problem: ConvProblem) -> Sequence[int]:
         chunks = ceil_div(problem.k, CHUNK_CHANNELS)
         return sorted({ceil_div(chunks, ceil_div(chunks, most)) for most in (1, 4, 8, 16)})
 
     def weight_bytes(self, shape: Shape, box: Box) -> int:
-        return shape.taps * box.chunks * CHUNK_CHANNELS * 4
+        return shape.taps * shape.c * box.chunks * CHUNK_CHANNELS * 4
 
     def tile_work(self, problem: ConvProblem, shape: Shape, phases: _Phases, cut: _Cut) -> _TileWork:
         tasks = ceil_div(cut.tile_h * cut.tile_w * cut.chunks, THREADS) * WARPS
         last = problem.layout == "nhwc"
-        instructions = 30 + phases.sets * (22 * phases.reach + (130 if last else 200)) + 12 * shape.taps
-        wavefronts = phases.sets * (6 * phases.reach + 24) + 2 * shape.taps
+        instructions = 30 + phases.sets * (22 * phases.reach + (130 if last else 200)) + 12 * shape.taps * shape.c
+        wavefronts = phases.sets * (6 * phases.reach + 24) + 2 * shape.taps * shape.c
         segment = cut.chunks * CHUNK_CHANNELS if last else min(cut.tile_w, WARP) * shape.stride_w
         return _TileWork(tasks * instructions, tasks * wavefronts, 0, segment * problem.out_itemsize)
 

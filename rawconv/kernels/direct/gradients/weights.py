@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
-from rawconv.kernels import sources
+from rawconv.kernels import overlap, sources
 from rawconv.kernels.arguments import ceil_div, pointer
-from rawconv.kernels.direct.base import By, Layout, Variant, overlaps, tiling_fields
+from rawconv.kernels.direct.base import By, Layout, Variant, tiling_fields
 from rawconv.kernels.direct.cost import Work, resident_blocks
 from rawconv.kernels.direct.gradients import staging
 from rawconv.kernels.direct.gradients.base import GradientFamily
@@ -137,7 +137,7 @@ class ThinWeights(GradientFamily):
 
     def source_of(self, problem: ConvProblem, layout: Layout, info: DeviceInfo) -> Source:
         """The parts are fp32 whatever the result is, so one kernel serves both."""
-        return self.for_device(layout.variant.source(problem.dtype, problem.dtype), info)
+        return overlap.twin(layout.variant.source(problem.dtype, problem.dtype), sources.sm_number(info))
 
     def candidate(self, problem: ConvProblem, layout: Layout, info: DeviceInfo, estimate: float) -> Candidate:
         first = super().candidate(problem, layout, info, estimate)
@@ -147,8 +147,8 @@ class ThinWeights(GradientFamily):
         source = self.source_of(problem, layout, device.info)
         parameters = "const void* x, void* parts, const void* y, unsigned tiles, Shape shape, WeightsTiling tiling"
         kernel = sources.load(device, source, sources.declarations(*self.headers) + parameters)
-        launcher = kernel.launcher(layout.grid, THREADS, layout.shared, overlap=overlaps(source))
-        sizes = (layout.extent, layout.shape._asdict(), tiling_fields(layout.tiling))
+        launcher = kernel.launcher(layout.grid, THREADS, layout.shared, overlap=overlap.is_twin(source))
+        sizes = (layout.extent, layout.shape.fields(), tiling_fields(layout.tiling))
 
         def bind(buffers: Buffers) -> Sequence[Step]:
             return [Step(launcher, (*map(pointer, (buffers.x, buffers.w, buffers.y)), *sizes))]
