@@ -8,6 +8,7 @@ from typing import Any
 
 from rawconv import storage
 from rawconv.kernels import sources
+from rawconv.kernels.hopper.common import SECTOR
 from rawconv.ops.choices import Choice
 from rawconv.ops.executable import Executable
 from rawconv.ops.plan import Plan
@@ -30,7 +31,8 @@ def shortlist(found: Sequence[Choice], limit: int = _MOST_CANDIDATES) -> list[Ch
     unique: dict[str, Choice] = {}
     for choice in (found[0], *first, *near):
         # Narrower stores are offered only so that prebuilt objects apply, and are never faster.
-        unique.setdefault(_name(choice.config | {"store_bytes": 0}), choice)
+        by_sectors = choice.config.get("store_bytes") == SECTOR
+        unique.setdefault(_name(choice.config | {"store_bytes": int(by_sectors)}), choice)
     return list(unique.values())[:limit]
 
 

@@ -20,17 +20,27 @@ struct Output {
   int channels;
 };
 
+// How the output channels fall into tiles, and where a group's input lies: further along the channels of x's map or,
+// where a step would run on into the next group's, in a map that has the groups in place of images.
+struct Groups {
+  Divisor tiles;  // of one group
+  int filters;
+  int channels;
+  int apart;
+};
+
 struct Im2colShape {
   Axis axis[3];
-  int rank;
-  int items;  // tiles times splits
+  int rank;  // 0 for a pointwise convolution, whose input is a plain matrix
+  int transposed;
+  int resident;  // a block's tiles have the same weights, which stay in the stages of its first
+  int items;     // tiles times splits
   Divisor splits;
   Divisor channel_tiles;  // of the output
-  Divisor tiles_per_group;
+  Groups groups;
   int channel_blocks;  // of one group's input
   int taps;
   int taps_inside;  // the order of the steps
-  int group_channels;
   // The slowest axis, whose taps are skipped where a whole tile would read only padding. `slice_taps` is 0 if none are.
   Axis outer;
   Divisor slice;         // output pixels for each position on it
@@ -47,15 +57,16 @@ struct PhaseAxis {
   int stride;
   int tap_step;
   int offset_step;
-  int taps[16];
-  int first_tap[16];
-  int first_offset[16];  // of the input, from the window's corner
+  int taps[32];
+  int first_tap[32];
+  int first_offset[32];  // of the input, from the window's corner
 };
 
 struct PhasesShape {
   Axis axis[3];  // of the windows, of which there is one for each stride of outputs
   PhaseAxis phase_axis[3];
   int rank;
+  int transposed;
   int together;
   int tiles;   // of one phase
   int pixels;  // likewise
@@ -63,10 +74,26 @@ struct PhasesShape {
   Divisor clusters;
   int rotation;
   Divisor channel_tiles;
-  Divisor tiles_per_group;
+  Groups groups;
   int channel_blocks;
   int taps;
-  int group_channels;
+};
+
+// Windows that do not overlap, along one axis of x. Pitches are those of the product that holds their taps.
+struct SpreadAxis {
+  Divisor size;
+  Divisor stride;
+  int pad;
+  int taps;
+  int windows;
+  int tap_pitch;
+  int window_pitch;
+};
+
+struct SpreadShape {
+  SpreadAxis axis[3];
+  int channel_pitch;
+  int rows;  // of x, in all its planes
 };
 
 // A channels-first input that a kernel transposes itself, in aligned words of one or two pixels.
@@ -83,6 +110,7 @@ struct PlanarInput {
 // A tile is `rows` by `columns` output pixels. A flat one has a single row, which runs on through rows and images.
 struct PatchShape {
   Axis axis[3];
+  int transposed;
   int tiles;
   Divisor channel_tiles;
   int flat;
@@ -109,6 +137,7 @@ struct PatchShape {
 // A tile is `rows` by `columns` output pixels of one image, and its patch `runs` rows of `run_length` input pixels.
 struct HaloShape {
   Axis axis[3];
+  int transposed;
   int tiles;  // for each tile of output channels
   Divisor channel_tiles;
   int workers;  // blocks, likewise
@@ -133,13 +162,15 @@ struct RepackJob {
   void* target;
   long long image_stride;
   long long channel_stride;
+  long long run_stride;  // if not 0, the channels of 32 bits come in runs, this far apart
+  Divisor run;
   long long stride[4];
   Divisor size[4];
   Divisor channel_tiles;
   Divisor row_chunks;
   int pixels;
   int channels;
-  int even_first;  // each 16 channels are stored as the 8 even ones, then the 8 odd ones
+  int even_first;  // each two chunks are stored as their even channels, then their odd ones
   int split;       // fp32 becomes two tf32 tensors, the second holding what the first lost
   int blocks;
 };

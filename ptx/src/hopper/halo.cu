@@ -3,7 +3,7 @@
 // A tile's input is loaded once with its halo and its padding, and a filter tap is just another start address for
 // wgmma, so the inner loop has no other work. Each of the GROUPS warpgroups has its own tiles, ring and loaders.
 // The host defines MOST_STAGES, and FIXED_BYTES: the shared memory that it leaves before the patches.
-#include "hopper/epilogue/store.cuh"
+#include "hopper/epilogue/writer.cuh"
 #include "hopper/rectangle.cuh"
 #include "hopper/roles.cuh"
 #include "hopper/weights.cuh"
@@ -73,7 +73,7 @@ RC_DEVICE void load_weights(const Shared& shared, const TensorMap& w, const Halo
   __syncwarp();
   RC_ROLLED for (int step = lane_index(); step < steps; step += kWarp) {
     const int stage = step / layer_taps, layer = stage / shape.channel_blocks, block = stage % shape.channel_blocks;
-    const WeightPlace place{block * kStepChannels, layer * layer_taps + step % layer_taps,
+    const WeightPlace place{shape.transposed, block * kStepChannels, layer * layer_taps + step % layer_taps,
                             layer_taps * int(shape.axis[2].taps.value), own_filter(shape)};
     load_step_weights(shared.weights + step * kWeightBytes, w, shared.weights_full, place);
   }
@@ -110,6 +110,7 @@ RC_DEVICE void load_patches(const TensorMap& x, const HaloShape& shape, int grou
 }
 
 // All of one stage's taps. `weights` moves on past them.
+template <class Way>
 RC_DEVICE void sum_stage(Sums (&sums)[BLOCKS], u32 patch, u64& weights, bool add, const HaloShape& shape) {
   constexpr int kPixelChunks = ROW / kChunk;
   const Axis &across = shape.axis[0], &down = shape.axis[1];
@@ -122,8 +123,8 @@ RC_DEVICE void sum_stage(Sums (&sums)[BLOCKS], u32 patch, u64& weights, bool add
     wgmma_fence();
     RC_UNROLL for (int slice = 0; slice < kSlices; ++slice) {
       RC_UNROLL for (int block = 0; block < BLOCKS; ++block) {
-        wgmma(sums[block], pixels + (block * block_chunks + slice * kSliceChunks), weights + slice * kWeightSliceChunks,
-              add || slice);
+        wgmma<Way::kTransposed>(sums[block], pixels + (block * block_chunks + slice * kSliceChunks),
+                                weights + slice * Way::kSliceStep, add || slice);
       }
     }
     wgmma_commit_group();
@@ -133,25 +134,31 @@ RC_DEVICE void sum_stage(Sums (&sums)[BLOCKS], u32 patch, u64& weights, bool add
   wgmma_wait_group<0>();
 }
 
+template <class Way>
+RC_DEVICE void sum_tile(Sums (&sums)[BLOCKS], const Shared& shared, Cursor& cursor, const HaloShape& shape) {
+  const int stages = shape.axis[2].taps.value * shape.channel_blocks;
+  u64 weights = Way::descriptor(shared.weights);
+  RC_ROLLED for (int stage = 0; stage < stages; ++stage, cursor.advance(shape.stages)) {
+    shared.full[cursor.slot].wait(cursor.parity);
+    sum_stage<Way>(sums, shared.patches + cursor.slot * shape.stage_bytes, weights, stage, shape);
+    shared.empty[cursor.slot].arrive_once_a_warp();
+  }
+  pin(sums);
+}
+
 RC_DEVICE void consume(const HaloShape& shape, const Output& output, int group) {
   const Shared shared(shape, group);
-  const int stages_a_tile = shape.axis[2].taps.value * shape.channel_blocks;
   Writer writer(output, shared.staging, group);
   Sums sums[BLOCKS] = {};  // ptxas 12 serialises wgmma over sums that start undefined.
   Cursor cursor;
-  writer.prepare(own_filter(shape));
+  writer.prepare(own_filter(shape), output.channels);
   shared.weights_full.wait(0);
   for_each_tile(shape, group, [&](const Tile& tile) {
     const auto place_of = [&](int pixel) { return tile.locate(pixel, shape); };
     writer.prefetch_residual(own_filter(shape), place_of);
-    u64 weights = weights_descriptor(shared.weights);
-    RC_ROLLED for (int stage = 0; stage < stages_a_tile; ++stage, cursor.advance(shape.stages)) {
-      shared.full[cursor.slot].wait(cursor.parity);
-      sum_stage(sums, shared.patches + cursor.slot * shape.stage_bytes, weights, stage, shape);
-      shared.empty[cursor.slot].arrive_once_a_warp();
-    }
-    pin(sums);
-    writer.write(sums, own_filter(shape), place_of);
+    if (kMayTranspose && shape.transposed) sum_tile<TransposedWeights>(sums, shared, cursor, shape);
+    else sum_tile<PlainWeights>(sums, shared, cursor, shape);
+    writer.write(sums, own_filter(shape), place_of, Rows{shape.pitch, 0, tile.columns});
   });
 }
 

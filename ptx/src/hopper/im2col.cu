@@ -7,6 +7,8 @@
 
 using namespace rc;
 
+static_assert(!PIXEL_MAJOR || STORE_BYTES < 32, "planes that are padded to whole blocks are not one run");
+
 RC_DEVICE void load_planes(u32 to, const TensorMap& x, Mbarrier done, int channel, int first_pixel,
                            const Im2colShape& shape) {
   RC_UNROLL for (int block = 0; block < kTilePixels / kBlockPixels; ++block) {
@@ -18,13 +20,13 @@ RC_DEVICE void load_planes(u32 to, const TensorMap& x, Mbarrier done, int channe
 
 // A tile, and the steps of its reduction that fall to this block.
 struct Item {
-  using TileWriter = Writer;
   static constexpr int kParts = 1;
   static constexpr bool kMayBeEmpty = false;
   u32 tile, split, channel_tile;
   int pixel, first_tap, taps, first_step, steps[kParts];
 
   RC_DEVICE static int end(const Im2colShape& shape) { return shape.items; }
+  RC_DEVICE static bool is_resident(const Im2colShape& shape) { return !SPLIT_SUMS && CLUSTER == 1 && shape.resident; }
 
   RC_DEVICE Item(u32 index, const Im2colShape& shape, const Output& output) {
     split = SPLIT_SUMS ? peel(index, shape.splits) : 0;
@@ -52,32 +54,53 @@ struct Item {
     }
   }
 
-  RC_DEVICE void load(const Shared& shared, Cursor& cursor, const TensorMap& x, const TensorMap& w,
-                      const Im2colShape& shape, const Output& output) const {
-    const Window window = window_of(pixel, shape.axis);
-    const int filter = channel_tile * TILE_K;
-    const int group_start = quotient(channel_tile, shape.tiles_per_group) * shape.group_channels;
-    // Taps read the same pixels again. As the inner loop they find them still in L2; channels there read longer runs.
-    const int inner_count = shape.taps_inside ? taps : shape.channel_blocks;
-    int outer = SPLIT_SUMS ? first_step / inner_count : 0, inner = first_step - outer * inner_count;
-    RC_ROLLED for (int left = steps[0]; left > 0; --left) {
-      const int tap = first_tap + (shape.taps_inside ? inner : outer);
-      const int channel = (shape.taps_inside ? outer : inner) * kStepChannels;
-      if (++inner == inner_count) inner = 0, ++outer;
-      u16 offset[3];
-      u32 rest = tap;
-      RC_UNROLL for (int i = 0; i < 2; ++i) offset[i] = peel(rest, shape.axis[i].taps) * shape.axis[i].dilation.value;
-      offset[2] = rest * shape.axis[2].dilation.value;
-      fill_stage(shared, cursor, w, {channel, tap, shape.taps, filter, output.channels}, [&](u32 stage, Mbarrier full) {
-        if constexpr (PIXEL_MAJOR) load_planes(stage, x, full, group_start + channel, pixel, shape);
-        else tma_load_im2col(stage, x, full, shape.rank, group_start + channel, window.corner, window.image, offset);
+  RC_DEVICE void load(Producer& producer, const TensorMap& x, const Im2colShape& shape, const Output& output) const {
+    const TileChannels channels(channel_tile, shape.groups);
+    const WeightPlace weights = channels.weights(shape.transposed, shape.taps, output);
+    if (PIXEL_MAJOR || shape.rank == 0) load_matrix(producer, x, shape, channels, weights);
+    else load_taps(producer, x, shape, channels, weights);
+  }
+
+  RC_DEVICE void load_matrix(Producer& producer, const TensorMap& x, const Im2colShape& shape,
+                             const TileChannels& channels, WeightPlace weights) const {
+    weights.channel = first_step * kStepChannels;
+    RC_ROLLED for (int left = steps[0]; left > 0; --left, weights.channel += kStepChannels) {
+      producer.fill(weights, [&](u32 stage, Mbarrier full) {
+        const int channel = channels.x_channel + weights.channel;
+        if constexpr (PIXEL_MAJOR) load_planes(stage, x, full, channel, pixel, shape);
+        else tma_load(stage, x, full, channel, pixel, channels.x_image);
       });
     }
   }
 
-  RC_DEVICE bool combine(Sums (&sums)[BLOCKS], const Im2colShape& shape, int group) const {
+  RC_DEVICE void load_taps(Producer& producer, const TensorMap& x, const Im2colShape& shape,
+                           const TileChannels& channels, WeightPlace weights) const {
+    const Window window = window_of(pixel, shape.axis);
+    // Taps read the same pixels again. As the inner loop they find them still in L2; channels there read longer runs.
+    const int inner_count = shape.taps_inside ? taps : shape.channel_blocks;
+    int outer = SPLIT_SUMS ? first_step / inner_count : 0, inner = first_step - outer * inner_count;
+    RC_ROLLED for (int left = steps[0]; left > 0; --left) {
+      weights.tap = first_tap + (shape.taps_inside ? inner : outer);
+      weights.channel = (shape.taps_inside ? outer : inner) * kStepChannels;
+      if (++inner == inner_count) inner = 0, ++outer;
+      u16 offset[3];
+      u32 rest = weights.tap;
+      RC_UNROLL for (int i = 0; i < 2; ++i) offset[i] = peel(rest, shape.axis[i].taps) * shape.axis[i].dilation.value;
+      offset[2] = rest * shape.axis[2].dilation.value;
+      producer.fill(weights, [&](u32 stage, Mbarrier full) {
+        tma_load_im2col(stage, x, full, shape.rank, channels.x_channel + weights.channel, window.corner,
+                        window.image + channels.x_image, offset);
+      });
+    }
+  }
+
+  RC_DEVICE bool combine(Sums (&sums)[BLOCKS], const Im2colShape& shape, int group, bool has_pixels) const {
     return combine_splits(sums, shape.partials, shape.arrivals, tile * kGroups + group, split, shape.splits.value,
-                          group);
+                          group, has_pixels);
+  }
+
+  RC_DEVICE Rows rows(u32 place, const Im2colShape&, const Output& output) const {
+    return Rows::of_planes(output, pixel + place);
   }
 
   // The flat index in the output of one of its pixels, or -1.

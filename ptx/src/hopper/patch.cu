@@ -39,7 +39,7 @@ struct Reader {
 };
 
 // Half of a step's products. While they run, the other half's fragments are free to be loaded.
-template <int Half>
+template <int Half, class Way>
 RC_DEVICE void multiply_half(Sums (&sums)[BLOCKS], u32 (&fragments)[BLOCKS * kSlices][4], const u32 (&rows)[BLOCKS],
                              u64 weights, u32 add) {
   constexpr int kProducts = BLOCKS * kSlices, kBegin = Half * (kProducts / 2), kEnd = Half ? kProducts : kProducts / 2;
@@ -47,7 +47,7 @@ RC_DEVICE void multiply_half(Sums (&sums)[BLOCKS], u32 (&fragments)[BLOCKS * kSl
   RC_UNROLL for (int i = kBegin; i < kEnd; ++i) ldmatrix(fragments[i], rows[i % BLOCKS] ^ i / BLOCKS * kSliceBytes);
   wgmma_fence();
   RC_UNROLL for (int i = kBegin; i < kEnd; ++i)
-      wgmma(sums[i % BLOCKS], fragments[i], weights + i / BLOCKS * kWeightSliceChunks, add | i / BLOCKS);
+      wgmma<Way::kTransposed>(sums[i % BLOCKS], fragments[i], weights + i / BLOCKS * Way::kSliceStep, add | i / BLOCKS);
   wgmma_commit_group();
   wgmma_wait_group<1>();
 }
@@ -56,7 +56,7 @@ class Multiplier {
  public:
   RC_DEVICE Multiplier(const Shared& shared, const PatchShape& shape) : shared_(shared), shape_(shape) {}
 
-  RC_DEVICE void sum_tile(Sums (&sums)[BLOCKS], const Reader (&readers)[BLOCKS]) {
+  template <class Way> RC_DEVICE void sum_tile(Sums (&sums)[BLOCKS], const Reader (&readers)[BLOCKS]) {
     const Axis &across = shape_.axis[0], &down = shape_.axis[1];
     const u32 first_row_bit = 1u << across.taps.value, first_layer_bit = first_row_bit << down.taps.value;
     const u32 column_bytes = across.dilation.value * ROW, row_bytes = down.dilation.value * shape_.pitch * ROW;
@@ -72,7 +72,7 @@ class Multiplier {
           u32 rows[BLOCKS];
           RC_UNROLL for (int i = 0; i < BLOCKS; ++i) rows[i] =
               readers[i].address(address, column_bit | row_bit | first_layer_bit << layer, shared_.zeros, shape_);
-          step(sums, rows);
+          step<Way>(sums, rows);
           column_bit *= 2, address += column_bytes;
           if (column_bit == first_row_bit)
             column_bit = 1, row_bit *= 2, row_address += row_bytes, address = row_address;
@@ -92,7 +92,7 @@ class Multiplier {
     if (!shape_.resident) shared_.weights_empty[previous_weights_].arrive_once_a_warp();
   }
 
-  RC_DEVICE void step(Sums (&sums)[BLOCKS], const u32 (&rows)[BLOCKS]) {
+  template <class Way> RC_DEVICE void step(Sums (&sums)[BLOCKS], const u32 (&rows)[BLOCKS]) {
     const u32 weights = shared_.weights + weights_.slot * kWeightStepBytes;
     if (!shape_.resident || !weights_.parity) shared_.weights_full[weights_.slot].wait(weights_.parity);
     if constexpr (kSplit) {
@@ -100,9 +100,9 @@ class Multiplier {
       previous_weights_ = weights_.slot;
       release_weights();
     } else {
-      multiply_half<0>(sums, fragments_, rows, weights_descriptor(weights), started_);
+      multiply_half<0, Way>(sums, fragments_, rows, Way::descriptor(weights), started_);
       if (started_) release_weights();
-      multiply_half<1>(sums, fragments_, rows, weights_descriptor(weights), started_);
+      multiply_half<1, Way>(sums, fragments_, rows, Way::descriptor(weights), started_);
       previous_weights_ = weights_.slot;
     }
     started_ = true;
@@ -126,7 +126,7 @@ RC_DEVICE void consume(const Shared& shared, const PatchShape& shape, const Outp
   for (int index = blockIdx.x; index < shape.tiles; index += gridDim.x) {
     const Tile tile(index, shape, output);
     const auto place_of = [&](int pixel) { return tile.locate(first + pixel, shape); };
-    writer.prepare(tile.filter);
+    writer.prepare(tile.filter, output.channels);
     writer.prefetch_residual(tile.filter, place_of);
 
     // Find each lane's windows in the patch.
@@ -138,11 +138,14 @@ RC_DEVICE void consume(const Shared& shared, const PatchShape& shape, const Outp
     // Multiply. Odd warpgroups can start a tile behind, so that from then on one stores while another multiplies.
     const bool stagger = shape.staggered && index == blockIdx.x;
     if (stagger && group % 2) shared.head_start.wait(0);
-    multiplier.sum_tile(sums, readers);
+    if (kMayTranspose && shape.transposed) multiplier.sum_tile<TransposedWeights>(sums, readers);
+    else multiplier.sum_tile<PlainWeights>(sums, readers);
     if (stagger && warp == 0) shared.head_start.arrive_once_a_warp();
 
     // Epilogue.
-    writer.write(sums, tile.filter, place_of);
+    const Rows rows =
+        shape.flat ? Rows::of_planes(output, tile.first_pixel + first) : Rows{shape.columns, u32(first), tile.columns};
+    writer.write(sums, tile.filter, place_of, rows);
   }
 }
 

@@ -22,7 +22,7 @@ RC_DEVICE void load_weights(const Shared& shared, const TensorMap& w, const Patc
           const Mbarrier full = shared.weights_full[cursor.slot];
           shared.weights_empty[cursor.slot].wait(cursor.parity ^ 1);
           full.arrive_expect_tx(kWeightStepBytes);
-          load_step_weights(to, w, full, {block * kStepChannels, tap, taps, filter, output.channels});
+          load_step_weights(to, w, full, {shape.transposed, block * kStepChannels, tap, taps, filter, output.channels});
         }
       }
     }

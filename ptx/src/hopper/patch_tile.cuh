@@ -1,7 +1,7 @@
 // The tiles of the patch kernel, and how a block lays out its shared memory. The host defines GROUPS (the warpgroups
 // that multiply), MOST_STAGES, MOST_WEIGHT_SLOTS, and FIXED_BYTES: the shared memory that it leaves before the patches.
 #pragma once
-#include "hopper/epilogue/store.cuh"
+#include "hopper/epilogue/writer.cuh"
 #include "hopper/instructions/mbarrier.cuh"
 #include "hopper/window.cuh"
 

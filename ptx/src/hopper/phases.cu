@@ -3,28 +3,23 @@
 //
 // With PAIRS, it has both phases of a stride of 2 along W, one after the other, and stores them together.
 #include "hopper/im2col_loop.cuh"
-#if PAIRS
-#include "hopper/epilogue/store_pairs.cuh"
-#endif
 
 using namespace rc;
 
 static_assert(!SPLIT_SUMS && !PIXEL_MAJOR, "phases make enough tiles, and need gathering");
-static_assert(!PLANAR || kStoreElements == 1 || PAIRS, "neighbours in a row belong to different phases");
+static_assert(STORE_BYTES < 32 && (!PLANAR || STORE_BYTES == sizeof(Out) || PAIRS),
+              "neighbours in a row belong to different phases");
 
 // Items go by channels, then by phase, then by pixels, so that those which read the same input run together. Or one
 // block takes all of a tile's phases `together`: blocks drift apart, and lines that two of them share leave L2 half
 // full.
 struct Item {
-#if PAIRS
-  using TileWriter = PairWriter;
-#else
-  using TileWriter = Writer;
-#endif
   static constexpr int kParts = 1 + PAIRS;
   static constexpr bool kMayBeEmpty = true;  // a phase that no tap reaches is the epilogue of zero
   u32 channel_tile, phase;
   int pixel, steps[kParts];
+
+  RC_DEVICE static bool is_resident(const PhasesShape&) { return false; }
 
   RC_DEVICE static int end(const PhasesShape& shape) {
     if (!shape.together) return shape.tiles * shape.phases.value;
@@ -60,16 +55,15 @@ struct Item {
     return PAIRS && axis == 0 ? part : peel(rest, shape.phase_axis[axis].phases);
   }
 
-  RC_DEVICE void load(const Shared& shared, Cursor& cursor, const TensorMap& x, const TensorMap& w,
-                      const PhasesShape& shape, const Output& output) const {
-    RC_UNROLL for (int part = 0; part < kParts; ++part) load_part(part, shared, cursor, x, w, shape, output);
+  RC_DEVICE void load(Producer& producer, const TensorMap& x, const PhasesShape& shape, const Output& output) const {
+    RC_UNROLL for (int part = 0; part < kParts; ++part) load_part(part, producer, x, shape, output);
   }
 
-  RC_DEVICE void load_part(int part, const Shared& shared, Cursor& cursor, const TensorMap& x, const TensorMap& w,
-                           const PhasesShape& shape, const Output& output) const {
+  RC_DEVICE void load_part(int part, Producer& producer, const TensorMap& x, const PhasesShape& shape,
+                           const Output& output) const {
     const Window window = window_of(pixel, shape.axis);
-    const int filter = channel_tile * TILE_K;
-    const int group_start = quotient(channel_tile, shape.tiles_per_group) * shape.group_channels;
+    const TileChannels channels(channel_tile, shape.groups);
+    WeightPlace weights = channels.weights(shape.transposed, shape.taps, output);
     int first_tap = 0, counts[3], first_offset[3], along[3] = {}, channel = 0;
     u32 rest = phase;
     RC_UNROLL for (int i = 0; i < 3; ++i) {
@@ -87,8 +81,10 @@ struct Item {
         offset[i] = first_offset[i] + along[i] * shape.phase_axis[i].offset_step;
         tap += along[i] * shape.phase_axis[i].tap_step;
       }
-      fill_stage(shared, cursor, w, {channel, tap, shape.taps, filter, output.channels}, [&](u32 stage, Mbarrier full) {
-        tma_load_im2col(stage, x, full, shape.rank, group_start + channel, window.corner, window.image, offset);
+      weights.channel = channel, weights.tap = tap;
+      producer.fill(weights, [&](u32 stage, Mbarrier full) {
+        tma_load_im2col(stage, x, full, shape.rank, channels.x_channel + channel, window.corner,
+                        window.image + channels.x_image, offset);
       });
       bool carry = true;
       RC_UNROLL for (int i = 0; i < 3; ++i) {
@@ -99,6 +95,8 @@ struct Item {
       if (carry) channel += kStepChannels;
     }
   }
+
+  RC_DEVICE Rows rows(u32, const PhasesShape&, const Output&) const { return {}; }  // its Writers ask for none
 
   // The flat index in the output of one of its pixels, or -1.
   RC_DEVICE int locate(u32 place, int part, const PhasesShape& shape, const Output&) const {

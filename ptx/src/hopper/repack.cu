@@ -27,6 +27,14 @@ template <bool Whole> RC_DEVICE uint4 gather_chunk(const RepackJob& job, const E
             channel = chunk * kChunkChannels - (job.even_first & chunk) * (kChunkChannels - 1);
   const Element* from = pixel + channel * job.channel_stride;
   Pack<Element, kChunkChannels> gathered;
+  if (ELEMENT_BYTES == 4 && job.run_stride) {
+    RC_UNROLL for (int i = 0; i < kChunkChannels; ++i) {
+      u32 run = channel + i * step;
+      const u32 within = peel(run, job.run);
+      gathered.at[i] = channel + i * step < job.channels ? pixel[run * job.run_stride + within] : 0;
+    }
+    return bit_cast<uint4>(gathered);
+  }
   RC_UNROLL for (int i = 0; i < kChunkChannels; ++i, from += step * job.channel_stride) {
     gathered.at[i] = Whole || channel + i * step < job.channels ? *from : 0;
   }

@@ -16,13 +16,10 @@ RC_DEVICE int fragment_byte() { return threadIdx.x & kWarpPixels ? kChunk : 0; }
 
 // One step at fp32 accuracy. Tensor cores truncate as they add, so they sum only this step, the small products first,
 // and ordinary additions carry the total.
-RC_DEVICE void add_split_products(Sums& sums, u32 row, u32 weights) {
+RC_DEVICE void add_split_products(Sums& sums, const u32 (&whole)[kSlices][4], u32 weights) {
   u32 high[kSlices][4], low[kSlices][4];
-  RC_UNROLL for (int slice = 0; slice < kSlices; ++slice) {
-    u32 whole[4];
-    ldmatrix(whole, row ^ slice * kSliceBytes);
-    RC_UNROLL for (int i = 0; i < 4; ++i) split_tf32(whole[i], high[slice][i], low[slice][i]);
-  }
+  RC_UNROLL for (int i = 0; i < 4 * kSlices; ++i)
+      split_tf32(whole[i / 4][i % 4], high[i / 4][i % 4], low[i / 4][i % 4]);
   const u64 high_weights = matrix_descriptor<ROW>(weights),
             low_weights = matrix_descriptor<ROW>(weights + kWeightBytes);
   Sums step;
@@ -37,6 +34,13 @@ RC_DEVICE void add_split_products(Sums& sums, u32 row, u32 weights) {
   wgmma_wait_group<0>();
   pin(step);
   RC_UNROLL for (int i = 0; i < kSums; ++i) sums[i] += step[i];
+}
+
+// Of the pixels whose rows the lanes give to `ldmatrix`.
+RC_DEVICE void add_split_products(Sums& sums, u32 row, u32 weights) {
+  u32 whole[kSlices][4];
+  RC_UNROLL for (int slice = 0; slice < kSlices; ++slice) ldmatrix(whole[slice], row ^ slice * kSliceBytes);
+  add_split_products(sums, whole, weights);
 }
 
 }  // namespace rc

@@ -13,6 +13,7 @@ from rawconv.problems.conv import ConvProblem
 
 TARGET = "sm_90a"
 CHUNK = 16  # bytes: TMA's alignment, and the widest store
+SECTOR = 32  # bytes that L2 writes as one. As a configuration's `store_bytes`, stores line up with them
 SLICE = 32  # bytes of channels that one wgmma sums over
 ROWS = (128, 64, 32)  # the bytes of channels that a step may take
 MOST_BOX = 256  # TMA's limit for each side of a box
@@ -25,15 +26,20 @@ TILE_WIDTHS = (8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256)
 
 PIXEL_LIMIT = 2**30  # flat pixel indices, with a tile's overhang, stay in an int
 
+_BUFFER_BYTES = 9216
+_MOST_RUNS = 3  # that are worth staging a tile for
+_MOST_RUN_PLACES = 256  # that the buffer holds
+_MOST_RUN_PLANE = 2**27  # so that 16 planes have 32-bit offsets
+
 AnyTiling = TypeVar("AnyTiling")
 
 
-def staging_bytes(tile_k: int) -> int:
+def staging_bytes(tile_k: int, buffer_bytes: int = _BUFFER_BYTES) -> int:
     """The shared memory that each warpgroup's stores pass through, with the tile's scales and biases.
 
     Each kernel asserts, as it is compiled, that the host's total is enough for its own layout.
     """
-    return 9216 + round_up(8 * tile_k, SWIZZLE_PERIOD)
+    return buffer_bytes + round_up(8 * tile_k, SWIZZLE_PERIOD)
 
 
 def weight_run(filters: int) -> int:
@@ -126,10 +132,10 @@ class Format(NamedTuple):
     store_bytes: int
     activation: str | None = None  # ReLU is a run-time choice
     ties_away: bool = False
-    weight_run: int = 0  # of weights that are read transposed: the output channels in one of their rows
+    pairs: bool = False  # a tile has both phases of a stride of 2 along W
 
     @classmethod
-    def of(cls, problem: ConvProblem, store_bytes: int, weight_run: int = 0) -> "Format":
+    def of(cls, problem: ConvProblem, store_bytes: int) -> "Format":
         return cls(
             problem.math,
             str(problem.out_dtype),
@@ -137,7 +143,6 @@ class Format(NamedTuple):
             store_bytes,
             activation=None if problem.activation == "relu" else problem.activation,
             ties_away=problem.rounding == "away" and problem.out_dtype == "int8",
-            weight_run=weight_run,
         )
 
     @property
@@ -145,7 +150,13 @@ class Format(NamedTuple):
         """fp32 weights come as a high and a low tf32 tensor."""
         return 2 if self.math == "fp32" else 1
 
+    def buffer_bytes(self, tile_k: int) -> int:
+        """What a warpgroup's stores pass through."""
+        is_flat = self.store_bytes == SECTOR and not self.planar
+        return max(_BUFFER_BYTES, is_flat * 2 * BLOCK_PIXELS * tile_k)
+
     def source(self, kernel: str, variant: str, **defines: int) -> Source:
+        has_residual = not (self.pairs or (self.planar and self.store_bytes == SECTOR))
         words = [
             f"hopper_{kernel}_{self.math}",
             f"to_{self.output}" if self.output != self.math.replace("tf32", "fp32") else "",
@@ -153,7 +164,7 @@ class Format(NamedTuple):
             self.activation or "",
             "away" if self.ties_away else "",
             variant,
-            f"transposed{self.weight_run}" if self.weight_run else "",
+            "both_phases" if self.pairs else "",
         ]
         own: dict[str, int | str] = {
             "MATH": self.math,
@@ -162,10 +173,10 @@ class Format(NamedTuple):
             "STORE_BYTES": self.store_bytes,
             "ACTIVATION": ACTIVATIONS[self.activation],
             "TIES_AWAY": int(self.ties_away),
-            "MOST_SUMS_WITH_RESIDUAL": MOST_SUMS_WITH_RESIDUAL,
+            "MOST_SUMS_WITH_RESIDUAL": MOST_SUMS_WITH_RESIDUAL * has_residual,
+            "BUFFER_BYTES": self.buffer_bytes(defines["TILE_K"]),
+            "PAIRS": int(self.pairs),
         }
-        if self.weight_run:
-            own |= {"TRANSPOSE_B": 1, "WEIGHT_RUN": self.weight_run}
         return Source("_".join(filter(None, words)), f"hopper/{kernel}.cu", TARGET, tuple((own | defines).items()))
 
 
@@ -179,6 +190,19 @@ def store_widths(problem: ConvProblem, *run_lengths: int) -> list[int]:
     else:
         widest = size * math.gcd(2, problem.k)
     return sorted({widest, size}, reverse=True)
+
+
+def can_store_runs(problem: ConvProblem, tile_k: int, places: int, pitch: int) -> bool:
+    """Whether store_runs.cuh can write a warpgroup's places, of which a row starts at every `pitch`."""
+    is_plain = problem.layout == "nchw" and problem.out_itemsize == 2 and not problem.residual
+    fits = tile_k % 16 == 0 and places <= _MOST_RUN_PLACES and math.prod(problem.out_size) <= _MOST_RUN_PLANE
+    return is_plain and fits and places <= _MOST_RUNS * pitch
+
+
+def can_store_flat(problem: ConvProblem, tile_k: int) -> bool:
+    """Whether store_flat.cuh can write a tile of consecutive pixels, and has any reason to."""
+    is_ragged = problem.layout == "nhwc" and problem.out_itemsize == 2 and 2 * problem.k % SECTOR != 0
+    return is_ragged and problem.groups == 1 and problem.k <= tile_k
 
 
 def prototype(parameters: str) -> str:

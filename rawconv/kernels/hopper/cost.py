@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from rawconv.kernels.family import Candidate, Config, Source
-from rawconv.kernels.hopper.common import BLOCK_PIXELS, CHUNK, SLICE, Format
+from rawconv.kernels.hopper.common import BLOCK_PIXELS, CHUNK, SECTOR, SLICE, Format, output_pixels, weight_run
 from rawconv.kernels.hopper.operands import Operands
 from rawconv.problems.conv import ConvProblem
 
@@ -19,62 +19,76 @@ SHARED_BYTES_A_CYCLE = 128
 _L1_AND_SHARED_BYTES = 256 * 1024
 _TRANSPOSING_WARPS = 8
 _LINE = 128
-_SECTOR = 32
+_SUMS_AT_ONCE = 128 * 256  # of split tiles, that two warpgroups load
+_HOT_WEIGHTS = 4096
 
 
 @dataclass(frozen=True)
 class Rates:
     """Cycles for one of the thing named, unless it says otherwise."""
 
-    launch_us: float = 2.54
-    cluster_launch_us: float = 0.248
-    repack_launch_us: float = 3.06
-    repack_bytes_a_us: float = 3570000
-    memory_bytes_a_us: float = 2850000
-    l2_bytes_a_cycle: float = 9880
-    sharpness: float = 2.44  # of the blend of units that work at the same time: the p of a p-norm
-    memory_sharpness: float = 2.66
-    tensor_stretch: float = 0.779
-    shared_stretch: float = 0.796
-    stride_conflict: float = 11.8
-    copied_row: float = 1.03
-    narrow_row_stretch: float = 1.7  # of transposed weights, each in a line of its own
-    copy_step: float = 144
-    pair_step: float = 172
-    gathered_product: float = 14.6
-    gathered_step: float = 0.7
-    gathered_block: float = 189
-    step_latency: float = 217
+    launch_us: float = 1.69
+    cluster_launch_us: float = 0.696
+    repack_launch_us: float = 1.78
+    repack_bytes_a_us: float = 3170000
+    spread_launch_us: float = 2
+    spread_bytes_a_us: float = 2700000
+    memory_bytes_a_us: float = 2790000
+    l2_bytes_a_cycle: float = 7380
+    sharpness: float = 3.21  # of the blend of units that work at the same time: the p of a p-norm
+    memory_sharpness: float = 1.96
+    tensor_stretch: float = 0.839
+    shared_stretch: float = 0.923
+    stride_conflict: float = 11.7
+    copied_row: float = 0.857
+    narrow_row_stretch: float = 1.08  # of transposed weights, each in a line of its own
+    ragged_row_stretch: float = 0.221  # of rows that do not start on sectors
+    copy_step: float = 5.83
+    gathering_step: float = 206
+    weight_box: float = 72.1
+    hot_weight_row: float = 0.207
+    pair_step: float = 179
+    gathered_product: float = 11.2
+    gathered_step: float = 0.299
+    gathered_block: float = 303
+    step_latency: float = 292
     split_product: float = 74.7
     split_stall: float = 1.81
-    halo_step: float = 21
-    stage: float = 126
-    batch_latency: float = 696
-    loaded_word: float = 19.1
-    loaded_byte: float = 0.033
-    l1_pressure_bytes: float = 34300
-    partial_line_share: float = 0.0359
-    reread_share: float = 0.0219
-    short_load_bytes: float = 21.4
-    transposed_byte: float = 0.016
-    stored_row_byte: float = 0.0443
-    stored_plane_byte: float = 0.0549
-    stored_plane_piece: float = 0.125
-    strided_element: float = 1
-    shared_line_element: float = 0.0291
-    paired_element: float = 0.0122
-    partial_sectors_a_us: float = 65000
-    stored_block: float = 89.9
+    halo_step: float = 34.3
+    stage: float = 194
+    batch_latency: float = 1160
+    loaded_word: float = 17
+    loaded_byte: float = 0.0499
+    l1_pressure_bytes: float = 7990
+    partial_line_share: float = 0.0577
+    reread_share: float = 0.0162
+    short_load_bytes: float = 1.27
+    transposed_byte: float = 0.0228
+    stored_row_byte: float = 0.0311
+    stored_plane_byte: float = 0.0218
+    stored_plane_piece: float = 0.185
+    stored_row_piece: float = 0.111
+    flat_element: float = 0.137
+    run: float = 150
+    run_channel: float = 3
+    run_element: float = 0.1
+    strided_element: float = 0.357
+    shared_line_element: float = 0.00312
+    paired_element: float = 0.0847
+    partial_sectors_a_us: float = 110000
+    partial_plane_sectors_a_us: float = 135000
+    stored_block: float = 99.5
     converted_element: float = 0.139
-    short_store_bytes: float = 9.11
-    store_contention: float = 0.569
-    store_exposed: float = 0.931
-    tile: float = 30.8
-    split_tile: float = 2330
-    split_byte: float = 0.0321
-    idle_relief: float = 0.141  # the share of a last round's idle blocks that the others gain in clock and bandwidth
-    shallow_ring: float = 0.0113
-    first_bytes_a_cycle: float = 39.7
+    short_store_bytes: float = 1.78
+    store_contention: float = 0.513
+    store_exposed: float = 0.52
+    tile: float = 14.3
+    split_tile: float = 1510
+    split_byte: float = 0.0228
+    split_turn: float = 857
+    idle_relief: float = 0.184  # the share of a last round's idle blocks that the others gain in clock and bandwidth
+    shallow_ring: float = 0.371
+    first_bytes_a_cycle: float = 34.1
 
 
 RATES = Rates()
@@ -105,16 +119,22 @@ class Work(NamedTuple):
     batches: int = 0
     shared_bytes: int = 0
     load_run: int = 256  # consecutive pixels
-    store_run: int = 256
+    store_run: int = 0  # 0 if a tile runs on through the plane
+    gathers: bool = False  # TMA works in its im2col mode
     in_a_row: int = 1  # tiles that go to one block
     shared_lines: bool = False  # other blocks write the rest of its lines
     stored_parts: int = 1
     store_stride: int = 1  # between the pixels of a phase
+    spread_elements: int = 0  # of x, in the whole problem, that a second kernel lays out
 
     @property
     def rounds(self) -> int:
         """The tiles of the busiest block."""
         return -(-self.tiles // (self.blocks * self.in_a_row)) * self.in_a_row
+
+    @property
+    def group_pixels(self) -> int:
+        return self.tile_pixels // (1 if self.independent > 1 else self.groups)
 
     @property
     def products(self) -> float:
@@ -148,8 +168,7 @@ def best_first(candidates: Iterable[Candidate]) -> list[Candidate]:
     kept: dict[object, Candidate] = {}
     for each in sorted(candidates, key=lambda each: each.estimate_us):
         kept.setdefault(
-            (each.sources, each.config.get("splits"), each.config.get("together"), bool(each.config.get("columns"))),
-            each,
+            (each.sources, *map(each.config.get, ("splits", "together")), bool(each.config.get("columns"))), each
         )
     return list(kept.values())
 
@@ -161,20 +180,33 @@ def blend(sharpness: float, *times: float) -> float:
     return math.pow(total, 1 / sharpness)
 
 
+def _run_length(problem: ConvProblem, work: Work) -> int:
+    """The consecutive outputs of one channel that a warpgroup has in a tile."""
+    return min(work.store_run or math.prod(problem.out_size), work.stored_parts * work.group_pixels)
+
+
 def _storing(problem: ConvProblem, numbers: Format, work: Work, rates: Rates) -> float:
     size, elements = problem.out_itemsize, work.tile_pixels * work.tile_k
     cycles = work.tile_pixels / BLOCK_PIXELS * rates.stored_block + (size == 1) * elements * rates.converted_element
     pieces = elements * size / numbers.store_bytes
+    if numbers.store_bytes == SECTOR and not numbers.planar:
+        return cycles + elements * rates.flat_element
     if not numbers.planar:
         return (
             cycles
             + elements * size * rates.stored_row_byte
-            + (numbers.store_bytes < CHUNK) * pieces * rates.stored_plane_piece
+            + (numbers.store_bytes < CHUNK) * pieces * rates.stored_row_piece
         )
     cycles += elements * (work.store_stride - 1) * rates.strided_element
     cycles += elements * work.shared_lines * rates.shared_line_element
+    run = _run_length(problem, work)
+    if numbers.store_bytes == SECTOR:
+        pitch = work.store_run or math.prod(problem.out_size)
+        runs = max(1, work.group_pixels // pitch) if work.store_run else 1 + (work.group_pixels - 1) / pitch
+        a_run = elements / work.group_pixels * rates.run_channel + elements * rates.run_element
+        return cycles + runs * (a_run + work.tile_pixels / work.group_pixels * rates.run)
     cycles += elements * (work.stored_parts > 1) * rates.paired_element
-    short = 1 + rates.short_store_bytes / (size * min(work.store_run, math.prod(problem.out_size)))
+    short = 1 + rates.short_store_bytes / (size * run)
     return cycles + short * (elements * size * rates.stored_plane_byte + pieces * rates.stored_plane_piece)
 
 
@@ -188,16 +220,24 @@ def _transposing(problem: ConvProblem, work: Work, rates: Rates) -> float:
     return blend(rates.sharpness, latency, work.input_bytes * rates.loaded_byte * stretch)
 
 
-def _copying(numbers: Format, work: Work, weight_bytes: float, rates: Rates) -> float:
-    rows = (0 if work.loads else work.input_bytes) / (2 * BLOCK_PIXELS if work.pixel_major else work.row)
-    if 0 < 2 * numbers.weight_run < _LINE:
-        rows += weight_bytes / (2 * numbers.weight_run) * rates.narrow_row_stretch
+def _copying(operands: Operands, work: Work, weight_bytes: float, rates: Rates) -> float:
+    problem = operands.problem
+    # Rows that start between sectors are fetched a sector at a time.
+    ragged = 1 + rates.ragged_row_stretch * work.row / SECTOR * (problem.c * problem.itemsize % SECTOR != 0)
+    rows = 0 if work.loads else work.input_bytes / (2 * BLOCK_PIXELS if work.pixel_major else work.row / ragged)
+    step = rates.copy_step + work.gathers * rates.gathering_step
+    if operands.transposed:
+        run = weight_run(work.tile_k // (1 + work.paired))
+        weight_rows = weight_bytes / (2 * run) * (rates.narrow_row_stretch if 2 * run < _LINE else 1)
+        step += (work.tile_k // run - 1) * rates.weight_box * (not work.resident)
     else:
-        rows += weight_bytes / (2 * numbers.weight_run or work.row)
-    engine = rows * rates.copied_row
-    starting = work.steps * rates.copy_step * (not work.resident)
+        weight_rows = weight_bytes / work.row * ragged
+    # Every block asks for the same weights, and few of them lie in few of L2's slices.
+    hot = weight_rows * work.blocks * rates.hot_weight_row / (1 + math.prod(problem.w_shape) / _HOT_WEIGHTS)
+    engine = (rows + weight_rows) * rates.copied_row
+    starting = work.steps * step * (not work.resident or work.kernel == "im2col")
     l2 = (work.input_bytes + weight_bytes) * work.blocks / rates.l2_bytes_a_cycle
-    return blend(rates.sharpness, engine, starting, l2)
+    return blend(rates.sharpness, engine, starting, l2, hot)
 
 
 def _multiplying(problem: ConvProblem, work: Work, rates: Rates) -> tuple[float, float, float]:
@@ -217,16 +257,22 @@ def _multiplying(problem: ConvProblem, work: Work, rates: Rates) -> tuple[float,
     return tensor + work.steps * work.paired * rates.pair_step, shared, instructions
 
 
-def _busy_cycles(problem: ConvProblem, numbers: Format, work: Work, rates: Rates) -> float:
+def _adding_splits(problem: ConvProblem, work: Work, rates: Rates) -> float:
+    loaded = work.splits * min(work.tile_pixels, output_pixels(problem)) * work.tile_k * 4
+    turns = math.ceil(work.splits / min(4, _SUMS_AT_ONCE // (work.tile_pixels * work.tile_k)))
+    return rates.split_tile + loaded * rates.split_byte + turns * rates.split_turn
+
+
+def _busy_cycles(operands: Operands, numbers: Format, work: Work, rates: Rates) -> float:
+    problem = operands.problem
     step_weights = work.tile_k * work.row * numbers.weight_parts
-    streamed = 0 if work.resident else work.steps * step_weights
+    streamed = work.steps * step_weights / (work.rounds if work.resident else 1)
     store = _storing(problem, numbers, work, rates) * work.stored_parts
     tensor, shared, instructions = _multiplying(problem, work, rates)
     shared += work.input_bytes * rates.transposed_byte * bool(work.loads)
-    loading = _transposing(problem, work, rates), _copying(numbers, work, streamed / (1 + work.paired), rates)
+    loading = _transposing(problem, work, rates), _copying(operands, work, streamed / (1 + work.paired), rates)
     exposed = store * rates.store_exposed + rates.tile
-    if work.splits > 1:
-        exposed += rates.split_tile + work.splits * work.tile_pixels * work.tile_k * 4 * rates.split_byte
+    exposed += _adding_splits(problem, work, rates) if work.splits > 1 else 0
     if work.independent > 1 or work.staggered:
         in_turn = (blend(rates.sharpness, tensor, shared, instructions) + store + rates.tile) / min(
             work.groups, work.rounds
@@ -248,20 +294,31 @@ def _busy_cycles(problem: ConvProblem, numbers: Format, work: Work, rates: Rates
     return first_bytes / rates.first_bytes_a_cycle + rounds * tile + last
 
 
-def _partial_sectors(problem: ConvProblem, numbers: Format, work: Work) -> float:
+def _partial_row_sectors(problem: ConvProblem, numbers: Format, work: Work) -> float:
     """Where channels-last pixels do not start on sectors, each piece of one that is stored fills some only in part."""
     row = problem.k * problem.out_itemsize
-    if numbers.planar or row % _SECTOR == 0:
+    if row % SECTOR == 0 or numbers.store_bytes == SECTOR:
         return 0
     piece = (
         math.gcd(work.tile_k * problem.out_itemsize, _LINE) if numbers.store_bytes == CHUNK else 8 * numbers.store_bytes
     )
-    return 0 if row <= piece else problem.n * math.prod(problem.out_size) * math.ceil(row / piece)
+    return 0 if row <= piece else output_pixels(problem) * math.ceil(row / piece)
+
+
+def _partial_plane_sectors(written: ConvProblem, numbers: Format, work: Work) -> float:
+    """Two wherever one instruction's outputs end within a sector, and another's go on."""
+    size, plane = written.out_itemsize, math.prod(written.output.shape[2:])
+    aligned = math.gcd(SECTOR, plane * size, work.store_run * size)
+    piece = work.stored_parts * (work.group_pixels if numbers.store_bytes == SECTOR else BLOCK_PIXELS)
+    if numbers.store_bytes != SECTOR:
+        piece = min(piece, 32 * numbers.store_bytes // size)
+    breaks = 1 / piece + 1 / (work.store_run or plane) * ((work.store_run or plane) != piece)
+    return written.n * plane * written.out_channels * breaks * 2 * (1 - aligned / SECTOR)
 
 
 def estimate_us(operands: Operands, numbers: Format, work: Work, rates: Rates = RATES) -> float:
     problem = operands.problem
-    busy = _busy_cycles(problem, numbers, work, rates) / CYCLES_A_MICROSECOND
+    busy = _busy_cycles(operands, numbers, work, rates) / CYCLES_A_MICROSECOND
     # A patch holds the pixels that a stride skips, too.
     whole_input = min(math.prod(problem.x_shape) * problem.itemsize, work.input_bytes * work.tiles)
     moved: float = max(
@@ -273,8 +330,17 @@ def estimate_us(operands: Operands, numbers: Format, work: Work, rates: Rates = 
         not work.loads and not work.pixel_major and work.row < min(_LINE, problem.c * problem.itemsize)
     )
     moved *= 1 + reads_partial_lines * rates.partial_line_share
-    memory = moved / rates.memory_bytes_a_us + _partial_sectors(problem, numbers, work) / rates.partial_sectors_a_us
+    memory = moved / rates.memory_bytes_a_us
+    if numbers.planar:
+        partial = _partial_plane_sectors(operands.gradient or problem, numbers, work)
+        writing = output_pixels(problem) * problem.k * problem.out_itemsize / rates.memory_bytes_a_us
+        memory = blend(rates.memory_sharpness, memory, partial and writing + partial / rates.partial_plane_sectors_a_us)
+    else:
+        memory += _partial_row_sectors(problem, numbers, work) / rates.partial_sectors_a_us
     total = rates.launch_us + work.paired * rates.cluster_launch_us
     if operands.repacks:
         total += rates.repack_launch_us + operands.repacked_bytes / rates.repack_bytes_a_us
+    if work.spread_elements:
+        spread_bytes = 2 * (work.spread_elements + math.prod(problem.y_shape))
+        total += rates.spread_launch_us + spread_bytes / rates.spread_bytes_a_us
     return total + blend(rates.memory_sharpness, busy, memory)

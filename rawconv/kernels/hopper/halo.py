@@ -9,7 +9,7 @@ from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels.arguments import ceil_div, divisor, round_up
 from rawconv.kernels.family import Source
 from rawconv.kernels.hopper import common, cost, shipped
-from rawconv.kernels.hopper.common import BLOCK_PIXELS, MOST_BOX, SWIZZLE_PERIOD, Format
+from rawconv.kernels.hopper.common import BLOCK_PIXELS, MOST_BOX, SECTOR, SWIZZLE_PERIOD, Format
 from rawconv.kernels.hopper.team import Team, Tiling, words_in_run
 from rawconv.kernels.hopper.team_family import TeamFamily
 from rawconv.problems.conv import ConvProblem
@@ -19,6 +19,7 @@ _MOST_STAGES = 8
 _LOADING_WARPS = 4  # for each warpgroup
 _SQUARE = 8  # the side of a block of pixels
 _BLOCKS = (1, 2, 3, 4, 8)
+_MOST_ROWS_IN_RUNS = 2
 _STRIPS_OFFERED = 2
 _MOST_SUMS = 144  # a thread
 
@@ -85,16 +86,21 @@ def _tile(deep: ConvProblem, blocks: int, columns: int, store_pixels: int) -> Ti
 
 
 def _store_pixels(deep: ConvProblem, store_bytes: int) -> int:
-    return store_bytes // deep.out_itemsize if deep.layout == "nchw" else 1
+    return store_bytes // deep.out_itemsize if deep.layout == "nchw" and store_bytes != SECTOR else 1
 
 
-def _strip_widths(deep: ConvProblem, blocks: int, store_pixels: int) -> list[int]:
+def _store_widths(deep: ConvProblem) -> list[int]:
+    return common.store_widths(deep, deep.out_size[2]) + [SECTOR] * (deep.layout == "nchw")
+
+
+def _strip_widths(deep: ConvProblem, blocks: int, store_bytes: int) -> list[int]:
     """The widths for which the tiles, each counted with its patch, add up to the least."""
     _, height, width = deep.out_size
     tall, wide = ((deep.filter[axis] - 1) * deep.dilation[axis] for axis in (1, 2))
-    pixels, totals = blocks * BLOCK_PIXELS, {}
+    pixels, store_pixels, totals = blocks * BLOCK_PIXELS, _store_pixels(deep, store_bytes), {}
     row_overhead = 16 if deep.layout == "nchw" else 0  # a short row fills its sectors badly
-    for rows in range(1, min(height, pixels // _SQUARE) + 1):
+    most_rows = _MOST_ROWS_IN_RUNS if store_bytes == SECTOR else pixels // _SQUARE
+    for rows in range(1, min(height, most_rows) + 1):
         widest = (pixels - (rows - 1) * round_up(wide, store_pixels)) // rows // store_pixels * store_pixels
         if widest > 0:
             across = ceil_div(width, widest)
@@ -120,6 +126,9 @@ def _schedule(deep: ConvProblem, tiling: Tiling, info: DeviceInfo) -> Schedule |
         or channel_tiles > info.multiprocessors
         or (not tiling.loads and max(tile.pitch, tile.runs) > MOST_BOX)
     ):
+        return None
+    places = tiling.blocks * BLOCK_PIXELS
+    if tiling.store_bytes == SECTOR and not common.can_store_runs(deep, tiling.tile_k, places, tile.pitch):
         return None
     stage_bytes = round_up(tile.runs * tile.pitch * tiling.row, SWIZZLE_PERIOD)
     weight_bytes = channel_blocks * math.prod(deep.filter) * tiling.tile_k * tiling.row
@@ -162,10 +171,10 @@ class HaloFamily(TeamFamily[Schedule]):
         self, deep: ConvProblem, team: Team, info: DeviceInfo, only: Tiling | None = None
     ) -> Iterator[tuple[Tiling, Schedule]]:
         tile_ks, rows = ([only.tile_k], [only.row]) if only else (common.tile_widths(deep.k, deep), team.rows(deep))
-        for blocks, store_bytes in itertools.product(_BLOCKS, common.store_widths(deep, deep.out_size[2])):
+        for blocks, store_bytes in itertools.product(_BLOCKS, _store_widths(deep)):
             if only and (blocks, store_bytes) != (only.blocks, only.store_bytes):
                 continue
-            widths = _strip_widths(deep, blocks, _store_pixels(deep, store_bytes))
+            widths = _strip_widths(deep, blocks, store_bytes)
             if deep.layout == "nhwc" and deep.out_size[1] > 1:
                 widths.append(0)
             for tile_k, row, columns in itertools.product(tile_ks, rows, widths):
@@ -184,7 +193,7 @@ class HaloFamily(TeamFamily[Schedule]):
         fewest_columns = 0 if deep.layout == "nhwc" else 1
         if not fewest_columns <= tiling.columns <= tiling.blocks * BLOCK_PIXELS:
             return None
-        stores = tiling.store_bytes in common.store_widths(deep, deep.out_size[2])
+        stores = tiling.store_bytes in _store_widths(deep)
         return _schedule(deep, tiling, info) if stores else None
 
     def source(self, tiling: Tiling, numbers: Format) -> Source:

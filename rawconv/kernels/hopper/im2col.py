@@ -12,14 +12,30 @@ from rawconv.kernels.arguments import divisor, pointer
 from rawconv.kernels.family import Buffers, Candidate, Config, Family, Program, Source, Step
 from rawconv.kernels.hopper import common, cost, directions, order, shipped
 from rawconv.kernels.hopper.common import BLOCK_PIXELS, WARPGROUP, Format
-from rawconv.kernels.hopper.im2col_limits import can_read_planes, corners, fits_tma
-from rawconv.kernels.hopper.im2col_schedule import GROUPS, Schedule, Tiling, can_run, resized, rough_cost, tilings
+from rawconv.kernels.hopper.gathering import (
+    as_gathered,
+    can_read_planes,
+    fits_tma,
+    groups_fields,
+    input_map,
+    needs_groups_apart,
+)
+from rawconv.kernels.hopper.im2col_schedule import (
+    GROUPS,
+    Schedule,
+    Tiling,
+    can_run,
+    keeps_weights,
+    resized,
+    rough_cost,
+    tilings,
+)
 from rawconv.kernels.hopper.operands import Operands, repack_source
 from rawconv.numerics.order import Order
 from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.device import Device
-from rawconv.runtime.tensor_maps import TensorMap, im2col_map, tensor_map
+from rawconv.runtime.tensor_maps import TensorMap, tensor_map
 
 _ESTIMATED_QUICKLY = 3
 _PARAMETERS = "CUtensorMap x, CUtensorMap w, Im2colShape shape, Output output"
@@ -57,7 +73,8 @@ def _share_of_taps_run(problem: ConvProblem, tile_pixels: int) -> float:
 
 def _work(problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> cost.Work:
     schedule = Schedule(problem, tiling, info)
-    steps = schedule.steps / tiling.splits * _share_of_taps_run(problem, tiling.pixels)
+    resident = keeps_weights(problem, tiling, schedule)
+    steps = schedule.steps / tiling.splits * (1 if resident else _share_of_taps_run(problem, tiling.pixels))
     return cost.Work(
         kernel="im2col",
         tiles=schedule.items * tiling.cluster,
@@ -70,6 +87,8 @@ def _work(problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> cost.Work:
         independent=GROUPS if tiling.pingpong else 1,
         stages=tiling.stages(Format.of(problem, tiling.store_bytes)),
         stages_a_tile=steps,
+        resident=resident,
+        gathers=not common.is_pointwise(problem),
         splits=tiling.splits,
         paired=tiling.cluster > 1,
         pixel_major=bool(tiling.pixel_major),
@@ -93,22 +112,23 @@ def _outgrows_l2(problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> bool
 
 def _shape(problem: ConvProblem, tiling: Tiling, schedule: Schedule, info: DeviceInfo) -> dict[str, Any]:
     """The `Im2colShape` struct, but for its pointers."""
-    axes = common.axes(problem)
+    gathered = as_gathered(problem, tiling.row)
+    axes = common.axes(gathered)
     slice_taps = math.prod(problem.filter[1:])
-    skips_taps = (
-        bool(problem.pad_left[0] or problem.pad_right[0]) and slice_taps * schedule.channel_blocks >= tiling.splits
-    )
+    resident, padded = keeps_weights(problem, tiling, schedule), bool(problem.pad_left[0] or problem.pad_right[0])
+    skips_taps = padded and not resident and slice_taps * schedule.channel_blocks >= tiling.splits
     return {
         "axis": axes,
-        "rank": problem.dims,
+        "rank": 0 if common.is_pointwise(problem) else gathered.dims,
+        "transposed": tiling.transposed,
+        "resident": int(resident),
         "items": schedule.items,
         "splits": divisor(tiling.splits),
         "channel_tiles": divisor(schedule.channel_tiles),
-        "tiles_per_group": divisor(schedule.channel_tiles // problem.groups),
+        "groups": groups_fields(problem, tiling.tile_k, tiling.row),
         "channel_blocks": schedule.channel_blocks,
         "taps": math.prod(problem.filter),
         "taps_inside": int(_outgrows_l2(problem, tiling, info)),
-        "group_channels": problem.c // problem.groups,
         "outer": axes[problem.dims - 1],
         "slice": divisor(math.prod(problem.out_size[1:])),
         "slice_taps": slice_taps if skips_taps else 0,
@@ -116,22 +136,14 @@ def _shape(problem: ConvProblem, tiling: Tiling, schedule: Schedule, info: Devic
     }
 
 
-def input_map(operands: Operands, tiling: Tiling, device: Device, buffers: Buffers) -> TensorMap:
+def _input_map(operands: Operands, tiling: Tiling, device: Device, buffers: Buffers) -> TensorMap:
     problem = operands.problem
     channels = tiling.row // problem.itemsize
     if tiling.pixel_major:
         planes = DeviceArray.at(device, buffers.x, (problem.n, problem.c, math.prod(problem.size)), problem.dtype)
         return tensor_map(planes, (1, channels, BLOCK_PIXELS), swizzle=BLOCK_PIXELS * problem.itemsize)
-    lower, upper, _ = corners(problem)
-    return im2col_map(
-        operands.input_array(device, buffers, problem.n, *problem.size),
-        channels=channels,
-        pixels=tiling.pixels,
-        lower=lower,
-        upper=upper,
-        element_strides=problem.stride,
-        swizzle=tiling.row,
-        tf32=problem.math == "tf32",
+    return input_map(
+        operands, device, buffers, tiling.pixels, tiling.row, apart=needs_groups_apart(problem, tiling.row)
     )
 
 
@@ -167,11 +179,13 @@ class Im2colFamily(Family[ConvProblem]):
             return []
         kernels = [common.tiling_from(Tiling, like)] if like else shipped.for_problem(shipped.IM2COL, problem)
         found = []
-        for (pixel_major, folded, transposed), operands in _ways_in(problem).items():
+        ways = _ways_in(problem)
+        for (pixel_major, folded, transposed), operands in ways.items():
+            if not transposed and (pixel_major, folded, 1) in ways and problem.groups == 1:  # a launch more
+                continue
             costs: dict[Tiling, float] = {}
-            for kernel in kernels:
-                is_this_way = (kernel.pixel_major, kernel.transposed) == (pixel_major, transposed)
-                if is_this_way and (tiling := resized(operands.problem, kernel._replace(folded=folded), info)):
+            for kernel in (kernel for kernel in kernels if kernel.pixel_major == pixel_major):
+                if tiling := resized(operands.problem, kernel._replace(folded=folded, transposed=transposed), info):
                     costs[tiling] = rough_cost(operands.problem, tiling, info)
             likeliest = sorted(costs, key=costs.__getitem__)[:_ESTIMATED_QUICKLY]
             found += [_candidate(operands, tiling, info) for tiling in likeliest]
@@ -197,12 +211,13 @@ class Im2colFamily(Family[ConvProblem]):
         )
         repacker = operands.launcher(device)
         shape = _shape(remaining, tiling, schedule, device.info)
-        partial_bytes = 4 * schedule.items * tiling.pixels * tiling.tile_k if tiling.splits > 1 else 0
-        arrival_bytes = 4 * schedule.tiles * GROUPS if tiling.splits > 1 else 0
+        has_parts = tiling.splits > 1
+        partial_bytes = 4 * schedule.items * tiling.pixels * tiling.tile_k if has_parts else 0
+        arrival_bytes = 4 * schedule.tiles * GROUPS if has_parts else 0
 
         def bind(buffers: Buffers) -> Sequence[Step]:
             buffers = operands.as_forward(buffers)
-            x = input_map(operands, tiling, device, buffers)
+            x = _input_map(operands, tiling, device, buffers)
             w = operands.weight_map(device, buffers, tiling.tile_k // tiling.cluster, tiling.row)
             partials = buffers.workspace + operands.workspace_size if partial_bytes else 0
             splitting = {"partials": pointer(partials), "arrivals": pointer(buffers.counters)}

@@ -43,6 +43,8 @@ class Repack(NamedTuple):
     even_first: bool = False
     split: bool = False
     start: int = 0  # of the first element, where strides run backwards
+    run: int = 1  # 32-bit channels may come in runs of so many,
+    run_stride: int = 0  # this far apart
 
     @property
     def pixels(self) -> int:
@@ -50,7 +52,7 @@ class Repack(NamedTuple):
 
     @property
     def row(self) -> int:
-        return round_up(self.channels, CHUNK // self.itemsize)
+        return round_up(self.channels, (1 + self.even_first) * CHUNK // self.itemsize)
 
     @property
     def nbytes(self) -> int:
@@ -82,6 +84,8 @@ class Repack(NamedTuple):
             "target": pointer(target),
             "image_stride": self.image_stride,
             "channel_stride": self.channel_stride,
+            "run_stride": self.run_stride,
+            "run": divisor(self.run),
             "stride": [*self.strides[::-1], *[0] * missing],
             "size": [divisor(extent) for extent in (*self.size[::-1], *[1] * missing)],
             "channel_tiles": divisor(self.channel_tiles),
@@ -203,17 +207,18 @@ class Operands:
         if not transposed:
             return Operands(self.problem, self.input, _repack_reversed(gradient, even_first), gradient)
         channels_innermost = gradient.layout == "nhwc" or math.prod(gradient.filter) == 1
-        as_wgmma_reads = gradient.itemsize == 2 and gradient.c % _LEAST_RUN == 0 and gradient.groups == 1
+        as_wgmma_reads = gradient.itemsize == 2 and 2 * gradient.c // gradient.groups % CHUNK == 0
         if even_first or gradient.filter_layout or not (channels_innermost and as_wgmma_reads):
             return None
         return Operands(self.problem, self.input, None, gradient)
 
+    @property
+    def transposed(self) -> bool:
+        return self.gradient is not None and self.weights is None
+
     def numbers(self, store_bytes: int, filters: int) -> Format | None:
         """For boxes of this many filters. None if transposed weights have no rows that divide them."""
-        if self.gradient is None or self.weights:
-            return Format.of(self.problem, store_bytes)
-        run = weight_run(filters)
-        return Format.of(self.problem, store_bytes, run) if run >= _LEAST_RUN and self.problem.k % run == 0 else None
+        return None if self.transposed and weight_run(filters) < _LEAST_RUN else Format.of(self.problem, store_bytes)
 
     def as_forward(self, buffers: Buffers) -> Buffers:
         """A data gradient reads y and writes x."""
@@ -261,13 +266,11 @@ class Operands:
         """A map whose boxes hold `row` bytes of channels for one tap of `filters` filters."""
         problem = self.problem
         taps = math.prod((self.gradient or problem).filter)
-        if self.gradient and not self.weights:
-            run, size = weight_run(filters), problem.itemsize
-            strides = (problem.k * size, run * size, taps * problem.k * size, size)
-            runs = DeviceArray.at(
-                device, buffers.w, (taps, problem.k // run, problem.c, run), problem.dtype, strides=strides
-            )
-            return tensor_map(runs, (1, filters // run, row // size, run), swizzle=run * size)
+        if self.transposed:
+            run, size, width = weight_run(filters), problem.itemsize, problem.k // problem.groups
+            strides = (width * size, taps * width * size, size)
+            rows = DeviceArray.at(device, buffers.w, (taps, problem.c, width), problem.dtype, strides=strides)
+            return tensor_map(rows, (1, row // size, run), swizzle=run * size)
         address = buffers.workspace if self.weights else buffers.w
         channels = round_up(problem.c // problem.groups, CHUNK // problem.itemsize)
         shape = (problem.k * (2 if problem.math == "fp32" else 1), taps, channels)

@@ -9,7 +9,7 @@ from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels.arguments import divisor
 from rawconv.kernels.family import Source
 from rawconv.kernels.hopper import common, cost, patch_shapes, shipped
-from rawconv.kernels.hopper.common import BLOCK_PIXELS, CHUNK, Format
+from rawconv.kernels.hopper.common import BLOCK_PIXELS, CHUNK, SECTOR, Format
 from rawconv.kernels.hopper.patch_schedule import Schedule, can_stagger, fits_in_registers, schedule_for, source_for
 from rawconv.kernels.hopper.team import Team, Tiling
 from rawconv.kernels.hopper.team_family import TeamFamily
@@ -20,8 +20,10 @@ _BLOCKS = (1, 2, 4)
 _MASK_BITS = 31  # one for each tap of each axis
 
 
-def _store_widths(deep: ConvProblem, patch: patch_shapes.PatchShape) -> list[int]:
-    return common.store_widths(deep) if patch.flat else common.store_widths(deep, patch.columns, deep.out_size[2])
+def _store_widths(deep: ConvProblem, tiling: Tiling, patch: patch_shapes.PatchShape) -> list[int]:
+    widths = common.store_widths(deep) if patch.flat else common.store_widths(deep, patch.columns, deep.out_size[2])
+    pitch = math.prod(deep.out_size) if patch.flat else patch.columns
+    return widths + [SECTOR] * common.can_store_runs(deep, tiling.tile_k, tiling.blocks * BLOCK_PIXELS, pitch)
 
 
 def _swizzle(deep: ConvProblem, tiling: Tiling) -> dict[str, int]:
@@ -61,7 +63,7 @@ class PatchFamily(TeamFamily[Schedule]):
                             tile_k, blocks, row, *team, CHUNK, 0 if patch.flat else patch.columns, shared_kib
                         )
                         if schedule := schedule_for(deep, tiling, patch, info):
-                            for store_bytes in _store_widths(deep, patch):
+                            for store_bytes in _store_widths(deep, tiling, patch):
                                 if only is None or store_bytes == only.store_bytes:
                                     yield tiling._replace(store_bytes=store_bytes), schedule
                             never_resident = schedule.steps * tile_k * row > info.max_shared // 2
@@ -72,7 +74,7 @@ class PatchFamily(TeamFamily[Schedule]):
         if tiling.blocks not in _BLOCKS or not 0 <= tiling.columns <= tiling.pixels:
             return None
         patch = patch_shapes.shape_with(deep, tiling.pixels, tiling.columns)
-        if patch is None or tiling.store_bytes not in _store_widths(deep, patch):
+        if patch is None or tiling.store_bytes not in _store_widths(deep, tiling, patch):
             return None
         return schedule_for(deep, tiling, patch, info) if fits_in_registers(tiling, deep.math == "fp32") else None
 
@@ -104,7 +106,7 @@ class PatchFamily(TeamFamily[Schedule]):
             batches=stages * schedule.batches,
             shared_bytes=schedule.shared_bytes,
             load_run=patch.run_length,
-            store_run=patch.columns,
+            store_run=0 if patch.flat else patch.columns,
         )
 
     def shape(self, deep: ConvProblem, tiling: Tiling, schedule: Schedule) -> dict[str, Any]:

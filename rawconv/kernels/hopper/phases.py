@@ -13,15 +13,21 @@ from rawconv.kernels.arguments import ceil_div, divisor
 from rawconv.kernels.family import Buffers, Candidate, Config, Family, Program, Source, Step
 from rawconv.kernels.hopper import common, cost, directions, shipped
 from rawconv.kernels.hopper.common import WARPGROUP, Format
-from rawconv.kernels.hopper.im2col import input_map
-from rawconv.kernels.hopper.im2col_limits import fits_tma
+from rawconv.kernels.hopper.gathering import (
+    as_gathered,
+    fits_tma,
+    gathering_map,
+    groups_fields,
+    needs_groups_apart,
+    with_groups_as_images,
+)
 from rawconv.kernels.hopper.im2col_schedule import GROUPS, Schedule, Tiling, can_run, tilings
 from rawconv.kernels.hopper.operands import Operands
 from rawconv.problems.conv import ConvProblem
 from rawconv.problems.phases import most_taps
 from rawconv.runtime.device import Device
 
-_MOST_PHASES = 16  # along an axis
+_MOST_PHASES = 32  # along an axis
 _MOST_PAIRED_SUMS = 192  # a thread
 _OWN_KEYS = ("pairs", "together")
 _TABLES = (shipped.PHASES, shipped.PAIRED_PHASES)
@@ -94,9 +100,9 @@ class _Configuration(NamedTuple):
     def keys(self) -> Config:
         return {**self.tiling._asdict(), "pairs": self.pairs, "together": self.together}
 
-    def source(self, numbers: Format) -> Source:
-        no_residual = {"MOST_SUMS_WITH_RESIDUAL": 0} if self.pairs else {}
-        return self.tiling.source(numbers, "phases", PAIRS=self.pairs, **no_residual)
+    def numbers(self, operands: Operands) -> Format | None:
+        numbers = operands.numbers(self.tiling.store_bytes, self.tiling.tile_k // self.tiling.cluster)
+        return numbers and numbers._replace(pairs=bool(self.pairs))
 
 
 def _shipped(problem: ConvProblem) -> list[_Configuration]:
@@ -156,7 +162,7 @@ def _items(gradient: ConvProblem, schedule: Schedule, chosen: _Configuration, in
 
 def _candidate(gradient: ConvProblem, operands: Operands, chosen: _Configuration, info: DeviceInfo) -> Candidate | None:
     tiling, pairs, together = chosen
-    if (numbers := operands.numbers(tiling.store_bytes, tiling.tile_k // tiling.cluster)) is None:
+    if (numbers := chosen.numbers(operands)) is None:
         return None
     schedule = Schedule(operands.problem, tiling, info)
     items, clusters = _items(gradient, schedule, chosen, info)
@@ -184,8 +190,9 @@ def _candidate(gradient: ConvProblem, operands: Operands, chosen: _Configuration
         in_a_row=_phases(gradient, pairs) if together else 1,
         shared_lines=gradient.layout == "nchw" and not together and _phases(gradient, pairs) > 1,
         store_run=gradient.size[-1],
+        gathers=True,
     )
-    return cost.candidate(chosen.keys(), chosen.source(numbers), operands, numbers, work)
+    return cost.candidate(chosen.keys(), tiling.source(numbers, "phases"), operands, numbers, work)
 
 
 def _phase_axes(gradient: ConvProblem) -> Iterator[dict[str, Any]]:
@@ -211,11 +218,13 @@ def _shape(gradient: ConvProblem, windows: ConvProblem, chosen: _Configuration, 
     """The `PhasesShape` struct."""
     schedule, phases = Schedule(windows, chosen.tiling, info), _phases(gradient, chosen.pairs)
     _, clusters = _items(gradient, schedule, chosen, info)
+    gathered = as_gathered(windows, chosen.tiling.row)
     advance = clusters // schedule.channel_tiles  # of a block's phase in each round, with no rotation
     return {
-        "axis": common.axes(windows),
-        "phase_axis": list(_phase_axes(gradient)),
-        "rank": windows.dims,
+        "axis": common.axes(gathered),
+        "phase_axis": list(_phase_axes(gradient if gathered is windows else with_groups_as_images(gradient))),
+        "rank": gathered.dims,
+        "transposed": chosen.tiling.transposed,
         "together": chosen.together,
         "tiles": schedule.tiles,
         "pixels": common.output_pixels(windows),
@@ -223,10 +232,9 @@ def _shape(gradient: ConvProblem, windows: ConvProblem, chosen: _Configuration, 
         "clusters": divisor(clusters),
         "rotation": next(turn for turn in itertools.count() if math.gcd(advance + turn, phases) == 1),
         "channel_tiles": divisor(schedule.channel_tiles),
-        "tiles_per_group": divisor(schedule.channel_tiles // windows.groups),
+        "groups": groups_fields(windows, chosen.tiling.tile_k, chosen.tiling.row),
         "channel_blocks": schedule.channel_blocks,
         "taps": math.prod(gradient.filter),
-        "group_channels": windows.c // windows.groups,
     }
 
 
@@ -270,10 +278,12 @@ class PhasesFamily(Family[ConvProblem]):
         if self._limit(problem, info):
             return []
         problem, found = _folded(problem), []
-        for chosen in [_Configuration.of(like)] if like else _shipped(problem):
-            operands = _ways_in(problem).get(chosen.tiling.transposed)
-            if operands and _runs(problem, operands.problem, chosen, info):
-                found += [_candidate(problem, operands, chosen._replace(together=each), info) for each in (0, 1)]
+        for kernel in [_Configuration.of(like)] if like else _shipped(problem):
+            for transposed, operands in _ways_in(problem).items():  # the first that runs: the other has a launch more
+                chosen = kernel._replace(tiling=kernel.tiling._replace(transposed=transposed))
+                if _runs(problem, operands.problem, chosen, info):
+                    found += [_candidate(problem, operands, chosen._replace(together=each), info) for each in (0, 1)]
+                    break
         return list(filter(None, found))
 
     def configured(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Candidate | None:
@@ -290,9 +300,9 @@ class PhasesFamily(Family[ConvProblem]):
     def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
         problem, chosen = _folded(problem), _Configuration.of(config)
         tiling, operands = chosen.tiling, _ways_in(problem)[chosen.tiling.transposed]
-        numbers = operands.numbers(tiling.store_bytes, tiling.tile_k // tiling.cluster)
+        numbers = chosen.numbers(operands)
         assert numbers is not None
-        source, shape = chosen.source(numbers), _shape(problem, operands.problem, chosen, device.info)
+        source, shape = tiling.source(numbers, "phases"), _shape(problem, operands.problem, chosen, device.info)
         kernel = sources.load(device, source, common.prototype(_PARAMETERS))
         grid = shape["clusters"]["value"] * tiling.cluster
         launcher = kernel.launcher(grid, (GROUPS + 1) * WARPGROUP, tiling.shared_bytes(numbers), overlap=True)
@@ -301,7 +311,14 @@ class PhasesFamily(Family[ConvProblem]):
 
         def bind(buffers: Buffers) -> Sequence[Step]:
             buffers = operands.as_forward(buffers)
-            x = input_map(operands, tiling, device, buffers)
+            x = gathering_map(
+                operands,
+                device,
+                buffers,
+                tiling.pixels,
+                tiling.row,
+                apart=needs_groups_apart(operands.problem, tiling.row),
+            )
             w = operands.weight_map(device, buffers, tiling.tile_k // tiling.cluster, tiling.row)
             main = Step(launcher, (x, w, shape, common.output(operands.problem, buffers) | written))
             return [*operands.steps(repacker, buffers), main]
@@ -310,7 +327,7 @@ class PhasesFamily(Family[ConvProblem]):
 
     def prebuilt(self) -> Sequence[Source]:
         return [
-            _Configuration(tiling, pairs).source(numbers)
+            tiling.source(numbers._replace(pairs=bool(pairs)), "phases")
             for pairs, table in enumerate(_TABLES)
             for numbers, tiling in shipped.rows(table)
         ]

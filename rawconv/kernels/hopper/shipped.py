@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from rawconv.kernels.hopper.common import Format, weight_run
+from rawconv.kernels.hopper.common import Format
 from rawconv.kernels.hopper.im2col_schedule import Tiling as Im2col
 from rawconv.kernels.hopper.team import Tiling as Teamed
 from rawconv.problems.conv import ConvProblem
@@ -28,10 +28,7 @@ IM2COL: Table[Im2col] = {
         Im2col(tile_k=64, blocks=1, row=128),
         Im2col(tile_k=128, blocks=2, row=128, pingpong=1, store_bytes=4),
         Im2col(tile_k=48, blocks=1, row=128, pingpong=1, store_bytes=2),
-        Im2col(tile_k=128, blocks=2, row=128, pingpong=1, transposed=1),
-        Im2col(tile_k=64, blocks=1, row=128, pingpong=1, transposed=1),
-        Im2col(tile_k=128, blocks=1, row=128, splits=2, transposed=1),
-        Im2col(tile_k=128, blocks=3, row=128, pingpong=1, transposed=1),
+        Im2col(tile_k=128, blocks=1, row=128, splits=2),
     ],
     ("16-bit", "nchw"): [
         Im2col(tile_k=128, blocks=2, row=128, pingpong=1),
@@ -46,7 +43,6 @@ IM2COL: Table[Im2col] = {
         Im2col(tile_k=32, blocks=1, row=128, pingpong=1, pixel_major=1),
         Im2col(tile_k=32, blocks=1, row=128, pingpong=1, store_bytes=2),
         Im2col(tile_k=64, blocks=1, row=128, store_bytes=2),
-        Im2col(tile_k=128, blocks=2, row=128, pingpong=1, pixel_major=1, transposed=1),
         Im2col(tile_k=128, blocks=1, row=128, splits=2),
     ],
     ("tf32", "nhwc"): [
@@ -74,9 +70,8 @@ IM2COL: Table[Im2col] = {
 
 PHASES: Table[Im2col] = {
     ("16-bit", "nhwc"): [
-        Im2col(tile_k=128, blocks=3, row=128, pingpong=1, transposed=1),
-        Im2col(tile_k=128, blocks=2, row=128, pingpong=1, transposed=1),
-        Im2col(tile_k=64, blocks=2, row=128, pingpong=1, transposed=1),
+        Im2col(tile_k=128, blocks=3, row=128, pingpong=1),
+        Im2col(tile_k=128, blocks=2, row=128, pingpong=1),
         Im2col(tile_k=64, blocks=2, row=128, pingpong=1),
         Im2col(tile_k=32, blocks=4, row=64, pingpong=1),
     ],
@@ -85,7 +80,7 @@ PHASES: Table[Im2col] = {
 
 PAIRED_PHASES: Table[Im2col] = {
     ("16-bit", "nchw"): [
-        Im2col(tile_k=128, blocks=1, row=128, pingpong=1, store_bytes=4),
+        Im2col(tile_k=96, blocks=1, row=128, pingpong=1, store_bytes=4),
         Im2col(tile_k=64, blocks=3, row=128, pingpong=1, store_bytes=2),
         Im2col(tile_k=32, blocks=2, row=64, pingpong=1, store_bytes=2),
     ],
@@ -129,7 +124,7 @@ HALO: Table[Teamed] = {
         Teamed(tile_k=64, blocks=3, row=32, groups=3),
         Teamed(tile_k=96, blocks=1, row=128, groups=3),
         Teamed(tile_k=80, blocks=1, row=64, groups=3),
-        Teamed(tile_k=64, blocks=1, row=128, groups=3, transposed=1),
+        Teamed(tile_k=64, blocks=1, row=128, groups=3),
     ],
     ("16-bit", "nchw"): [
         Teamed(tile_k=16, blocks=4, row=32, groups=2, loads=32),
@@ -156,8 +151,4 @@ def rows(table: Table[Tiling]) -> Iterator[tuple[Format, Tiling]]:
     for (kind, layout), tiles in table.items():
         for math in _MATHS[kind]:
             for tile in tiles:
-                run = weight_run(tile.tile_k) if tile.transposed else 0
-                yield (
-                    Format(math, math.replace("tf32", "fp32"), layout == "nchw", tile.store_bytes, weight_run=run),
-                    tile,
-                )
+                yield Format(math, math.replace("tf32", "fp32"), layout == "nchw", tile.store_bytes), tile

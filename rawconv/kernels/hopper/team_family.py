@@ -73,7 +73,7 @@ class TeamFamily(Family[ConvProblem], Generic[Schedule]):
 
     @abstractmethod
     def shape(self, deep: ConvProblem, tiling: Tiling, schedule: Schedule) -> dict[str, Any]:
-        """The kernel's `shape_struct`, but for its planar input."""
+        """The kernel's `shape_struct`, but for its planar input and `transposed`."""
 
     @abstractmethod
     def input_view(self, deep: ConvProblem, schedule: Schedule) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -96,7 +96,7 @@ class TeamFamily(Family[ConvProblem], Generic[Schedule]):
             return None
         work = self.work(deep, tiling, schedule)
         return cost.candidate(
-            tiling._asdict(), _source(self, tiling._replace(columns=0), numbers), operands, numbers, work
+            tiling._asdict(), _source(self, tiling._replace(columns=0, transposed=0), numbers), operands, numbers, work
         )
 
     def candidates(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Candidate]:
@@ -120,13 +120,15 @@ class TeamFamily(Family[ConvProblem], Generic[Schedule]):
         for kernel in kernels:
             if kernel.tile_k not in widths or (team := kernel.team) not in possible:
                 continue
-            if kernel.row in team.rows(forward) and (operands := _operands(problem, kernel.transposed, team)):
+            if kernel.row in team.rows(forward):
+                operands = _operands(problem, 1, team) or _operands(problem, 0, team)
+                assert operands is not None
                 deep = self.deepened(operands.problem)
                 works = {each: self.work(deep, *each) for each in self.tilings(deep, team, info, kernel)}
                 if works:
                     columns = min(works, key=lambda each: works[each].rough_cost)[0].columns
                     found += [
-                        self._candidate(operands, deep, tiling._replace(transposed=kernel.transposed), schedule)
+                        self._candidate(operands, deep, tiling._replace(transposed=int(operands.transposed)), schedule)
                         for tiling, schedule in works
                         if tiling.columns == columns
                     ]
@@ -167,7 +169,10 @@ class TeamFamily(Family[ConvProblem], Generic[Schedule]):
         parameters = f"CUtensorMap x, CUtensorMap w, {self.shape_struct} shape, Output output"
         kernel = sources.load(device, source, common.prototype(parameters))
         launcher = kernel.launcher(schedule.grid, tiling.team.threads, schedule.shared_bytes, overlap=True)
-        repacker, shape = operands.launcher(device), self.shape(deep, tiling, schedule)
+        repacker, shape = (
+            operands.launcher(device),
+            self.shape(deep, tiling, schedule) | {"transposed": tiling.transposed},
+        )
         pixels, box = self.input_view(deep, schedule)
 
         def bind(buffers: Buffers) -> Sequence[Step]:

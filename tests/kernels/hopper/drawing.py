@@ -37,7 +37,7 @@ def wide_problem(rng, **fixed):
         fields["size"] = (window[0] * rng.choice([3, 8, 20]), window[1] * rng.choice([5, 6, 14]))
         fields["c"] = fields["c"] if window == (1, 1) else 3
     elif special < 0.35:
-        fields |= {"groups": 2, "c": 128, "k": rng.choice([64, 256])}
+        fields |= {"groups": 2, "c": rng.choice([128, 128, 48, 112]), "k": rng.choice([64, 256, 48, 112])}
     if (fields["dtype"] == "int8" and (fields["activation"] or rng.random() < 0.5)) or rng.random() < 0.05:
         fields |= {"out_dtype": "int8", "scaled": True, "rounding": rng.choice(["even", "away"])}
     elif rng.random() < 0.1:
@@ -50,7 +50,7 @@ def wide_problem(rng, **fixed):
 def in_direction(rng, direction):
     """A data gradient sums over the channels that were drawn for the forward sum."""
     if direction == "weights":
-        problem = wide_problem(rng, dtype=rng.choice(["fp16", "bf16"]))
+        problem = wide_problem(rng, dtype=rng.choice(["fp16", "bf16", "fp16", "bf16", "tf32", "fp32"]))
         no_epilogue = {"scaled": False, "residual": False, "activation": None, "rounding": "even"}
         return dataclasses.replace(problem, direction=direction, out_dtype=rng.choice([None, "fp32"]), **no_epilogue)
     problem = wide_problem(rng)
@@ -63,9 +63,19 @@ def in_direction(rng, direction):
     return problem
 
 
+def for_family(family, rng, direction):
+    """One that few problems suit gets those of its kind: windows that do not overlap, and no epilogue."""
+    problem = in_direction(rng, direction)
+    if family.name != "hopper_spread":
+        return problem
+    dtype, stride = rng.choice(["fp16", "bf16"]), tuple(taps + rng.choice([0, 0, 1, 2]) for taps in problem.filter)
+    sizes = (problem.n, problem.c, problem.k, problem.size, problem.filter, stride, 1, problem.pad_left)
+    return rc.ConvProblem(*sizes, groups=problem.groups, dtype=dtype, direction="data")
+
+
 def taken_by(family, rng, direction, info, most_flop=float("inf")):
     for _ in range(5000):
-        problem = in_direction(rng, direction)
+        problem = for_family(family, rng, direction)
         if problem.flop <= most_flop and not family.refusal(problem, info):
             return problem
     raise AssertionError(f"{family.name} takes none of the problems drawn")

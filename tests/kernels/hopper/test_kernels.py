@@ -10,7 +10,7 @@ import pytest
 
 import rawconv as rc
 from rawconv.kernels import hopper, sources
-from rawconv.kernels.hopper import patch_schedule, patch_shapes
+from rawconv.kernels.hopper import im2col_schedule, patch_schedule, patch_shapes
 from tests.kernels.checking import H100, KINDS, Case, family_named, prebuilt_candidates
 from tests.kernels.hopper.drawing import taken_by, wide_problem
 
@@ -83,15 +83,41 @@ def test_a_prebuilt_configuration_is_right_on_the_emulator(family, direction, se
         ("hopper_phases", {"filter": 3, "stride": 2, "direction": "data", "layout": "nchw"}, {"pairs": 1}),
         ("hopper_phases", {"filter": (2, 3), "stride": (2, 3), "pad_left": 0, "direction": "data"}, {"transposed": 1}),
         ("hopper_weights_patch", {"filter": 2, "direction": "weights", "layout": "nchw"}, {"loads": 32}),
+        ("hopper_im2col", {"filter": 1, "pad_left": 0, "c": 40, "direction": "data"}, {"transposed": 1, "tile_k": 48}),
+        ("hopper_im2col", {"filter": 2, "groups": 2, "direction": "data"}, {"transposed": 1}),
+        ("hopper_weights_im2col", {"filter": 2, "n": 9, "direction": "weights"}, {"splits": 1}),
+        ("hopper_weights_im2col", {"filter": 1, "n": 9, "c": 45, "direction": "weights"}, {"tile_k": 32}),
+        ("hopper_im2col", {"filter": 3, "groups": 4, "k": 160, "residual": True}, {"row": 64, "tile_k": 48}),
+        ("hopper_im2col", {"filter": 3, "stride": 2, "k": 64, "c": 256}, {"splits": 3}),
+        ("hopper_phases", {"filter": 3, "stride": 2, "groups": 4, "k": 96, "direction": "data"}, {"row": 64}),
+        ("hopper_im2col", {"filter": 2, "k": 21, "residual": True, "bias": True}, {"store_bytes": 32}),
+        *(
+            (family, {"filter": 3, "k": 40, "size": (3, 45), "layout": "nchw", "bias": True}, {"store_bytes": 32})
+            for family in ("hopper_im2col", "hopper_patch", "hopper_halo")
+        ),
     ],
 )
-def test_a_compiled_gradient_is_right_on_the_emulator(family, fields, config):
+def test_a_compiled_configuration_is_right_on_the_emulator(family, fields, config):
     device = rc.Device("cpu:sm_90")
     if not sources.can_compile(device.info):
         pytest.skip("needs NVRTC")
-    problem = rc.ConvProblem(2, 96, 32, (7, 9), **{"layout": "nhwc", "pad_left": 1} | fields)
+    problem = rc.ConvProblem(**{"n": 2, "c": 96, "k": 32, "size": (7, 9), "layout": "nhwc", "pad_left": 1} | fields)
     whole = rc.plan(problem, device, config={"family": family, **config}).config
     Case(problem).check(device, family, {key: value for key, value in whole.items() if key != "family"})
+
+
+@pytest.mark.parametrize("pingpong", [0, 1])
+def test_weights_that_stay_in_the_stages_serve_every_tile_of_a_block(monkeypatch, pingpong):
+    device = rc.Device("cpu:sm_90")
+    monkeypatch.setattr(device, "info", dataclasses.replace(device.info, multiprocessors=2))
+    problem = rc.ConvProblem(2, 136, 128, (19, 21), 1, layout="nhwc")
+    tiling = im2col_schedule.Tiling(tile_k=64, blocks=1, row=128, pingpong=pingpong)
+    schedule = im2col_schedule.Schedule(problem, tiling, device.info)
+    assert im2col_schedule.keeps_weights(problem, tiling, schedule)
+    for multiprocessors in (2, 3):  # with three, a block's tiles take different filters
+        device.info = dataclasses.replace(device.info, multiprocessors=multiprocessors)
+        with rc.sanitize():
+            Case(problem).check(device, "hopper_im2col", tiling._asdict())
 
 
 @pytest.mark.gpu

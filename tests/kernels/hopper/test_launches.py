@@ -13,10 +13,11 @@ from rawconv.kernels.family import Buffers
 from tests.drivers import stand_in
 from tests.kernels.checking import prebuilt_candidates
 from tests.kernels.generating import random_shift
-from tests.kernels.hopper.drawing import in_direction
+from tests.kernels.hopper.drawing import for_family
 from tests.kernels.test_assembly import ptxas
 
 A_FAMILY = 12
+WITH_MAPS = [family for family in hopper.FAMILIES if family.name != "hopper_spread"]
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +33,7 @@ def gpu(library):
 def draw(family, rng):
     if family.problem_type is rc.ShiftProblem:
         return random_shift(np.random.default_rng(rng.getrandbits(32)), n=8, k=8 * rng.randint(1, 40))
-    return in_direction(rng, rng.choice(family.directions))
+    return for_family(family, rng, rng.choice(family.directions))
 
 
 def prebuilt_runs(family, info):
@@ -65,7 +66,7 @@ def test_every_buffer_reaches_the_driver(gpu, library, family):
         assert missing == [], (problem, candidate)
 
 
-@pytest.mark.parametrize("family", hopper.FAMILIES, ids=lambda family: family.name)
+@pytest.mark.parametrize("family", WITH_MAPS, ids=lambda family: family.name)
 def test_the_stand_in_lays_parameters_out_as_ptxas_does(gpu, family, tmp_path):
     if not ptxas("13.0"):
         pytest.skip("needs nvidia-cuda-nvcc 13.0")

@@ -1,52 +1,21 @@
-// From a warpgroup's sums to the output tensor, through shared memory so that global stores are wide.
+// Stores of STORE_BYTES each, for any type, layout and shape of tile.
 //
-// The host defines PLANAR (the output is channels-first) and STORE_BYTES (what its alignment lets one store hold).
-// `locate` maps one of the warpgroup's pixels to its flat index in the output, or to a negative number if there is
-// none.
 // A residual takes the same path backwards, into the place in shared memory that its result then leaves from.
 #pragma once
-#include "common/divisor.h"
-#include "hopper/epilogue/finish.cuh"
-#include "hopper/instructions/sync.cuh"
+#include "hopper/epilogue/stager.cuh"
 
 namespace rc {
 
-constexpr int kBufferBytes = 9216, kStagingBytes = kBufferBytes + Finisher::kTableBytes;  // for each warpgroup
 constexpr int kStoreElements = STORE_BYTES / sizeof(Out);
-constexpr int kPieceChannels = TILE_K % 16 ? 8 : 16;
-constexpr bool kStoresMatrices = sizeof(Out) == 2 && kPieceChannels == 16;
 constexpr int kPlanePitch = kBlockPixels * sizeof(Out) + kChunk;  // the extra chunk spreads channels over the banks
 using StoreBits = Bits<STORE_BYTES>;
 using PairBits = Bits<2 * sizeof(Out)>;
 
-RC_DEVICE constexpr int largest_power_of_two_in(int number, int most) { return lesser(number & -number, most); }
-
-class Writer {
+class Writer : public Stager {
  public:
-  RC_DEVICE Writer(const Output& output, u32 staging, int group)
-      : output_(output),
-        staging_(staging + group * kStagingBytes),
-        group_(group),
-        finisher_(output, staging_ + kBufferBytes) {}
+  RC_DEVICE Writer(const Output& output, u32 staging, int group) : Stager(output, staging, group) {}
 
-  // Before a tile's products, which hide what it loads.
-  RC_DEVICE void prepare(int first_channel) { finisher_.prepare(first_channel, group_); }
-
-  // Likewise. It brings the residual into L2, so that the epilogue does not wait for memory.
-  template <class Locate> RC_DEVICE void prefetch_residual(int first_channel, Locate locate) const {
-    if (!finisher_.has_residual()) return;
-    constexpr int kRun = 64 / sizeof(Out), kPixelStep = PLANAR ? kRun : 1, kChannelStep = PLANAR ? 1 : kRun;
-    constexpr int kAcross = (TILE_K + kChannelStep - 1) / kChannelStep,
-                  kRuns = BLOCKS * kBlockPixels / kPixelStep * kAcross;
-    RC_ROLLED for (u32 run = threadIdx.x % kWarpgroup; run < kRuns; run += kWarpgroup) {
-      const int pixel = locate(run / kAcross * kPixelStep), channel = first_channel + run % kAcross * kChannelStep;
-      if (pixel < 0 || channel >= output_.channels) continue;
-      const Out* output = PLANAR ? plane_element(pixel, channel) : y() + i64(pixel) * output_.channels + channel;
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(residual_of<Out>(output)));
-    }
-  }
-
-  template <class Locate> RC_DEVICE void write(Sums (&sums)[BLOCKS], int first_channel, Locate locate) {
+  template <class Locate> RC_DEVICE void write(Sums (&sums)[BLOCKS], int first_channel, Locate locate, Rows) {
     RC_UNROLL for (int block = 0; block < BLOCKS; ++block) {
       auto locate_in_block = [&](int pixel) { return locate(block * kBlockPixels + pixel); };
       if constexpr (PLANAR) write_planes(sums[block], first_channel, locate_in_block);
@@ -56,19 +25,6 @@ class Writer {
   }
 
  protected:
-  RC_DEVICE static int warp_pixel() { return threadIdx.x % kWarpgroup / kWarp * kWarpPixels; }
-
-  RC_DEVICE Out* y() const { return static_cast<Out*>(output_.y); }
-
-  template <class T> RC_DEVICE const T* residual_of(const Out* output) const {
-    return reinterpret_cast<const T*>(static_cast<const Out*>(output_.epilogue.residual) + (output - y()));
-  }
-
-  RC_DEVICE Out* plane_element(u32 pixel, int channel) const {
-    const u32 within = peel(pixel, output_.plane), image = pixel;
-    return y() + (i64(image) * output_.channels + channel) * output_.plane.value + within;
-  }
-
   // Channels-last. Each warp turns its own 16 pixels round, so no barrier is needed.
   template <class Locate> RC_DEVICE void write_rows(const Sums& sums, int first_channel, Locate locate) {
     constexpr int kRow = largest_power_of_two_in(TILE_K * sizeof(Out), 128), kChannels = kRow / sizeof(Out);
@@ -81,7 +37,7 @@ class Writer {
     RC_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
       const int row = pass * kDown + lane / kAcross, pixel = row < kWarpPixels ? locate(warp_pixel() + row) : -1;
       rows[pass] = y() + i64(pixel) * output_.channels + channel;
-      room[pass] = pixel < 0 ? 0 : output_.channels - channel;
+      room[pass] = pixel < 0 ? 0 : end_channel_ - channel;
     }
     const auto chunk_at = [&](int pass) { return swizzled<kRow>(buffer + (pass * kWarp + lane) * kChunk); };
     RC_UNROLL for (int base = 0; base < TILE_K; base += kChannels) {
@@ -135,7 +91,7 @@ class Writer {
     RC_UNROLL for (int half = 0; half < 2; ++half) {
       const int pixel = locate(warp_pixel() + pair_pixel() + 8 * half);
       rows[half] = y() + i64(pixel) * output_.channels + channel;
-      room[half] = pixel < 0 ? 0 : output_.channels - channel;
+      room[half] = pixel < 0 ? 0 : end_channel_ - channel;
     }
     RC_UNROLL for (int base = 0; base < TILE_K; base += 8) {
       const auto piece = finisher_.piece<8>(sums, base, [&](Piece<8>& own) {
@@ -162,7 +118,7 @@ class Writer {
     static_assert(2 * kChannels * kPlanePitch <= kBufferBytes, "both buffers must fit in the staging area");
     const int column = threadIdx.x % kAcross, row = threadIdx.x % kWarpgroup / kAcross;
     const int pixel = locate(column * kStoreElements);
-    const int room = pixel < 0 || row >= kChannels ? 0 : output_.channels - first_channel - row;
+    const int room = pixel < 0 || row >= kChannels ? 0 : end_channel_ - first_channel - row;
     Out* to = plane_element(greater(pixel, 0), first_channel + row);
     const u64 step = u64(output_.plane.value) * lesser(kDown, kChannels);
     RC_UNROLL for (int base = 0; base < TILE_K; base += kChannels) {
@@ -193,34 +149,6 @@ class Writer {
     }
   }
 
-  // Finishes the piece from channel `first` on, and leaves it transposed at `corner`.
-  template <int Pitch> RC_DEVICE void stage_planes(const Sums& sums, int first, u32 corner) const {
-    if constexpr (kStoresMatrices) {
-      const int lane = lane_index();
-      const u32 row = corner + (lane / 16 * 8 + lane % 8) * Pitch + (lane & 8) * 2;
-      u32 matrices[4];
-      const auto piece = finisher_.piece<kPieceChannels>(sums, first, [&](Piece<kPieceChannels>& own) {
-        ldmatrix_trans(matrices, row);
-        own.add_matrices(matrices);
-      });
-      piece.as_matrices(matrices);
-      stmatrix_trans(row, matrices);
-    } else {
-      const auto place = [&](int i) -> Out& {
-        const int channel = i / 4 * 8 + pair_channel() + i % 2, pixel = pair_pixel() + i / 2 % 2 * 8;
-        return shared_at<Out>(corner + channel * Pitch + pixel * sizeof(Out));
-      };
-      const auto piece = finisher_.piece<kPieceChannels>(sums, first, [&](Piece<kPieceChannels>& own) {
-        RC_UNROLL for (int i = 0; i < kPieceChannels / 2; ++i) { own.add(i, place(i)); }
-      });
-      RC_UNROLL for (int i = 0; i < kPieceChannels / 2; ++i) place(i) = piece.element(i);
-    }
-  }
-
-  const Output& output_;
-  const u32 staging_;
-  const int group_;
-  Finisher finisher_;
   u32 turn_ = 0;
 };
 

@@ -1,11 +1,13 @@
 // Channels-first stores of two phases whose pixels alternate along a row. Stored apart, each would fill half of every
-// sector, which is several times slower. `locate(pixel, phase)` is as for the Writer.
+// sector, which is several times slower. `locate(pixel, phase)` finds them.
 #pragma once
-#include "hopper/epilogue/store.cuh"
+#include "hopper/epilogue/stager.cuh"
 
 namespace rc {
 
-class PairWriter : public Writer {
+class Writer : public Stager {
+  using StoreBits = Bits<STORE_BYTES>;
+  static constexpr int kStoreElements = STORE_BYTES / sizeof(Out);
   static constexpr int kPhaseBytes = kBlockPixels * sizeof(Out), kPitch = 2 * kPhaseBytes + kChunk;
   static constexpr int kAcross = 2 * kBlockPixels / kStoreElements, kDown = kWarpgroup / kAcross;
   static constexpr int kPasses = kPieceChannels / kDown;
@@ -14,14 +16,14 @@ class PairWriter : public Writer {
   static_assert(2 * kPieceChannels * kPitch <= kBufferBytes, "both buffers must fit in the staging area");
 
  public:
-  RC_DEVICE PairWriter(const Output& output, u32 staging, int group) : Writer(output, staging, group) {}
+  RC_DEVICE Writer(const Output& output, u32 staging, int group) : Stager(output, staging, group) {}
 
-  template <class Locate> RC_DEVICE void write(Sums (&sums)[2][BLOCKS], int first_channel, Locate locate) {
+  template <class Locate> RC_DEVICE void write(Sums (&sums)[2][BLOCKS], int first_channel, Locate locate, Rows) {
     const u32 element = threadIdx.x % kAcross * kStoreElements, row = threadIdx.x % kWarpgroup / kAcross;
     const u64 step = u64(output_.plane.value) * kDown;
     RC_UNROLL for (int block = 0; block < BLOCKS; ++block) {
       const int pixel = locate(block * kBlockPixels + element / 2, element % 2);
-      const int room = pixel < 0 ? 0 : output_.channels - first_channel - row;
+      const int room = pixel < 0 ? 0 : end_channel_ - first_channel - row;
       Out* to = plane_element(greater(pixel, 0), first_channel + row);
       RC_UNROLL for (int base = 0; base < TILE_K; base += kPieceChannels) {
         turn_ ^= kBufferBytes / 2;
@@ -60,6 +62,8 @@ class PairWriter : public Writer {
       return bit_cast<Bits<Bytes>>(pairs);
     }
   }
+
+  u32 turn_ = 0;
 };
 
 }  // namespace rc

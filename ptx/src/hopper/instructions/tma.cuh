@@ -43,13 +43,6 @@ RC_DEVICE void tma_load_multicast(u32 to, const TensorMap& map, Mbarrier done, i
                : "memory");
 }
 
-RC_DEVICE void tma_load_multicast(u32 to, const TensorMap& map, Mbarrier done, int first, int second, int third,
-                                  int fourth) {
-  asm volatile(RC_TMA_LOAD("4d", "") ".multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(to), "l"(&map),
-               "r"(done.address), "r"(first), "r"(second), "r"(third), "r"(fourth), "h"(kBothBlocks)
-               : "memory");
-}
-
 // What one filter tap, `offset` from the corner of each window, reads for the windows from `corner` on.
 RC_DEVICE void tma_load_im2col(u32 to, const TensorMap& map, Mbarrier done, int rank, int channel,
                                const int (&corner)[3], int image, const u16 (&offset)[3]) {

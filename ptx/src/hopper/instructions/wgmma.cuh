@@ -20,14 +20,14 @@
 #define TRANSPOSE_B 0
 #endif
 
-// The input type, the instruction's suffix, the sums' constraint, and the flags with A in shared memory and in
-// registers.
-#define RC_FLAGS_16_BIT ", 1, 1, " RC_TEXT(TRANSPOSE_A) ", " RC_TEXT(TRANSPOSE_B), ", 1, 1, " RC_TEXT(TRANSPOSE_B)
+// The input type, the instruction's suffix, the sums' constraint, the flags with A in shared memory and in registers,
+// and the last flag for a B that is not transposed.
+#define RC_FLAGS_16_BIT ", 1, 1, " RC_TEXT(TRANSPOSE_A), ", 1, 1", ", 0"
 #define RC_MATH_fp16 f16, "k16.f32.f16.f16", "+f", RC_FLAGS_16_BIT
 #define RC_MATH_bf16 bf16, "k16.f32.bf16.bf16", "+f", RC_FLAGS_16_BIT
-#define RC_MATH_tf32 f32, "k8.f32.tf32.tf32", "+f", ", 1, 1", ", 1, 1"
+#define RC_MATH_tf32 f32, "k8.f32.tf32.tf32", "+f", ", 1, 1", ", 1, 1", ""
 #define RC_MATH_fp32 RC_MATH_tf32
-#define RC_MATH_int8 i8, "k32.s32.s8.s8", "+r", "", ""
+#define RC_MATH_int8 i8, "k32.s32.s8.s8", "+r", "", "", ""
 
 namespace rc {
 
@@ -37,30 +37,35 @@ constexpr bool kSplit = Math::MATH == Math::fp32;   // three tf32 products stand
 constexpr int kBlockPixels = 64, kWarpPixels = 16;  // the rows of a wgmma, and those whose sums one warp holds
 constexpr int kSliceBytes = 32, kSliceChunks = kSliceBytes / kChunk, kSums = TILE_K / 2;
 
+#define RC_WGMMA(suffix, kind, add, operands, ...)                                                               \
+  asm volatile("{.reg .pred add; setp.ne.b32 add, " add ", 0; wgmma.mma_async.sync.aligned.m64n" RC_TEXT(TILE_K) \
+                   suffix " {" RC_JOIN(RC_NAMES_, TILE_K) "}, " operands ";}"                                    \
+               : RC_JOIN(RC_SUMS_, TILE_K)(kind, sums)                                                           \
+               : __VA_ARGS__)
+
+#define RC_WGMMA_EITHER_WAY(suffix, kind, add, operands, k_major, ...)                       \
+  static_assert(!TransposeB || sizeof(Input) == 2, "wgmma transposes only 16-bit operands"); \
+  if constexpr (TransposeB) RC_WGMMA(suffix, kind, add, operands ", 1", __VA_ARGS__);        \
+  else RC_WGMMA(suffix, kind, add, operands k_major, __VA_ARGS__)
+
 // `wgmma` sets sums to a * b, or adds that to them. `a` is a descriptor or a warp's fragment; `b` a descriptor.
-#define RC_DEFINE_WGMMA(input, suffix, kind, shared_flags, register_flags, r0, r1, r2, r3, r4, r5)                \
-  using Input = input;                                                                                            \
-  using Sums = Sum<Input>[kSums];                                                                                 \
-  RC_DEVICE void wgmma(Sums& sums, u64 a, u64 b, u32 add) {                                                       \
-    asm volatile("{.reg .pred add; setp.ne.b32 add, " r2 ", 0; wgmma.mma_async.sync.aligned.m64n" RC_TEXT(TILE_K) \
-                     suffix " {" RC_JOIN(RC_NAMES_, TILE_K) "}, " r0 ", " r1 ", add" shared_flags ";}"            \
-                 : RC_JOIN(RC_SUMS_, TILE_K)(kind, sums)                                                          \
-                 : "l"(a), "l"(b), "r"(add));                                                                     \
-  }                                                                                                               \
-  RC_DEVICE void wgmma(Sums& sums, const u32(&a)[4], u64 b, u32 add) {                                            \
-    asm volatile("{.reg .pred add; setp.ne.b32 add, " r5 ", 0; wgmma.mma_async.sync.aligned.m64n" RC_TEXT(TILE_K) \
-                     suffix " {" RC_JOIN(RC_NAMES_, TILE_K) "}, {" r0 ", " r1 ", " r2 ", " r3 "}, " r4            \
-                                                            ", add" register_flags ";}"                           \
-                 : RC_JOIN(RC_SUMS_, TILE_K)(kind, sums)                                                          \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add));                                 \
-  }                                                                                                               \
-  /* Keeps the compiler from reading sums before the wait that completes them. */                                 \
+#define RC_DEFINE_WGMMA(input, suffix, kind, shared_flags, register_flags, k_major, r0, r1, r2, r3, r4, r5)        \
+  using Input = input;                                                                                             \
+  using Sums = Sum<Input>[kSums];                                                                                  \
+  template <bool TransposeB = TRANSPOSE_B> RC_DEVICE void wgmma(Sums& sums, u64 a, u64 b, u32 add) {               \
+    RC_WGMMA_EITHER_WAY(suffix, kind, r2, r0 ", " r1 ", add" shared_flags, k_major, "l"(a), "l"(b), "r"(add));     \
+  }                                                                                                                \
+  template <bool TransposeB = TRANSPOSE_B> RC_DEVICE void wgmma(Sums& sums, const u32(&a)[4], u64 b, u32 add) {    \
+    RC_WGMMA_EITHER_WAY(suffix, kind, r5, "{" r0 ", " r1 ", " r2 ", " r3 "}, " r4 ", add" register_flags, k_major, \
+                        "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add));                             \
+  }                                                                                                                \
+  /* Keeps the compiler from reading sums before the wait that completes them. */                                  \
   RC_DEVICE void pin(Sums& sums) { asm volatile("" : RC_JOIN(RC_SUMS_, TILE_K)(kind, sums)::"memory"); }
 
 RC_EXPAND(RC_DEFINE_WGMMA, RC_JOIN(RC_MATH_, MATH), RC_JOIN(RC_REST_, TILE_K))
 
 static_assert(TILE_K % 8 == 0 && TILE_K <= 256, "wgmma's widths");
-static_assert(!(TRANSPOSE_A || TRANSPOSE_B) || sizeof(Input) == 2, "wgmma transposes only 16-bit operands");
+static_assert(!TRANSPOSE_A || sizeof(Input) == 2, "wgmma transposes only 16-bit operands");
 
 RC_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 RC_DEVICE void wgmma_commit_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -26,7 +26,7 @@ struct Division {
 
 struct Im2colGradientShape {
   Axis axis[3];
-  int rank;
+  int rank;  // 0 for a pointwise convolution, whose input is a plain matrix
   Division division;
   Divisor tap_chunks;  // a chunk of rows is ROW bytes of one tap's channels
   int chunks;

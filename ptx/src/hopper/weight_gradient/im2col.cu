@@ -2,26 +2,29 @@
 // and wgmma reads both transposed. A tile is GROUPS * BLOCKS * 64 (tap, channel) pairs by TILE_K filters.
 //
 // The host defines PIXELS (in a step), ROW (the bytes of x's channels in one TMA box) and SHARED_BYTES. With PLANAR it
-// takes a pointwise convolution's channels-first operands as they lie, which wgmma need not transpose.
-#if !PLANAR
+// takes a pointwise convolution's channels-first operands as they lie, which wgmma need not transpose. WIDE is for
+// tf32 and fp32: see wide_products.cuh.
+#if !PLANAR && !WIDE
 #define TRANSPOSE_A 1
 #define TRANSPOSE_B 1
 #endif
 #include "hopper/instructions/tma.cuh"
 #include "hopper/pipeline.cuh"
 #include "hopper/weight_gradient/items.cuh"
+#include "hopper/weight_gradient/wide_products.cuh"
 #include "hopper/window.cuh"
 
 using namespace rc;
 
 constexpr int kTileRows = GROUPS * BLOCKS * kBlockPixels, kBoxChannels = ROW / sizeof(Input);
-constexpr int kXBytes = kTileRows * PIXELS * sizeof(Input), kYBytes = TILE_K * PIXELS * sizeof(Input);
+constexpr int kXBytes = kTileRows * PIXELS * sizeof(Input), kYBytes = (1 + kSplit) * TILE_K * PIXELS * sizeof(Input);
 constexpr int kStageBytes = kXBytes + kYBytes, kTileChunks = kTileRows / kBoxChannels;
 // Channels-last, a box has all of a step's pixels and a few channels. Channels-first, a step has several runs of
 // pixels.
 constexpr int kRunBytes = 128, kRunPixels = PLANAR ? kRunBytes / sizeof(Input) : PIXELS, kRuns = PIXELS / kRunPixels;
 constexpr int kYRow = lesser<int>(TILE_K & -TILE_K, 64) * sizeof(Input);
-constexpr int kBoxFilters = PLANAR ? TILE_K : kYRow / sizeof(Input), kYBoxes = TILE_K / kBoxFilters;
+constexpr int kBoxFilters = PLANAR || WIDE ? TILE_K : kYRow / sizeof(Input),
+              kYBoxes = (1 + kSplit) * TILE_K / kBoxFilters;
 constexpr int kXBoxBytes = kRunPixels * ROW, kYBoxBytes = kRunPixels * kBoxFilters * sizeof(Input);
 constexpr int kProducerRegisters = 40, kConsumerRegisters = GROUPS == 3 ? 152 : 232;
 
@@ -35,6 +38,8 @@ static_assert(Shared::kBytes <= SHARED_BYTES, "the host gives too little shared 
 static_assert(PIXELS % kRunPixels == 0 && PIXELS % 32 == 0 && PIXELS <= 256,
               "boxes are whole periods of their swizzle");
 static_assert(kRuns * (kTileChunks + kYBoxes) <= kWarpgroup, "a producing thread has at most one box");
+static_assert(WIDE == kWide && (!WIDE || (ROW == 128 && PIXELS == 32 && BLOCKS == 1 && !PLANAR)),
+              "the wide products' tile");
 static_assert(CLUSTER == 1, "no operand is multicast");
 static_assert(kProducerRegisters + GROUPS * kConsumerRegisters <= 512, "setmaxnreg shares out one register file");
 
@@ -49,7 +54,8 @@ struct Box {
     of_y = index < kYBoxes;
     if (of_y) {
       bytes = kYBoxBytes, place = kXBytes + run * (kYBytes / kRuns) + index * kYBoxBytes;
-      channel = item.group * target.filters + item.filter + index * kBoxFilters;
+      channel = item.group * target.filters + item.filter +
+                index * (WIDE ? shape.division.groups.value * target.filters : kBoxFilters);
     } else {
       index -= kYBoxes;
       u32 chunk = item.row_tile * kTileChunks + index;
@@ -66,7 +72,9 @@ struct Box {
       const int pixel = peel(step, shape.image_steps) * PIXELS + run * kRunPixels, image = step;
       tma_load(stage + place, of_y ? y : x, full, pixel, channel, image);
     } else if (of_y) {
-      tma_load(stage + place, y, full, channel, step * PIXELS, 0);
+      tma_load(stage + place, y, full, WIDE ? step * PIXELS : channel, WIDE ? channel : step * PIXELS, 0);
+    } else if (shape.rank == 0) {
+      tma_load(stage + place, x, full, channel, step * PIXELS, 0);
     } else {
       const Window window = window_of(step * PIXELS, shape.axis);
       tma_load_im2col(stage + place, x, full, shape.rank, channel, window.corner, window.image, offset);
@@ -106,6 +114,26 @@ template <int Channels, int Row> RC_DEVICE u64 slice_descriptor(u32 operand, int
   }
 }
 
+RC_DEVICE void sum_steps(Sums (&sums)[BLOCKS], const Shared& shared, Cursor& cursor, int steps, int first_row) {
+#if WIDE
+  sum_wide_steps<kStageBytes>(sums[0], shared.pipeline, cursor, steps,
+                              shared.stages + first_row * PIXELS * sizeof(Input), shared.stages + kXBytes);
+#else
+  clear(sums);  // It ends the life of the last item's, which ptxas would copy between wgmmas.
+  const auto issue = [&](u32 slot, int step) {
+    const u32 stage = shared.stages + slot * kStageBytes;
+    wgmma_fence();
+    RC_UNROLL for (int slice = 0; slice < PIXELS / kSlicePixels; ++slice) {
+      RC_UNROLL for (int block = 0; block < BLOCKS; ++block) {
+        wgmma(sums[block], slice_descriptor<kTileRows, ROW>(stage, first_row + block * kBlockPixels, slice),
+              slice_descriptor<TILE_K, kYRow>(stage + kXBytes, 0, slice), step | slice);
+      }
+    }
+  };
+  shared.pipeline.multiply(cursor, steps, issue, [] {});
+#endif
+}
+
 RC_DEVICE void consume(const Shared& shared, const Im2colGradientShape& shape, const SumTarget& target, int group) {
   const int first_row = group * BLOCKS * kBlockPixels;
   Sums sums[BLOCKS] = {};  // ptxas 12 serialises wgmma over sums that start undefined.
@@ -113,17 +141,7 @@ RC_DEVICE void consume(const Shared& shared, const Im2colGradientShape& shape, c
   for (int index = blockIdx.x; index < shape.division.items; index += gridDim.x) {
     // Multiply. Rows past the last tap read stale bytes, and are dropped.
     const Item item(index, shape.division);
-    const auto issue = [&](u32 slot, int step) {
-      const u32 stage = shared.stages + slot * kStageBytes;
-      wgmma_fence();
-      RC_UNROLL for (int slice = 0; slice < PIXELS / kSlicePixels; ++slice) {
-        RC_UNROLL for (int block = 0; block < BLOCKS; ++block) {
-          wgmma(sums[block], slice_descriptor<kTileRows, ROW>(stage, first_row + block * kBlockPixels, slice),
-                slice_descriptor<TILE_K, kYRow>(stage + kXBytes, 0, slice), step | slice);
-        }
-      }
-    };
-    shared.pipeline.multiply(cursor, item.steps, issue, [] {});
+    sum_steps(sums, shared, cursor, item.steps, first_row);
     pin(sums);
 
     // Store.
@@ -137,7 +155,7 @@ RC_DEVICE void consume(const Shared& shared, const Im2colGradientShape& shape, c
         rows[block][half] = row_offset(target, tap, channel, row / kBoxChannels < shape.chunks);
       }
     }
-    if (target.is_fp32) store_floats(sums, target, item, rows, false);
+    if (kWide || target.is_fp32) store_floats(sums, target, item, rows, false);
     else store_halves(sums, target, item, rows);
   }
 }

@@ -7,7 +7,9 @@
 
 namespace rc {
 
-static_assert(sizeof(Input) == 2, "both operands are read transposed, which only 16-bit ones can be");
+constexpr bool kWide = sizeof(Input) == 4;
+using Half = Choose<kWide, f16, Input>;  // wide sums are never stored so
+
 static_assert(TILE_K % 16 == 0, "y comes in swizzled rows of at least 32 bytes");
 
 constexpr int kSlicePixels = kSliceBytes / sizeof(Input), kChunkElements = kChunk / sizeof(Input);
@@ -41,7 +43,7 @@ RC_DEVICE void store_if(bool wanted, f32* to, f32 value) {
                "f"(value));
 }
 
-RC_DEVICE void store_if(bool wanted, Input* to, u32 low, u32 high) {
+RC_DEVICE void store_if(bool wanted, Half* to, u32 low, u32 high) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3};}" ::"r"(u32(wanted)), "l"(to),
                "r"(low), "r"(high));
 }
@@ -76,23 +78,31 @@ RC_DEVICE void store_floats(const Sums (&sums)[BLOCKS], const SumTarget& target,
   }
 }
 
-// Transposed, so that a lane has four channels of one filter and four lanes fill a sector. Channels come in fours.
+// Halves are stored transposed, so that a lane has four channels of one filter and four lanes fill a sector. Channels
+// come in fours. This is the offset of a lane's four: an odd lane's are among the warp's second eight rows.
+RC_DEVICE int row_of_halves(const int (&rows)[2]) {
+  const int owner = (lane_index() & 2) * 8;
+  const int first = __shfl_sync(~0u, rows[0], owner), second = __shfl_sync(~0u, rows[1], owner);
+  return lane_index() % 2 ? second : first;
+}
+
+RC_DEVICE void store_eight_as_halves(const f32* own, bool wanted, Half* to) {
+  const bool later = lane_index() % 2;
+  const u32 first = movmatrix_trans(pack_pair<Half>(own[0], own[1]));
+  const u32 second = movmatrix_trans(pack_pair<Half>(own[2], own[3]));
+  const u32 swapped = __shfl_xor_sync(~0u, later ? first : second, 1);
+  store_if(wanted, to, later ? swapped : first, later ? second : swapped);
+}
+
 RC_DEVICE void store_halves(const Sums (&sums)[BLOCKS], const SumTarget& target, const Item& item,
                             const RowOffsets& rows) {
-  const int lane = lane_index(), filter = item.filter + lane / 4, room = target.filters - filter;
-  const bool later = lane % 2;  // its rows are among the warp's second eight
+  const int filter = item.filter + lane_index() / 4, room = target.filters - filter;
   const i64 step = 8 * afresh(target.filter_pitch);
   RC_UNROLL for (int block = 0; block < BLOCKS; ++block) {
-    const int owner = (lane & 2) * 8;  // a lane that has the first of them
-    const int rows_of[2] = {__shfl_sync(~0u, rows[block][0], owner), __shfl_sync(~0u, rows[block][1], owner)};
-    const int row = later ? rows_of[1] : rows_of[0];
-    Input* to = filter_at<Input>(target, item, filter) + row;
+    const int row = row_of_halves(rows[block]);
+    Half* to = filter_at<Half>(target, item, filter) + row;
     RC_UNROLL for (int column = 0; column < TILE_K; column += 8, to = afresh(to + step)) {
-      const f32* own = sums[block] + column / 2;
-      const u32 first = movmatrix_trans(pack_pair<Input>(own[0], own[1]));
-      const u32 second = movmatrix_trans(pack_pair<Input>(own[2], own[3]));
-      const u32 swapped = __shfl_xor_sync(~0u, later ? first : second, 1);
-      store_if(column < room && row >= 0, to, later ? swapped : first, later ? second : swapped);
+      store_eight_as_halves(sums[block] + column / 2, column < room && row >= 0, to);
     }
   }
 }

@@ -13,6 +13,8 @@
 #include "hopper/weight_gradient/items.cuh"
 
 using namespace rc;
+
+static_assert(!kWide, "both operands are read transposed, which only 16-bit ones can be");
 using Team = Roles<GROUPS, LOADERS, LOADER_REGISTERS>;
 
 constexpr int kBlockUnits = kBlockPixels / kChunkElements, kTileUnits = GROUPS * BLOCKS * kBlockUnits;

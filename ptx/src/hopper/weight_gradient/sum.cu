@@ -13,6 +13,7 @@ static_assert(MOST_QUADS * sizeof(float4) <= 48 * 1024, "a block's sums are in s
 
 // Splits `first`, `first + lanes` and so on.
 RC_DEVICE float4 sum_of_lane(const float4* quad, int first, const SumShape& shape) {
+  if (shape.splits == 1) return __ldcg(quad);
   float4 total = {};
   RC_ROLLED for (; first < shape.splits; first += kLoadsAtOnce * shape.lanes) {
     float4 parts[kLoadsAtOnce];
@@ -25,6 +26,36 @@ RC_DEVICE float4 sum_of_lane(const float4* quad, int first, const SumShape& shap
     }
   }
   return total;
+}
+
+// Adds the lanes, in the result's order. A thread takes `Count` neighbours, which needs whole units.
+template <int Count>
+RC_DEVICE void write_totals(const f32* sums, void* gradient, u32 first_unit, const SumShape& shape) {
+  const u32 elements = shape.block_quads.value * kQuad, tap_pitch = shape.block_units.value * kUnit;
+  RC_ROLLED for (u32 i = threadIdx.x * Count; i < elements; i += kThreads * Count) {
+    u32 place = i;
+    u32 tap = peel(place, shape.taps), row = first_unit + place / kUnit;
+    if (row >= shape.units) break;
+    i64 index = i64(first_unit) * kUnit * shape.taps.value + i;
+    if constexpr (Count == 1) {
+      const u32 channel = peel(row, shape.row_units) * kUnit + place % kUnit;
+      if (channel >= shape.channels) continue;
+      index = (i64(row) * shape.channels + channel) * shape.taps.value + tap;
+    }
+    u32 places[Count];
+    f32 totals[Count];
+    RC_UNROLL for (int j = 0; j < Count; ++j) {
+      places[j] = tap * tap_pitch + place, totals[j] = sums[places[j]];
+      if (++tap == shape.taps.value) tap = 0, ++place;
+    }
+#pragma unroll 4
+    for (int lane = 1; lane < shape.lanes; ++lane) {
+      RC_UNROLL for (int j = 0; j < Count; ++j) totals[j] += sums[lane * elements + places[j]];
+    }
+    if (shape.out_type == kF16) store_as<f16>(gradient, index, totals);
+    else if (shape.out_type == kBf16) store_as<bf16>(gradient, index, totals);
+    else store_as<f32>(gradient, index, totals);
+  }
 }
 
 RC_KERNEL(kThreads, 8) hopper_weights_sum(const float4* parts, void* gradient, const __grid_constant__ SumShape shape) {
@@ -44,20 +75,6 @@ RC_KERNEL(kThreads, 8) hopper_weights_sum(const float4* parts, void* gradient, c
   }
   __syncthreads();
 
-  // Add the lanes, in the result's order.
-  RC_ROLLED for (u32 i = threadIdx.x; i < quads * kQuad; i += kThreads) {
-    u32 place = i;
-    const u32 tap = peel(place, shape.taps);
-    u32 row = first_unit + place / kUnit;
-    if (row >= shape.units) break;
-    const u32 channel = peel(row, shape.row_units) * kUnit + place % kUnit;
-    if (channel >= shape.channels) continue;
-    const f32* own = reinterpret_cast<const f32*>(sums) + tap * shape.block_units.value * kUnit + place;
-    f32 total[1] = {own[0]};
-    for (int lane = 1; lane < shape.lanes; ++lane) total[0] += own[lane * quads * kQuad];
-    const i64 index = (i64(row) * shape.channels + channel) * shape.taps.value + tap;
-    if (shape.out_type == kF16) store_as<f16>(gradient, index, total);
-    else if (shape.out_type == kBf16) store_as<bf16>(gradient, index, total);
-    else store_as<f32>(gradient, index, total);
-  }
+  if (shape.channels % kUnit == 0) write_totals<kQuad>(reinterpret_cast<const f32*>(sums), gradient, first_unit, shape);
+  else write_totals<1>(reinterpret_cast<const f32*>(sums), gradient, first_unit, shape);
 }

@@ -53,6 +53,7 @@ class GradientFamily(Family[ConvProblem], Generic[Tiling]):
     tiling_type: type[Tiling]
     shipped_tilings: Sequence[Tiling]
     shape_struct: ClassVar[str]
+    maths: ClassVar[tuple[str, ...]] = ("fp16", "bf16")
 
     @abstractmethod
     def tilings(
@@ -81,19 +82,19 @@ class GradientFamily(Family[ConvProblem], Generic[Tiling]):
     def _limit(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
         if reason := common.refusal(problem, info):
             return reason
-        if problem.itemsize != 2 or problem.filter_layout:
-            return "it takes fp16 and bf16, with the filters in the layout of the images"
+        if problem.math not in self.maths or problem.filter_layout:
+            return f"it takes {' and '.join(self.maths)}, with the filters in the layout of the images"
         if problem.groups > 1 and math.gcd(problem.c, problem.k) // problem.groups % CHUNK_ELEMENTS:
             return f"a group's channels must be a multiple of {CHUNK_ELEMENTS}"
         if problem.layout == "nchw" and math.prod(problem.filter) > splits.MOST_TRANSPOSED_TAPS:
             return f"it puts at most {splits.MOST_TRANSPOSED_TAPS} taps innermost"
-        y_chunks = common.output_pixels(problem) * ceil_div(problem.k, CHUNK_ELEMENTS)
+        y_chunks = common.output_pixels(problem) * ceil_div(problem.k * problem.itemsize, CHUNK)
         if y_chunks >= INDEX_LIMIT or CHUNK_ELEMENTS * math.prod(problem.w_shape) >= INDEX_LIMIT:
             return "y or the weights are too large for it to count"
         return None
 
     def _candidate(self, tiling: Tiling, factors: Factors, work: cost.Work) -> Candidate:
-        needed = (*factors.sources, tiling.source(factors.problem.dtype), *[splits.SUM] * work.division.has_parts)
+        needed = (*factors.sources, tiling.source(factors.problem.math), *[splits.SUM] * work.division.has_parts)
         return cost.Estimated(tiling._asdict(), cost.estimate_us(factors, work), needed, CHUNK, basis=(factors, work))
 
     def candidates(self, problem: ConvProblem, info: DeviceInfo) -> Sequence[Candidate]:
@@ -137,7 +138,7 @@ class GradientFamily(Family[ConvProblem], Generic[Tiling]):
         if tiling is None or found is None:
             raise ProblemError(f"{self.name} cannot run {problem.label} with {dict(config)}")
         factors, work = found
-        division, source = work.division, tiling.source(problem.dtype)
+        division, source = work.division, tiling.source(problem.math)
         parameters = f"CUtensorMap x, CUtensorMap y, {self.shape_struct} shape, SumTarget target"
         kernel = sources.load(device, source, splits.prototype(parameters))
         grid = min(division.items, device.info.multiprocessors)

@@ -5,42 +5,47 @@ from typing import NamedTuple
 
 from rawconv.kernels.arguments import ceil_div
 from rawconv.kernels.family import Candidate
-from rawconv.kernels.hopper.common import BLOCK_PIXELS, SLICE
+from rawconv.kernels.hopper.common import BLOCK_PIXELS, SLICE, is_pointwise
 from rawconv.kernels.hopper.cost import CYCLES_A_MICROSECOND, SHARED_BYTES_A_CYCLE, blend
 from rawconv.kernels.hopper.weight_gradient.operands import Factors
 from rawconv.kernels.hopper.weight_gradient.splits import Division
 
 SLICE_PIXELS = SLICE // 2
+_L2_BYTES = 40e6
 
 
 @dataclass(frozen=True)
 class Rates:
     """Cycles for one of the thing named, unless it says otherwise."""
 
-    launch_us: float = 1.97
-    repack_launch_us: float = 1.66
-    repack_bytes_a_us: float = 2950000
-    memory_bytes_a_us: float = 2990000
-    l2_bytes_a_cycle: float = 12400
-    sharpness: float = 2.47  # of the blend of units that work at the same time: the p of a p-norm
-    memory_sharpness: float = 2.99
-    tensor_stretch: float = 0.692
-    shared_stretch: float = 0.594
-    stride_conflict: float = 2.85
-    gathered_product: float = 29.5
-    tma_row: float = 1.36
-    tma_box: float = 27.1
-    step: float = 249
-    gathered_step: float = 359
-    load_latency: float = 183
-    batch_latency: float = 2210
-    loaded_word: float = 39.3
-    loaded_byte: float = 0.0544
-    short_load_bytes: float = 73.6
-    stored_sum: float = 0.0714
-    part_bytes_a_us: float = 2780000
-    sum_launch_us: float = 2.54
-    summed_a_us: float = 420000
+    launch_us: float = 1.66
+    repack_launch_us: float = 1.58
+    repack_bytes_a_us: float = 2910000
+    memory_bytes_a_us: float = 2700000
+    l2_bytes_a_cycle: float = 16300
+    sharpness: float = 0.791  # of the blend of units that work at the same time: the p of a p-norm
+    memory_sharpness: float = 2.3
+    tensor_stretch: float = 0.205
+    shared_stretch: float = 0.0454
+    stride_conflict: float = 1.43
+    gathered_product: float = 14.8
+    tma_row: float = 0.324
+    tma_box: float = 4.9
+    step: float = 40.8
+    gathered_step: float = 60.1
+    load_latency: float = 0.462
+    batch_latency: float = 321
+    loaded_word: float = 8.04
+    loaded_byte: float = 0.00112
+    short_load_bytes: float = 1560
+    stored_sum: float = 0.0635
+    part_bytes_a_us: float = 2750000
+    sum_launch_us: float = 1.68
+    summed_a_us: float = 3400000
+    reread_share: float = 0.0118
+    first_bytes_a_cycle: float = 7.11
+    ragged_row_stretch: float = 0.257
+    gathering_box: float = 7.25
 
 
 RATES = Rates()
@@ -77,7 +82,10 @@ def _step_cycles(work: Work, blocks: int, rates: Rates) -> float:
     shared = (products * SLICE * (BLOCK_PIXELS + tile_k) + work.loaded_bytes) / SHARED_BYTES_A_CYCLE
     conflicts = products * rates.stride_conflict * (work.gathered and work.division.problem.stride[-1] % 2 == 0)
     instructions = rates.step + work.gathered * (products * rates.gathered_product + rates.gathered_step)
-    loading = work.tma_rows * rates.tma_row + work.tma_boxes * rates.tma_box
+    problem = work.division.problem
+    ragged = (problem.layout == "nhwc") * ((problem.c % 16 != 0) + (problem.k % 16 != 0))  # rows start between sectors
+    box = rates.tma_box + rates.gathering_box * (not is_pointwise(problem))
+    loading = work.tma_rows * rates.tma_row * (1 + ragged * rates.ragged_row_stretch) + work.tma_boxes * box
     if work.loads:
         latency = work.batches_a_warp * (rates.batch_latency + work.loads * rates.loaded_word)
         stretch = 1 + rates.short_load_bytes / (2 * work.load_run)
@@ -94,9 +102,12 @@ def estimate_us(factors: Factors, work: Work, rates: Rates = RATES) -> float:
     blocks = min(division.items, work.multiprocessors)
     rounds, step = ceil_div(division.items, blocks), _step_cycles(work, blocks, rates)
     busy = rounds * ceil_div(division.steps, division.splits) * step / CYCLES_A_MICROSECOND
-    storing = rounds * work.tile_rows * division.tile_k * rates.stored_sum / CYCLES_A_MICROSECOND
-    total = rates.launch_us + blend(rates.memory_sharpness, busy, problem.min_bytes / rates.memory_bytes_a_us)
-    total += storing + min(step, work.loaded_bytes / 40) / CYCLES_A_MICROSECOND
+    # Tiles that read the same pixels drift apart if their work differs, and then one finds them gone from L2.
+    drifts = problem.min_bytes > _L2_BYTES and problem.c % BLOCK_PIXELS != 0
+    moved = problem.min_bytes * (1 + drifts * rates.reread_share * min(division.tiles - 1, 2))
+    total = rates.launch_us + blend(rates.memory_sharpness, busy, moved / rates.memory_bytes_a_us)
+    storing = rounds * work.tile_rows * division.tile_k * rates.stored_sum
+    total += (storing + min(step, work.loaded_bytes / rates.first_bytes_a_cycle)) / CYCLES_A_MICROSECOND
     if division.has_parts:
         elements = division.part_bytes / (4 * division.splits)
         total += rates.sum_launch_us + division.part_bytes / rates.part_bytes_a_us + elements / rates.summed_a_us

@@ -10,7 +10,7 @@ from rawconv.kernels.arguments import ceil_div, divisor, round_up
 from rawconv.kernels.family import Buffers, Source
 from rawconv.kernels.hopper import common
 from rawconv.kernels.hopper.common import BLOCK_PIXELS, SHARED_LIMIT, SLICE, TARGET, WARPGROUP
-from rawconv.kernels.hopper.im2col_limits import can_read_planes, corners, fits_tma
+from rawconv.kernels.hopper.gathering import can_read_planes, fits_tma, input_map
 from rawconv.kernels.hopper.operands import Operands
 from rawconv.kernels.hopper.weight_gradient import cost, splits
 from rawconv.kernels.hopper.weight_gradient.base import GradientFamily, tile_widths
@@ -18,7 +18,7 @@ from rawconv.kernels.hopper.weight_gradient.operands import Factors
 from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.array import DeviceArray
 from rawconv.runtime.device import Device
-from rawconv.runtime.tensor_maps import im2col_map, tensor_map
+from rawconv.runtime.tensor_maps import tensor_map
 
 _MBARRIER_BYTES = 256
 _MOST_STAGES = 16
@@ -95,6 +95,7 @@ class Tiling(NamedTuple):
             "PIXELS": self.pixels,
             "PLANAR": self.planar,
             "STAGES": self.stages,
+            "WIDE": 0,
             "CLUSTER": 1,
             "SHARED_BYTES": self.shared_bytes,
         }
@@ -174,7 +175,20 @@ def _unsplit_tilings(problem: ConvProblem, planar: int, folded: int) -> Iterator
 
 
 def _in_way(tilings: Sequence[Tiling], planar: int, folded: int) -> Iterator[Tiling]:
-    return (tiling._replace(folded=folded) for tiling in tilings if tiling.planar == planar)
+    return (tiling._replace(folded=folded, splits=1) for tiling in tilings if tiling.planar == planar)
+
+
+def shape_fields(problem: ConvProblem, division: splits.Division, box_channels: int, pixels: int) -> dict[str, Any]:
+    """The `Im2colGradientShape` struct."""
+    tap_chunks = ceil_div(problem.c // problem.groups, box_channels)
+    return {
+        "axis": common.axes(problem),
+        "rank": 0 if common.is_pointwise(problem) else problem.dims,
+        "division": division.fields(),
+        "tap_chunks": divisor(tap_chunks),
+        "chunks": tap_chunks * math.prod(problem.filter),
+        "image_steps": divisor(ceil_div(math.prod(problem.out_size), pixels)),
+    }
 
 
 class Im2colGradient(GradientFamily[Tiling]):
@@ -189,10 +203,9 @@ class Im2colGradient(GradientFamily[Tiling]):
         for way, factors in _ways_in(problem).items():
             wholes = _unsplit_tilings(factors.problem, *way) if only is None else _in_way(only, *way)
             for whole in dict.fromkeys(wholes):
-                division = _work(factors.problem, whole, info).division
-                for count in splits.split_counts(division.tiles, division.steps, info.multiprocessors):
-                    tiling = whole._replace(splits=count)
-                    yield tiling, factors, _work(factors.problem, tiling, info)
+                work = _work(factors.problem, whole, info)
+                for division in splits.divisions(work.division, info.multiprocessors):
+                    yield whole._replace(splits=division.splits), factors, work._replace(division=division)
 
     def scheduled(self, problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> tuple[Factors, cost.Work] | None:
         factors = _ways_in(problem).get((tiling.planar, tiling.folded))
@@ -205,14 +218,7 @@ class Im2colGradient(GradientFamily[Tiling]):
         self, factors: Factors, tiling: Tiling, work: cost.Work, device: Device, buffers: Buffers
     ) -> tuple[Any, Any, dict[str, Any]]:
         problem = factors.problem
-        shape = {
-            "axis": common.axes(problem),
-            "rank": problem.dims,
-            "division": work.division.fields(),
-            "tap_chunks": divisor(_tap_chunks(problem, tiling)),
-            "chunks": _tap_chunks(problem, tiling) * math.prod(problem.filter),
-            "image_steps": divisor(_image_steps(problem, tiling)),
-        }
+        shape = shape_fields(problem, work.division, tiling.box_channels, tiling.pixels)
         if tiling.planar:
 
             def planes(address: int, channels: int, box_channels: int) -> Any:
@@ -220,18 +226,9 @@ class Im2colGradient(GradientFamily[Tiling]):
                 return tensor_map(array, (1, box_channels, _RUN_PIXELS), swizzle=2 * _RUN_PIXELS)
 
             return planes(buffers.x, problem.c, tiling.box_channels), planes(buffers.y, problem.k, tiling.tile_k), shape
-        lower, upper, _ = corners(problem)
-        x = im2col_map(
-            factors.input_array(device, buffers, problem.n, *problem.size),
-            channels=tiling.box_channels,
-            pixels=tiling.pixels,
-            lower=lower,
-            upper=upper,
-            element_strides=problem.stride,
-            swizzle=tiling.row,
-        )
         pixels = factors.y_array(device, buffers, 1, common.output_pixels(problem))
-        return x, tensor_map(pixels, (1, tiling.pixels, tiling.box_filters), swizzle=2 * tiling.box_filters), shape
+        y = tensor_map(pixels, (1, tiling.pixels, tiling.box_filters), swizzle=2 * tiling.box_filters)
+        return input_map(factors, device, buffers, tiling.pixels, tiling.row), y, shape
 
     def prebuilt(self) -> Sequence[Source]:
         return [splits.SUM, *(tiling.source(dtype) for tiling in _SHIPPED for dtype in ("fp16", "bf16"))]

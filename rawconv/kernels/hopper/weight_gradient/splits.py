@@ -1,6 +1,7 @@
 """Sharing a sum over pixels out between blocks, and the kernel that adds their parts: weight_gradient/sum.cu."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rawconv.kernels import sources
@@ -18,6 +19,7 @@ _STORED_CHANNELS = 4  # at once, in 16 bits
 _MOST_QUADS = 1024
 _SPLITS_A_LANE = 4
 _MOST_LANES = 32
+_ENOUGH_BLOCKS = 1024
 MOST_TRANSPOSED_TAPS = _MOST_QUADS // _UNIT_QUADS
 SUM = Source("hopper_weights_sum", "hopper/weight_gradient/sum.cu", TARGET, (("MOST_QUADS", _MOST_QUADS),))
 
@@ -109,7 +111,8 @@ class PartsSum:
         channels, unit_quads = problem.c // problem.groups, _UNIT_QUADS * taps
         units = problem.k * math.prod(problem.filter) // taps * ceil_div(channels, _UNIT)
         lanes = min(ceil_div(division.splits, _SPLITS_A_LANE), _MOST_LANES, _MOST_QUADS // unit_quads)
-        block_units = max(1, _THREADS // (lanes * unit_quads))
+        quads = _MOST_QUADS if units * unit_quads * lanes >= _MOST_QUADS * _ENOUGH_BLOCKS else _THREADS
+        block_units = max(1, quads // (lanes * unit_quads))
         kernel = sources.load(device, SUM, prototype("const void* parts, void* gradient, SumShape shape"))
         self._launcher: Launcher = kernel.launcher(ceil_div(units, block_units), _THREADS, overlap=True)
         self._shape = {
@@ -130,6 +133,11 @@ class PartsSum:
 
 
 def split_counts(tiles: int, steps: int, multiprocessors: int) -> list[int]:
-    """Those that just fill half of the chip, all of it, or a few rounds of it."""
-    blocks = (multiprocessors // 2, multiprocessors, 2 * multiprocessors, 3 * multiprocessors)
+    """One, and those that just fill half of the chip, all of it, or a few rounds of it."""
+    blocks = (1, multiprocessors // 2, multiprocessors, 2 * multiprocessors, 3 * multiprocessors)
     return sorted({min(steps, max(1, count // tiles)) for count in blocks})
+
+
+def divisions(whole: Division, multiprocessors: int) -> Iterator[Division]:
+    """The ways to split it that are worth an estimate."""
+    return (whole._replace(splits=count) for count in split_counts(whole.tiles, whole.steps, multiprocessors))
