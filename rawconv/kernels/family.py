@@ -35,7 +35,7 @@ class Candidate:
     estimate_us: float  # from the family's cost model; the planner compares it across families
     sources: tuple[Source, ...]
     alignment: int = 1  # in bytes, what x, w and y need beyond their elements' own
-    reads_flipped: bool = False  # its program has a `bind_flipped`
+    flipped_sources: tuple[Source, ...] = ()  # those of `build_flipped`, if that gives a program
 
 
 class Buffers(NamedTuple):
@@ -72,8 +72,6 @@ class Program:
     bind: Callable[[Buffers], Sequence[Step]] = field(repr=False)
     workspace_size: int = 0
     counters_size: int = 0  # in bytes
-    # Of a forward convolution that stands for a data gradient, where w is the layer's own: transposed, and reversed.
-    bind_flipped: Callable[[Buffers], Sequence[Step]] | None = field(default=None, repr=False)
 
 
 class Family(ABC, Generic[ProblemType]):
@@ -123,6 +121,13 @@ class Family(ABC, Generic[ProblemType]):
     @abstractmethod
     def build(self, problem: ProblemType, device: Device, config: Config) -> Program:
         """Load the kernels, and work out their grids and arguments."""
+
+    def build_flipped(self, problem: ProblemType, device: Device, config: Config) -> Program | None:
+        """For a forward convolution that stands for a data gradient, where w is the layer's own, as it lies.
+
+        None if the kernel cannot read filters transposed and reversed.
+        """
+        return None
 
     def order(self, problem: ProblemType, info: DeviceInfo, config: Config) -> Order | None:
         """How a configuration adds up an output's products, for a reference that gives its bits; None if unstated."""

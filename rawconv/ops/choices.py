@@ -60,7 +60,7 @@ class Choice:
         return inner and self.form.order(inner)
 
     def build(self, device: Device) -> Program:
-        return self.form.program(self.family.build(self.form.problem, device, self.candidate.config), device)
+        return self.form.build(self.family, device, self.candidate.config)
 
 
 def _forms(problem: Problem) -> list[Form]:

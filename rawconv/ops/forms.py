@@ -4,10 +4,11 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels.arguments import round_up
-from rawconv.kernels.family import Buffers, Candidate, Config, Program, Step
+from rawconv.kernels.family import Buffers, Candidate, Config, Family, Program, Step
 from rawconv.kernels.pitches import weight_pitches
 from rawconv.kernels.portable import copy, targets
 from rawconv.numerics.order import Order
@@ -35,8 +36,8 @@ class Form:
     def candidate(self, inner: Candidate, info: DeviceInfo) -> Candidate:
         return inner
 
-    def program(self, inner: Program, device: Device) -> Program:
-        return inner
+    def build(self, family: Family[Any], device: Device, config: Config) -> Program:
+        return family.build(self.problem, device, config)
 
     def order(self, inner: Order) -> Order | None:
         return inner
@@ -46,7 +47,9 @@ class Form:
 class Swapped(Form):
     """x and w change places."""
 
-    def program(self, inner: Program, device: Device) -> Program:
+    def build(self, family: Family[Any], device: Device, config: Config) -> Program:
+        inner = super().build(family, device, config)
+
         def bind(buffers: Buffers) -> Sequence[Step]:
             return inner.bind(buffers._replace(x=buffers.w, w=buffers.x))
 
@@ -81,8 +84,8 @@ class Flipped(Form):
         return math.prod(self.problem.w_shape) * self.problem.itemsize
 
     def candidate(self, inner: Candidate, info: DeviceInfo) -> Candidate:
-        if inner.reads_flipped:
-            return inner
+        if inner.flipped_sources:
+            return dataclasses.replace(inner, sources=inner.flipped_sources)
         estimate = inner.estimate_us + _COPY_US + self._weight_bytes / _COPY_BYTES_A_US
         needed = (copy.source_for(targets.target_of(info)), *inner.sources)
         return Candidate(inner.config, estimate, needed, inner.alignment)
@@ -90,9 +93,12 @@ class Flipped(Form):
     def order(self, inner: Order) -> Order:
         return dataclasses.replace(inner, reversed_taps=True)
 
-    def program(self, inner: Program, device: Device) -> Program:
-        if bind_flipped := inner.bind_flipped:
-            return dataclasses.replace(inner, bind=lambda at: bind_flipped(at._replace(x=at.y, y=at.x)))
+    def build(self, family: Family[Any], device: Device, config: Config) -> Program:
+        if (own := family.build_flipped(self.problem, device, config)) is None:
+            return self._after_copy(super().build(family, device, config), device)
+        return dataclasses.replace(own, bind=lambda at: own.bind(at._replace(x=at.y, y=at.x)))
+
+    def _after_copy(self, inner: Program, device: Device) -> Program:
         gradient, taps = self.gradient, math.prod(self.gradient.filter)
         filters, channels = gradient.k // gradient.groups, gradient.c // gradient.groups
         source, target = weight_pitches(gradient), weight_pitches(self.problem)

@@ -30,18 +30,25 @@ struct Part {
   int first_channel;
 };
 
-RC_DEVICE void build_band(const In* filter, bool flipped, Band& band) {
-  const int step = flipped ? -1 : 1;
-  filter += flipped * (BAND_H * FILTER_W - 1);
+RC_DEVICE void reverse_taps(In* filters, int channels) {
+  constexpr int kTaps = BAND_H * FILTER_W, kSwaps = greater(kTaps / 2, 1);
+  RC_ROLLED for (u32 index = thread_index(); index < channels * kSwaps; index += THREADS) {
+    In* const filter = filters + index / kSwaps * kTaps;
+    const In early = filter[index % kSwaps], late = filter[kTaps - 1 - index % kSwaps];
+    filter[index % kSwaps] = late, filter[kTaps - 1 - index % kSwaps] = early;
+  }
+  sync_block();
+}
+
+RC_DEVICE void build_band(const In* filter, Band& band) {
   const int output_row = lane_index() / kQuad / 2;
   const bool second_column = lane_index() / kQuad % 2;
   RC_UNROLL for (int row_step = 0; row_step < kRowSteps; ++row_step) {
     const int down = row_step * kQuad + lane_index() % kQuad - output_row * STRIDE_H;
     const bool is_row = down % DILATION_H == 0 && within(down / DILATION_H, BAND_H);
-    const In* row = filter + (is_row ? down / DILATION_H * FILTER_W * step : 0);
+    const In* row = filter + (is_row ? down / DILATION_H * FILTER_W : 0);
     const auto weight = [&](int across) -> u32 {
-      return across % DILATION_W == 0 && within(across / DILATION_W, FILTER_W) ? row[across / DILATION_W * step].bits
-                                                                               : 0;
+      return across % DILATION_W == 0 && within(across / DILATION_W, FILTER_W) ? row[across / DILATION_W].bits : 0;
     };
     const auto pair = [&](int across) { return permute_bytes(weight(across), weight(across + 1), kLowHalves); };
     RC_UNROLL for (int word = 0; word < 2 * kColumnSteps; ++word) {
@@ -199,12 +206,13 @@ direct_banded(const In* x, const In* w, Out* y, Epilogue epilogue, u32 samples, 
     }
   }
   await_chunks();
+  if (shape.flipped) reverse_taps(&shared_at<In>(weights_at), tiling.block_channels);
 
   // 2. A warp multiplies each tile of a channel by its band, into shared memory.
   const u32 tiles = part.samples * tiling.tiles_h.value * tiling.tiles_w.value, quad = lane_index() / kQuad;
   RC_ROLLED for (int channel = warp_index(); channel < tiling.block_channels; channel += kWarps) {
     Band band;
-    build_band(&shared_at<In>(weights_at) + channel * taps, shape.flipped, band);
+    build_band(&shared_at<In>(weights_at) + channel * taps, band);
     RC_ROLLED for (u32 first = 0; first < tiles; first += kQuads) {
       u32 sample = first + quad;
       const bool wanted = sample < tiles;

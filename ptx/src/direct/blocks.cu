@@ -4,6 +4,7 @@
 // product's columns, since that operand's two registers are just what one load brings.
 //
 // A block of channels is all that a dense problem has, or (MIXED) several whole groups under block-diagonal weights.
+#include "direct/batches.h"
 #include "direct/recount.h"
 #include "direct/rows.h"
 #include "direct/weights.h"
@@ -122,10 +123,9 @@ RC_DEVICE void keep_weights(const Shape& shape, const BlocksTiling& tiling, cons
     filters[slot] = w + (pitches.of_filter(shape, group, in_group) + own * pitches.channel);
     first_channels[slot] = filter < shape.groups * shape.k ? own : shape.c;
   }
-#pragma unroll 3
-  for (u32 step = team; step < bands(shape) * kBandSteps; step += teams) {
+  const auto load = [&](u32 step) {
     const u32 band = ONE_BAND ? 0 : step / kBandSteps;
-    u32 words[2 * kLaneFilters] = {};
+    StepWords words;
     RC_UNROLL for (int index = 0; index < 2 * kLaneFilters; ++index) {
       const int slot = index / 4 * 2 + index % 2, half = index / 2 % 2;
       const u32 word = (step - band * kBandSteps) * 2 + half;
@@ -137,11 +137,14 @@ RC_DEVICE void keep_weights(const Shape& shape, const BlocksTiling& tiling, cons
             (kBandWords % 2 == 0 || word < kBandWords) && within(first_channels[slot] + channel + i, shape.c);
         u32 weights;
         load_global(&weights, source + i * pitches.channel, LoadLength * sizeof(In), is_weight);
-        words[index] |= weights << 8 * i * sizeof(In);
+        words.at[index] |= weights << 8 * i * sizeof(In);
       }
     }
-    keep_step(first_step + step, words);
-  }
+    return words;
+  };
+  const auto keep = [&](u32 step, const StepWords& words) { keep_step(first_step + step, words); };
+  constexpr int kAtOnce = CHANNELS_LAST || STRIDE_W == 1 ? 3 : 1;  // the first window is in the registers already
+  in_batches<kAtOnce>(team, bands(shape) * kBandSteps, teams, load, keep);
 }
 
 RC_DEVICE void add_band(const Window& window, int first_step, Sums& sums) {

@@ -1,6 +1,7 @@
 // Channels-last convolution in groups of GROUP channels, in and out; depthwise when that is 1.
 // A thread sums VECTOR neighbouring channels of a small tile with multiply-adds, and neighbouring threads take the
 // next channels, so loads and stores coalesce. A block keeps one slab of channels' weights in shared memory, as fp32.
+#include "direct/batches.h"
 #include "direct/runs.h"
 #include "direct/stencil.h"
 
@@ -17,18 +18,24 @@ using Weights = Pack<f32, VECTOR>;
 RC_DEVICE int weight_pitch(const DepthwiseTiling& tiling) { return (tiling.lanes.value + 1) * sizeof(Weights); }
 
 RC_DEVICE void keep_weights(const DepthwiseTiling& tiling, const In* w, bool flipped) {
-#pragma unroll 8
-  for (u32 index = thread_index(); index < tiling.lanes.value * VECTOR * tiling.filter_weights.value;
-       index += THREADS) {
-    u32 channel = index, word;
-    u32 weight = split(channel, tiling.filter_weights);
-    if (flipped) {
-      const u32 input = channel % GROUP, output = weight % GROUP;
-      channel += output - input, weight = tiling.filter_weights.value - GROUP - (weight - output) + input;
+  using Loaded = Pack<u32, words_in(kVectorBytes)>;
+  const auto load = [&](u32 index) {
+    Loaded words;
+    load_global(words.at, w + index * VECTOR, kVectorBytes, true);
+    return words;
+  };
+  const auto keep = [&](u32 index, const Loaded& words) {
+    RC_UNROLL for (int i = 0; i < VECTOR; ++i) {
+      u32 channel = index * VECTOR + i;
+      u32 weight = split(channel, tiling.filter_weights);
+      if (flipped) {
+        const u32 input = channel % GROUP, output = weight % GROUP;
+        channel += output - input, weight = tiling.filter_weights.value - GROUP - (weight - output) + input;
+      }
+      shared_at<f32>(weight * weight_pitch(tiling) + channel * sizeof(f32)) = element_of<In>(words.at, i);
     }
-    load_global(&word, w + index, sizeof(In), true);
-    shared_at<f32>(weight * weight_pitch(tiling) + channel * sizeof(f32)) = element_of<In>(&word, 0);
-  }
+  };
+  in_batches<WEIGHTS_AT_ONCE>(thread_index(), tiling.lanes.value * tiling.filter_weights.value, THREADS, load, keep);
 }
 
 RC_DEVICE void add_band(const Shape& shape, const In* plane, int top, int left, int weights_at, int pitch, Sums& sums) {

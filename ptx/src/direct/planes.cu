@@ -4,6 +4,7 @@
 //
 // A STAGED block first copies some whole groups to shared memory, and writes their outputs from there. That keeps
 // global accesses wide and aligned when planes are small or rows are odd.
+#include "direct/batches.h"
 #include "direct/rows.h"
 #include "direct/runs.h"
 
@@ -12,10 +13,8 @@ using namespace rc;
 using Sums = f32[FILTERS][TILE_H][TILE_W];
 using Weight = Choose<STAGED, f32, In>;
 
-// The host flips only where a group has one channel or one filter, which leaves just the taps to reverse.
-RC_DEVICE bool is_flipped(const Shape& shape) { return MAY_FLIP && shape.flipped; }
-
-constexpr int kBandTaps = BAND_H * FILTER_W;
+// FLIPPED is for data gradients whose groups have one channel here, which leaves just the taps to reverse.
+constexpr int kTapStep = FLIPPED ? -1 : 1;
 
 RC_DEVICE void add_band(const Shape& shape, const In* plane, int top, int left, const Weight* w, Sums& sums) {
   RowWords rows[kWindowH];
@@ -25,13 +24,10 @@ RC_DEVICE void add_band(const Shape& shape, const In* plane, int top, int left, 
     load_row<STAGED>(shape, corner + down * shape.in_w, left - kLead, within(top + down, shape.in_h), rows[row]);
   }
   const int filter_length = shape.c * shape.filter_d * shape.filter_h * filter_width(shape);
-  f32 weights[FILTERS][kBandTaps];
+  f32 weights[FILTERS][BAND_H * FILTER_W];
   RC_UNROLL for (int filter = 0; filter < FILTERS; ++filter) {
-    const Weight* own = w + filter * filter_length;
-    if (is_flipped(shape)) {
-      RC_UNROLL for (int tap = 0; tap < kBandTaps; ++tap) weights[filter][tap] = to_float(own[kBandTaps - 1 - tap]);
-    } else {
-      RC_UNROLL for (int tap = 0; tap < kBandTaps; ++tap) weights[filter][tap] = to_float(own[tap]);
+    RC_UNROLL for (int tap = 0; tap < BAND_H * FILTER_W; ++tap) {
+      weights[filter][tap] = to_float((w + filter * filter_length)[kTapStep * tap]);
     }
   }
   RC_UNROLL for (int row = 0; row < kWindowH; ++row) {
@@ -110,18 +106,17 @@ RC_DEVICE void compute_item(const Shape& shape, const PlanesTiling& tiling, cons
   const int plane = shape.in_h * shape.in_w, slice_taps = shape.filter_h * filter_width(shape);
   x += Offset(item) * (shape.c * shape.in_d * plane);
   w += ((STAGED ? item : group) * shape.k + filter) * (shape.c * shape.filter_d * slice_taps);
-  const int step = is_flipped(shape) ? -1 : 1, flipped_taps = is_flipped(shape) ? shape.filter_d * slice_taps : 0;
-  if (is_flipped(shape)) w += flipped_taps - kBandTaps;
+  if (FLIPPED) w += shape.filter_d * slice_taps - 1;
   Sums sums = {};
-  RC_ROLLED for (int channel = 0; channel < shape.c; ++channel, w += 2 * flipped_taps) {
-    RC_ROLLED for (int slice = 0; slice < shape.filter_d; ++slice, w += step * slice_taps) {
+  RC_ROLLED for (int channel = 0; channel < (FLIPPED ? 1 : shape.c); ++channel) {
+    RC_ROLLED for (int slice = 0; slice < shape.filter_d; ++slice, w += kTapStep * slice_taps) {
       const int in_depth = depth * shape.stride_d + slice * shape.dilation_d - shape.pad_d;
       if (!within(in_depth, shape.in_d)) continue;
       RC_ROLLED for (int band = 0; band < shape.filter_h; band += BAND_H) {
 #pragma unroll 4
         for (int tap = 0; tap < filter_width(shape); tap += FILTER_W) {
           add_band(shape, x + (channel * shape.in_d + in_depth) * plane, window_top(shape, row, band),
-                   window_left(shape, column, tap), w + step * (band * filter_width(shape) + tap), sums);
+                   window_left(shape, column, tap), w + kTapStep * (band * filter_width(shape) + tap), sums);
         }
       }
     }
@@ -148,15 +143,13 @@ direct_planes(const In* x, const In* w, Out* y, Epilogue epilogue, u32 images, S
 
   const int input_at = tiling.input_at + misalignment(x);
   fetch_run(input_at, x, count * inputs, thread_index(), THREADS);
-#pragma unroll 8
-  for (u32 index = thread_index(); index < count * tiling.group_weights.value; index += THREADS) {
-    u32 image = index;
+  const auto load = [&](u32 image) {
     const int weight = split(image, tiling.group_weights);
     image += first_image;
-    u32 word;
-    load_global(&word, w + (split(image, tiling.groups) * tiling.group_weights.value + weight), sizeof(In), true);
-    shared_at<f32>(index * sizeof(f32)) = element_of<In>(&word, 0);
-  }
+    return load_element(w + (split(image, tiling.groups) * tiling.group_weights.value + weight));
+  };
+  const auto keep = [](u32 index, u32 word) { shared_at<f32>(index * sizeof(f32)) = element_of<In>(&word, 0); };
+  in_batches<4>(thread_index(), count * tiling.group_weights.value, THREADS, load, keep);
   await_chunks();
 
   // 2. Sum from shared memory into shared memory.

@@ -34,19 +34,19 @@ RC_DEVICE int pixel_in_unit(int slot) {
 RC_DEVICE void keep_weights(const Shape& shape, const ScatterTiling& tiling, const In* w) {
 #pragma unroll 2
   for (int step = warp_index(); step < tiling.loads * kLoadSteps; step += kWarps) {
-    u32 words[2 * CHANNEL_TILES] = {};
+    StepWords words;
     RC_UNROLL for (int word = 0; word < 2 * CHANNEL_TILES; ++word) {
       const int column = word / 2 * 8 + lane_index() / kQuad, channel = channel_at(step, word % 2);
       u32 filter = column;
       const int tap = split(filter, tiling.taps);
       if constexpr (CHANNELS_LAST) {
-        load_global(words + word, w + (column * shape.c + channel), 4, filter < shape.k && channel < shape.c);
+        load_global(words.at + word, w + (column * shape.c + channel), 4, filter < shape.k && channel < shape.c);
       } else {
         RC_UNROLL for (int i = 0; i < kWordLength; ++i) {
           u32 weight;
           const In* source = w + ((filter * shape.c + channel + i) * tiling.taps.value + tap);
           load_global(&weight, source, sizeof(In), filter < shape.k && channel + i < shape.c);
-          words[word] |= weight << 8 * i * sizeof(In);
+          words.at[word] |= weight << 8 * i * sizeof(In);
         }
       }
     }

@@ -79,17 +79,16 @@ RC_DEVICE void keep_weights(const GatherTiling& tiling, const In* w, int channel
   const int lane = lane_index(), filter_length = tiling.runs * tiling.run_length;
   RC_ROLLED for (u32 index = warp_index(); index < tiling.block_slabs * tiling.steps; index += THREADS / kWarpSize) {
     const int slab = index / tiling.steps, step = index % tiling.steps;
-    u32 words[2 * CHANNEL_TILES] = {};
+    StepWords words;
     RC_UNROLL for (int lane_piece = 0; lane_piece < kLanePieces; ++lane_piece) {
       const Piece piece(tiling, step, lane_piece, lane % kQuad);
       RC_UNROLL for (int tile = 0; tile < CHANNEL_TILES; ++tile) {
         const int channel = slab * kSlab + channel_in_slab(tile, lane / kQuad);
         const In* source = w + (channel * filter_length + int(piece.run) * tiling.run_length + piece.first);
         RC_UNROLL for (int element = 0; element < kPieceLength; ++element) {
-          u32 weight;
-          load_global(&weight, source + element, sizeof(In), channel < channels && piece.is_tap(tiling, element));
+          const u32 weight = load_element(source + element, channel < channels && piece.is_tap(tiling, element));
           const int byte = lane_piece % kParts * PIECE_BYTES + element * sizeof(In);
-          words[2 * tile + lane_piece / kParts] |= weight << 8 * byte;
+          words.at[2 * tile + lane_piece / kParts] |= weight << 8 * byte;
         }
       }
     }

@@ -17,11 +17,15 @@ RC_DEVICE WeightVector& weight_vector(int step, int part, int first_word) {
   return shared_at<WeightVector>((step * Operand::kParts + part) * kSlab * kStepBytes + in_step);
 }
 
-RC_DEVICE void keep_step(int step, const u32 (&words)[2 * CHANNEL_TILES]) {
+struct StepWords {
+  u32 at[2 * CHANNEL_TILES] = {};
+};
+
+RC_DEVICE void keep_step(int step, const StepWords& words) {
   RC_UNROLL for (int part = 0; part < Operand::kParts; ++part) {
     RC_UNROLL for (int first = 0; first < 2 * CHANNEL_TILES; first += kWeightWords) {
       WeightVector vector;
-      RC_UNROLL for (int i = 0; i < kWeightWords; ++i) vector.at[i] = Operand::of(words[first + i]).part[part];
+      RC_UNROLL for (int i = 0; i < kWeightWords; ++i) vector.at[i] = Operand::of(words.at[first + i]).part[part];
       weight_vector(step, part, first) = vector;
     }
   }

@@ -29,6 +29,13 @@ RC_DEVICE void load_global(u32* words, const void* source, int bytes, bool wante
 #undef RC_LOAD_IF
 }
 
+// One element, in the low end of a word.
+template <class T> RC_DEVICE u32 load_element(const T* source, bool wanted = true) {
+  u32 word;
+  load_global(&word, source, sizeof(T), wanted);
+  return word;
+}
+
 template <int Words> RC_DEVICE void load_words(u32* words, const void* source) {
   const Pack<u32, Words> pack = *static_cast<const Pack<u32, Words>*>(source);
   RC_UNROLL for (int i = 0; i < Words; ++i) words[i] = pack.at[i];

@@ -68,8 +68,8 @@ class Banded(TabledFamily[_Kernel]):
     tiling_struct = "BandedTiling"
     table = _SHIPPED
 
-    def reads_flipped(self, layout: Layout) -> bool:
-        return True
+    def flipped(self, layout: Layout) -> Layout:
+        return layout
 
     def shape_refusal(self, problem: ConvProblem, shape: Shape) -> str | None:
         if (shape.c, shape.k, problem.itemsize, problem.out_itemsize) != (1, 1, _ITEM, _ITEM):

@@ -5,7 +5,7 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
@@ -72,6 +72,7 @@ class Layout(NamedTuple):
     threads: int
     shared: int
     work: Work
+    is_flipped: bool = False
 
 
 class DirectFamily(Family[ConvProblem]):
@@ -97,9 +98,9 @@ class DirectFamily(Family[ConvProblem]):
         """At least those that run the kernel of `like`, or with None those that may ship. The fewer, the quicker."""
         return self.layouts(problem, shape, info)
 
-    def reads_flipped(self, layout: Layout) -> bool:
-        """Whether the kernel heeds `Shape.flipped`."""
-        return False
+    def flipped(self, layout: Layout) -> Layout | None:
+        """The same with a kernel that heeds `Shape.flipped`, if there is one."""
+        return None
 
     def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
         if reason := self.design_refusal(problem, info):
@@ -153,9 +154,9 @@ class DirectFamily(Family[ConvProblem]):
         return next((layout for layout in layouts if layout.config == config and fits(layout, info)), None)
 
     def candidate(self, problem: ConvProblem, layout: Layout, info: DeviceInfo, estimate: float) -> Candidate:
-        return Candidate(
-            layout.config, estimate, (self.source_of(problem, layout, info),), CHUNK, self.reads_flipped(layout)
-        )
+        source, flipped = self.source_of(problem, layout, info), self.flipped(layout)
+        flipping = () if flipped is None else (source if flipped is layout else self.source_of(problem, flipped, info),)
+        return Candidate(layout.config, estimate, (source,), CHUNK, flipping)
 
     def _offer(self, problem: ConvProblem, layout: Layout, info: DeviceInfo) -> tuple[float, Layout, bool]:
         """With its estimate, and whether it ships."""
@@ -165,11 +166,18 @@ class DirectFamily(Family[ConvProblem]):
         return estimate_us(layout.work, info, early, specialized), layout, ships
 
     def build(self, problem: ConvProblem, device: Device, config: Config) -> Program:
+        return self.program(problem, device, self._required(problem, device.info, config))
+
+    def build_flipped(self, problem: ConvProblem, device: Device, config: Config) -> Program | None:
+        layout = self.flipped(self._required(problem, device.info, config))
+        return layout and self.program(problem, device, layout._replace(is_flipped=True))
+
+    def _required(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Layout:
         wanted = {name: value for name, value in config.items() if name != "family"}
-        layout = self.layout_of(problem, device.info, wanted)
+        layout = self.layout_of(problem, info, wanted)
         if layout is None:
             raise ProblemError(f"{self.name} has no configuration {wanted} for {problem.label}")
-        return self.program(problem, device, layout)
+        return layout
 
     def order(self, problem: ConvProblem, info: DeviceInfo, config: Config) -> Order | None:
         layout = self.layout_of(problem, info, config)
@@ -184,12 +192,12 @@ class DirectFamily(Family[ConvProblem]):
         launcher = kernel.launcher(layout.grid, layout.threads, layout.shared, overlap=overlap.is_twin(source))
         tiling = tiling_fields(layout.tiling)
 
-        def bind(buffers: Buffers, flipped: int = 0) -> Sequence[Step]:
+        def bind(buffers: Buffers) -> Sequence[Step]:
             tensors = map(arguments.pointer, (buffers.x, buffers.w, buffers.y))
-            sizes = (layout.extent, layout.shape.fields(flipped), tiling)
+            sizes = (layout.extent, layout.shape.fields(int(layout.is_flipped)), tiling)
             return [Step(launcher, (*tensors, arguments.epilogue(problem, buffers), *sizes))]
 
-        return Program(source.name, bind, bind_flipped=partial(bind, flipped=1) if self.reads_flipped(layout) else None)
+        return Program(source.name, bind)
 
     def source_of(self, problem: ConvProblem, layout: Layout, info: DeviceInfo) -> Source:
         ties_away = problem.rounding == "away" and problem.out_dtype.startswith("int")

@@ -97,8 +97,8 @@ class Blocks(TabledFamily[_Kernel]):
     tiling_struct = "BlocksTiling"
     table = _SHIPPED
 
-    def reads_flipped(self, layout: Layout) -> bool:
-        return True
+    def flipped(self, layout: Layout) -> Layout:
+        return layout
 
     def shape_refusal(self, problem: ConvProblem, shape: Shape) -> str | None:
         if problem.layout == "nchw" and problem.dtype == "int8":

@@ -20,6 +20,7 @@ from rawconv.problems.conv import ConvProblem
 _VECTORS = (1, 2, 4, 8)
 _THREADS = 128
 _ROUNDS = (1, 2, 4)  # tiles for each thread
+_WEIGHTS_AT_ONCE = 4  # vectors that a thread loads
 
 
 class _Kernel(NamedTuple):
@@ -38,7 +39,7 @@ class _Kernel(NamedTuple):
     @lru_cache(maxsize=1024)  # noqa: B019
     def variant(self, registers: int) -> Variant:
         defines = self.window.defines() | launch_bounds(_THREADS, registers)
-        defines |= {"VECTOR": self.vector, "GROUP": self.group}
+        defines |= {"VECTOR": self.vector, "GROUP": self.group, "WEIGHTS_AT_ONCE": _WEIGHTS_AT_ONCE}
         return Variant("depthwise", f"g{self.group}_{self.window.tag}_v{self.vector}", tuple(defines.items()))
 
 
@@ -62,8 +63,8 @@ class Depthwise(TabledFamily[_Kernel]):
     tiling_struct = "DepthwiseTiling"
     table = _SHIPPED
 
-    def reads_flipped(self, layout: Layout) -> bool:
-        return True
+    def flipped(self, layout: Layout) -> Layout:
+        return layout
 
     def shape_refusal(self, problem: ConvProblem, shape: Shape) -> str | None:
         if problem.layout != "nhwc":

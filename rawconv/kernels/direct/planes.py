@@ -1,24 +1,26 @@
 """Channels-first planes with few filters each, by multiply-adds: ptx/src/direct/planes.cu."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels.arguments import ceil_div, round_up
 from rawconv.kernels.direct import stencil
-from rawconv.kernels.direct.base import CHUNK, By, Layout, Variant
+from rawconv.kernels.direct.base import CHUNK, SHIPPED_TYPES, By, Layout, Variant
 from rawconv.kernels.direct.cost import LINE, SECTOR, WARP, Work, launch_bounds, resident_blocks, store_traffic
 from rawconv.kernels.direct.shape import Shape
 from rawconv.kernels.direct.stencil import Window, any_filter, row, square
 from rawconv.kernels.direct.tabled import TabledFamily
+from rawconv.kernels.family import Source
 from rawconv.numerics.types import TYPES
 from rawconv.problems.conv import ConvProblem
 
 _MOST_CHANNELS = 8  # of a group, in or out
 _MOST_FILTERS = 4  # that a thread computes with channels first
 _THREADS = 128
-_MOST_FLIPPED_TAPS = 9  # of a band: with more, reversing them spills registers
+_MOST_FLIPPED_BLOCKS = 10  # on a multiprocessor: with fewer registers it spills
 _STAGED_ROUNDS = (1, 2, 4)  # items for each thread of a staged block
 _STAGED_LIMIT = 56 * 1024  # leaves four blocks on a multiprocessor, to overlap loading, summing and storing
 
@@ -52,7 +54,7 @@ class _Kernel(NamedTuple):
             "STORE": self.store,
             "CHANNELS_LAST": int(self.channels_last),
             "STAGED": int(self.staged),
-            "MAY_FLIP": int(not self.channels_last and self.window.band_h * self.window.filter_w <= _MOST_FLIPPED_TAPS),
+            "FLIPPED": 0,
         }
         return Variant("planes", tag + "_staged" * self.staged, tuple(defines.items()))
 
@@ -79,8 +81,15 @@ class Planes(TabledFamily[_Kernel]):
     tiling_struct = "PlanesTiling"
     table = _SHIPPED
 
-    def reads_flipped(self, layout: Layout) -> bool:
-        return min(layout.shape.c, layout.shape.k) == 1 and bool(dict(layout.variant.defines)["MAY_FLIP"])
+    def flipped(self, layout: Layout) -> Layout | None:
+        """Reversing the taps at run time would spill registers, so that is a kernel of its own."""
+        variant = _flipped(layout.variant)
+        return layout._replace(variant=variant) if variant and layout.shape.c == 1 else None
+
+    def prebuilt(self) -> Sequence[Source]:
+        plain = ((self.variant(kernel, dtype), dtype) for kernel in self.table for dtype in SHIPPED_TYPES)
+        flipped = ((variant and _flipped(variant), dtype) for variant, dtype in plain)
+        return [*super().prebuilt(), *(variant.source(dtype, dtype) for variant, dtype in flipped if variant)]
 
     def shape_refusal(self, problem: ConvProblem, shape: Shape) -> str | None:
         if max(shape.c, shape.k) > _MOST_CHANNELS:
@@ -122,6 +131,15 @@ class Planes(TabledFamily[_Kernel]):
             for rounds in _STAGED_ROUNDS if kernel.staged else (1,):
                 if layout := _layout(problem, shape, info, kernel, registers, rounds, specialize):
                     yield layout
+
+
+@lru_cache(maxsize=256)
+def _flipped(variant: Variant) -> Variant | None:
+    defines = dict(variant.defines)
+    if defines["CHANNELS_LAST"] or max(int(defines["STRIDE_H"]), int(defines["STRIDE_W"])) > 1:
+        return None
+    defines |= {"FLIPPED": 1, "MIN_BLOCKS": min(int(defines["MIN_BLOCKS"]), _MOST_FLIPPED_BLOCKS)}
+    return Variant(variant.file, f"{variant.tag}_flipped", tuple(defines.items()))
 
 
 def _layout(

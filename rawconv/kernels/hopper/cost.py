@@ -27,68 +27,69 @@ _HOT_WEIGHTS = 4096
 class Rates:
     """Cycles for one of the thing named, unless it says otherwise."""
 
-    launch_us: float = 1.69
-    cluster_launch_us: float = 0.696
-    repack_launch_us: float = 1.78
-    repack_bytes_a_us: float = 3170000
-    spread_launch_us: float = 2
-    spread_bytes_a_us: float = 2700000
-    memory_bytes_a_us: float = 2790000
-    l2_bytes_a_cycle: float = 7380
-    sharpness: float = 3.21  # of the blend of units that work at the same time: the p of a p-norm
-    memory_sharpness: float = 1.96
-    tensor_stretch: float = 0.839
-    shared_stretch: float = 0.923
-    stride_conflict: float = 11.7
-    copied_row: float = 0.857
-    narrow_row_stretch: float = 1.08  # of transposed weights, each in a line of its own
-    ragged_row_stretch: float = 0.221  # of rows that do not start on sectors
-    copy_step: float = 5.83
-    gathering_step: float = 206
-    weight_box: float = 72.1
-    hot_weight_row: float = 0.207
-    pair_step: float = 179
-    gathered_product: float = 11.2
-    gathered_step: float = 0.299
-    gathered_block: float = 303
-    step_latency: float = 292
+    launch_us: float = 1.65
+    cluster_launch_us: float = 0.682
+    repack_launch_us: float = 1.81
+    repack_bytes_a_us: float = 3020000
+    spread_launch_us: float = 0.942
+    spread_bytes_a_us: float = 2080000
+    memory_bytes_a_us: float = 2820000
+    l2_bytes_a_cycle: float = 6810
+    sharpness: float = 3.27  # of the blend of units that work at the same time: the p of a p-norm
+    memory_sharpness: float = 1.98
+    tensor_stretch: float = 0.78
+    shared_stretch: float = 0.933
+    stride_conflict: float = 8.24
+    copied_row: float = 0.917
+    ragged_row_stretch: float = 0.15  # of rows that do not start on sectors
+    phase_step: float = 153
+    gathering_step: float = 198
+    weight_box: float = 54.5
+    hot_weight_row: float = 0.224
+    pair_step: float = 223
+    gathered_product: float = 10.2
+    gathered_block: float = 202
+    step_latency: float = 298
     split_product: float = 74.7
     split_stall: float = 1.81
-    halo_step: float = 34.3
-    stage: float = 194
-    batch_latency: float = 1160
-    loaded_word: float = 17
-    loaded_byte: float = 0.0499
-    l1_pressure_bytes: float = 7990
-    partial_line_share: float = 0.0577
-    reread_share: float = 0.0162
-    short_load_bytes: float = 1.27
-    transposed_byte: float = 0.0228
-    stored_row_byte: float = 0.0311
-    stored_plane_byte: float = 0.0218
-    stored_plane_piece: float = 0.185
-    stored_row_piece: float = 0.111
-    flat_element: float = 0.137
-    run: float = 150
-    run_channel: float = 3
-    run_element: float = 0.1
-    strided_element: float = 0.357
-    shared_line_element: float = 0.00312
-    paired_element: float = 0.0847
-    partial_sectors_a_us: float = 110000
-    partial_plane_sectors_a_us: float = 135000
-    stored_block: float = 99.5
+    halo_step: float = 34.7
+    stage: float = 197
+    batch_latency: float = 1120
+    loaded_word: float = 20.6
+    loaded_byte: float = 0.0412
+    l1_pressure_bytes: float = 11300
+    partial_line_share: float = 0.078
+    reread_share: float = 0.0113
+    short_load_bytes: float = 1.08
+    transposed_byte: float = 0.0301
+    stored_row_byte: float = 0.0355
+    stored_plane_byte: float = 0.0273
+    stored_plane_piece: float = 0.136
+    stored_row_piece: float = 0.11
+    flat_element: float = 0.163
+    run: float = 178
+    run_channel: float = 4.14
+    run_element: float = 0.111
+    strided_element: float = 0.335
+    paired_element: float = 0.0744
+    partial_sectors_a_us: float = 71500
+    partial_plane_sectors_a_us: float = 131000
+    stored_block: float = 36.3
     converted_element: float = 0.139
-    short_store_bytes: float = 1.78
-    store_contention: float = 0.513
-    store_exposed: float = 0.52
-    tile: float = 14.3
-    split_tile: float = 1510
-    split_byte: float = 0.0228
-    split_turn: float = 857
-    idle_relief: float = 0.184  # the share of a last round's idle blocks that the others gain in clock and bandwidth
-    shallow_ring: float = 0.371
-    first_bytes_a_cycle: float = 34.1
+    short_store_bytes: float = 0.58
+    store_contention: float = 0.545
+    store_exposed: float = 0.668
+    phase_tile: float = 612
+    phases_in_a_row: float = 0.0902
+    wanted_registers: float = 8.94
+    run_registers: float = 32.0
+    spilled_register: float = 0.00769  # of the time of a tile, for each that is missing
+    split_tile: float = 2760
+    split_byte: float = 0.0217
+    split_turn: float = 170
+    idle_relief: float = 0.222  # the share of a last round's idle blocks that the others gain in clock and bandwidth
+    shallow_ring: float = 0.331
+    first_bytes_a_cycle: float = 29.0
 
 
 RATES = Rates()
@@ -97,7 +98,7 @@ RATES = Rates()
 class Work(NamedTuple):
     """What a kernel does. Counts are for one tile."""
 
-    kernel: Literal["im2col", "patch", "halo"]
+    kernel: Literal["im2col", "phases", "patch", "halo"]
     tiles: int
     blocks: int  # in the grid
     tile_pixels: int
@@ -111,6 +112,7 @@ class Work(NamedTuple):
     independent: int = 1  # tiles in progress at once
     staggered: bool = False
     resident: bool = False
+    spare_registers: int = 0  # of a multiplying thread
     splits: int = 1
     paired: bool = False
     pixel_major: bool = False
@@ -122,7 +124,6 @@ class Work(NamedTuple):
     store_run: int = 0  # 0 if a tile runs on through the plane
     gathers: bool = False  # TMA works in its im2col mode
     in_a_row: int = 1  # tiles that go to one block
-    shared_lines: bool = False  # other blocks write the rest of its lines
     stored_parts: int = 1
     store_stride: int = 1  # between the pixels of a phase
     spread_elements: int = 0  # of x, in the whole problem, that a second kernel lays out
@@ -198,7 +199,6 @@ def _storing(problem: ConvProblem, numbers: Format, work: Work, rates: Rates) ->
             + (numbers.store_bytes < CHUNK) * pieces * rates.stored_row_piece
         )
     cycles += elements * (work.store_stride - 1) * rates.strided_element
-    cycles += elements * work.shared_lines * rates.shared_line_element
     run = _run_length(problem, work)
     if numbers.store_bytes == SECTOR:
         pitch = work.store_run or math.prod(problem.out_size)
@@ -225,10 +225,10 @@ def _copying(operands: Operands, work: Work, weight_bytes: float, rates: Rates) 
     # Rows that start between sectors are fetched a sector at a time.
     ragged = 1 + rates.ragged_row_stretch * work.row / SECTOR * (problem.c * problem.itemsize % SECTOR != 0)
     rows = 0 if work.loads else work.input_bytes / (2 * BLOCK_PIXELS if work.pixel_major else work.row / ragged)
-    step = rates.copy_step + work.gathers * rates.gathering_step
+    step = work.gathers * rates.gathering_step + (work.kernel == "phases") * rates.phase_step
     if operands.transposed:
         run = weight_run(work.tile_k // (1 + work.paired))
-        weight_rows = weight_bytes / (2 * run) * (rates.narrow_row_stretch if 2 * run < _LINE else 1)
+        weight_rows = weight_bytes / (2 * run)
         step += (work.tile_k // run - 1) * rates.weight_box * (not work.resident)
     else:
         weight_rows = weight_bytes / work.row * ragged
@@ -249,9 +249,10 @@ def _multiplying(problem: ConvProblem, work: Work, rates: Rates) -> tuple[float,
     operand_bytes = SLICE * (BLOCK_PIXELS + terms * work.tile_k)
     shared = work.products * (operand_bytes / SHARED_BYTES_A_CYCLE * rates.shared_stretch + conflict)
     instructions = work.products * split * rates.split_product + work.stages_a_tile * rates.stage
+    instructions += (work.kernel == "phases") * rates.phase_tile
     if gathered:
         instructions += work.products * rates.gathered_product + work.tile_pixels / BLOCK_PIXELS * rates.gathered_block
-        instructions += work.steps * (work.groups * rates.gathered_step + rates.step_latency)
+        instructions += work.steps * rates.step_latency
     elif work.kernel == "halo":
         instructions += work.steps * rates.halo_step
     return tensor + work.steps * work.paired * rates.pair_step, shared, instructions
@@ -271,12 +272,10 @@ def _busy_cycles(operands: Operands, numbers: Format, work: Work, rates: Rates) 
     tensor, shared, instructions = _multiplying(problem, work, rates)
     shared += work.input_bytes * rates.transposed_byte * bool(work.loads)
     loading = _transposing(problem, work, rates), _copying(operands, work, streamed / (1 + work.paired), rates)
-    exposed = store * rates.store_exposed + rates.tile
+    exposed = store * rates.store_exposed
     exposed += _adding_splits(problem, work, rates) if work.splits > 1 else 0
     if work.independent > 1 or work.staggered:
-        in_turn = (blend(rates.sharpness, tensor, shared, instructions) + store + rates.tile) / min(
-            work.groups, work.rounds
-        )
+        in_turn = (blend(rates.sharpness, tensor, shared, instructions) + store) / min(work.groups, work.rounds)
         tile = blend(
             rates.sharpness,
             tensor,
@@ -289,6 +288,9 @@ def _busy_cycles(operands: Operands, numbers: Format, work: Work, rates: Rates) 
     else:
         tile, last = blend(rates.sharpness, tensor, shared, instructions, *loading) + exposed, 0
     tile *= 1 + rates.shallow_ring / (work.stages * work.independent) ** 2
+    wanted = rates.run_registers if numbers.planar and numbers.store_bytes == SECTOR else rates.wanted_registers
+    tile *= 1 + max(wanted - work.spare_registers, 0) * rates.spilled_register
+    tile *= 1 + (work.in_a_row > 1) * rates.phases_in_a_row
     first_bytes = work.input_bytes / work.stages_a_tile + step_weights * (work.steps if work.kernel == "halo" else 1)
     rounds = work.rounds - rates.idle_relief * (work.rounds - work.tiles / work.blocks)
     return first_bytes / rates.first_bytes_a_cycle + rounds * tile + last

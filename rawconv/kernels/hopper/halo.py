@@ -149,7 +149,7 @@ def _schedule(deep: ConvProblem, tiling: Tiling, info: DeviceInfo) -> Schedule |
 
 def _has_registers(team: Team, tile_k: int, blocks: int) -> bool:
     sums = blocks * tile_k // 2
-    return sums <= _MOST_SUMS and team.has_registers(tile_k, sums)
+    return sums <= _MOST_SUMS and team.spare_registers(tile_k, sums) >= 0
 
 
 class HaloFamily(TeamFamily[Schedule]):
@@ -223,6 +223,7 @@ class HaloFamily(TeamFamily[Schedule]):
             shared_bytes=schedule.shared_bytes,
             load_run=tile.run_length,
             store_run=tile.columns,
+            spare_registers=tiling.team.spare_registers(tiling.tile_k, tiling.blocks * tiling.tile_k // 2),
         )
 
     def shape(self, deep: ConvProblem, tiling: Tiling, schedule: Schedule) -> dict[str, Any]:

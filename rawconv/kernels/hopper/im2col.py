@@ -89,6 +89,7 @@ def _work(problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> cost.Work:
         stages_a_tile=steps,
         resident=resident,
         gathers=not common.is_pointwise(problem),
+        spare_registers=tiling.spare_registers(),
         splits=tiling.splits,
         paired=tiling.cluster > 1,
         pixel_major=bool(tiling.pixel_major),

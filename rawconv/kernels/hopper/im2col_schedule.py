@@ -18,6 +18,7 @@ GROUPS = 2  # of warps that multiply
 _MBARRIER_BYTES = 512
 _MOST_STAGES = 16
 _MOST_SUMS = {1: 160, 2: 192, 4: 160}  # a thread, by the size of an output: the stores need registers too
+_REGISTERS_FOR_SUMS = 196
 _BLOCKS = (1, 2, 3, 4)
 _SPLITS = (2, 3, 4, 6, 8, 12, 16)
 _SPLIT_STEPS = 8  # roughly what finishing a split tile costs
@@ -40,6 +41,10 @@ class Tiling(NamedTuple):
     @property
     def pixels(self) -> int:
         return self.blocks * BLOCK_PIXELS * (1 if self.pingpong else GROUPS)
+
+    def spare_registers(self, parts: int = 1) -> int:
+        """Of a multiplying thread with so many sets of sums."""
+        return _REGISTERS_FOR_SUMS - parts * self.blocks * self.tile_k // 2
 
     def stage_bytes(self, numbers: Format) -> int:
         return round_up((self.pixels + self.tile_k * numbers.weight_parts) * self.row, SWIZZLE_PERIOD)

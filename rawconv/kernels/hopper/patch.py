@@ -10,7 +10,7 @@ from rawconv.kernels.arguments import divisor
 from rawconv.kernels.family import Source
 from rawconv.kernels.hopper import common, cost, patch_shapes, shipped
 from rawconv.kernels.hopper.common import BLOCK_PIXELS, CHUNK, SECTOR, Format
-from rawconv.kernels.hopper.patch_schedule import Schedule, can_stagger, fits_in_registers, schedule_for, source_for
+from rawconv.kernels.hopper.patch_schedule import Schedule, can_stagger, schedule_for, source_for, spare_registers
 from rawconv.kernels.hopper.team import Team, Tiling
 from rawconv.kernels.hopper.team_family import TeamFamily
 from rawconv.problems.conv import ConvProblem
@@ -55,7 +55,7 @@ class PatchFamily(TeamFamily[Schedule]):
         for blocks in [only.blocks] if only else _BLOCKS:
             patches = list(patch_shapes.shapes(deep, team.groups * blocks * BLOCK_PIXELS))
             for tile_k, row in itertools.product(widths, rows):
-                if not fits_in_registers(Tiling(tile_k, blocks, row, *team), deep.math == "fp32"):
+                if spare_registers(Tiling(tile_k, blocks, row, *team), deep.math == "fp32") < 0:
                     continue
                 for patch in patches:
                     for shared_kib in team.shared_kibs(info):
@@ -76,7 +76,7 @@ class PatchFamily(TeamFamily[Schedule]):
         patch = patch_shapes.shape_with(deep, tiling.pixels, tiling.columns)
         if patch is None or tiling.store_bytes not in _store_widths(deep, tiling, patch):
             return None
-        return schedule_for(deep, tiling, patch, info) if fits_in_registers(tiling, deep.math == "fp32") else None
+        return schedule_for(deep, tiling, patch, info) if spare_registers(tiling, deep.math == "fp32") >= 0 else None
 
     def source(self, tiling: Tiling, numbers: Format) -> Source:
         return source_for(tiling, numbers)
@@ -107,6 +107,7 @@ class PatchFamily(TeamFamily[Schedule]):
             shared_bytes=schedule.shared_bytes,
             load_run=patch.run_length,
             store_run=0 if patch.flat else patch.columns,
+            spare_registers=spare_registers(tiling, deep.math == "fp32"),
         )
 
     def shape(self, deep: ConvProblem, tiling: Tiling, schedule: Schedule) -> dict[str, Any]:

@@ -19,15 +19,16 @@ _STREAMED_WEIGHT_BYTES = 48 * 1024  # enough in flight to cover the latency of L
 _LOADING_WARPS = 7
 
 
-def fits_in_registers(tiling: Tiling, split_products: bool) -> bool:
+def spare_registers(tiling: Tiling, split_products: bool) -> int:
+    """Below zero, the kernel cannot be built."""
     slices = tiling.row // SLICE
     if split_products:
         needed = (tiling.blocks + 1) * tiling.tile_k // 2 + 8 * slices
     elif tiling.blocks * slices < 2:
-        return False
+        return -1
     else:
         needed = tiling.blocks * (tiling.tile_k // 2 + 4 * slices)
-    return tiling.team.has_registers(tiling.tile_k, needed + 3 * tiling.blocks)
+    return tiling.team.spare_registers(tiling.tile_k, needed + 3 * tiling.blocks)
 
 
 def source_for(tiling: Tiling, numbers: Format) -> Source:

@@ -173,7 +173,7 @@ def _candidate(gradient: ConvProblem, operands: Operands, chosen: _Configuration
     rounds = ceil_div(items, clusters)
     steps = mean if together else mean + (longest - mean) / rounds  # a block may have one long item too many
     work = cost.Work(
-        kernel="im2col",
+        kernel="phases",
         tiles=items * tiling.cluster,
         blocks=clusters * tiling.cluster,
         tile_pixels=tiling.pixels,
@@ -188,9 +188,9 @@ def _candidate(gradient: ConvProblem, operands: Operands, chosen: _Configuration
         store_stride=1 if pairs else gradient.stride[-1],
         stored_parts=1 + pairs,
         in_a_row=_phases(gradient, pairs) if together else 1,
-        shared_lines=gradient.layout == "nchw" and not together and _phases(gradient, pairs) > 1,
         store_run=gradient.size[-1],
         gathers=True,
+        spare_registers=tiling.spare_registers(1 + pairs),
     )
     return cost.candidate(chosen.keys(), tiling.source(numbers, "phases"), operands, numbers, work)
 

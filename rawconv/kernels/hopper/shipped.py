@@ -24,11 +24,16 @@ IM2COL: Table[Im2col] = {
         Im2col(tile_k=160, blocks=1, row=128, splits=2),
         Im2col(tile_k=64, blocks=1, row=128, splits=2),
         Im2col(tile_k=32, blocks=1, row=128, pingpong=1),
-        Im2col(tile_k=80, blocks=2, row=128, pingpong=1),
         Im2col(tile_k=64, blocks=1, row=128),
         Im2col(tile_k=128, blocks=2, row=128, pingpong=1, store_bytes=4),
         Im2col(tile_k=48, blocks=1, row=128, pingpong=1, store_bytes=2),
         Im2col(tile_k=128, blocks=1, row=128, splits=2),
+        Im2col(tile_k=128, blocks=1, row=128, pingpong=1),
+        Im2col(tile_k=128, blocks=1, row=128),
+        Im2col(tile_k=96, blocks=1, row=128, pingpong=1),
+        Im2col(tile_k=32, blocks=2, row=32, pingpong=1),
+        Im2col(tile_k=32, blocks=2, row=64, pingpong=1),
+        Im2col(tile_k=32, blocks=1, row=128, pingpong=1, store_bytes=4),
     ],
     ("16-bit", "nchw"): [
         Im2col(tile_k=128, blocks=2, row=128, pingpong=1),
@@ -44,6 +49,11 @@ IM2COL: Table[Im2col] = {
         Im2col(tile_k=32, blocks=1, row=128, pingpong=1, store_bytes=2),
         Im2col(tile_k=64, blocks=1, row=128, store_bytes=2),
         Im2col(tile_k=128, blocks=1, row=128, splits=2),
+        Im2col(tile_k=256, blocks=1, row=128, pingpong=1, store_bytes=2),
+        Im2col(tile_k=128, blocks=1, row=128, pingpong=1, store_bytes=2),
+        Im2col(tile_k=64, blocks=1, row=128, pingpong=1, pixel_major=1),
+        Im2col(tile_k=96, blocks=1, row=128, pingpong=1, store_bytes=8),
+        Im2col(tile_k=32, blocks=2, row=64, pingpong=1, store_bytes=2),
     ],
     ("tf32", "nhwc"): [
         Im2col(tile_k=128, blocks=2, row=128, pingpong=1),
@@ -75,14 +85,17 @@ PHASES: Table[Im2col] = {
         Im2col(tile_k=64, blocks=2, row=128, pingpong=1),
         Im2col(tile_k=32, blocks=4, row=64, pingpong=1),
     ],
-    ("16-bit", "nchw"): [Im2col(tile_k=64, blocks=2, row=128, pingpong=1, store_bytes=2)],
+    ("16-bit", "nchw"): [
+        Im2col(tile_k=64, blocks=2, row=128, pingpong=1, store_bytes=2),
+        Im2col(tile_k=128, blocks=2, row=128, pingpong=1, store_bytes=2),
+    ],
 }
 
 PAIRED_PHASES: Table[Im2col] = {
     ("16-bit", "nchw"): [
-        Im2col(tile_k=96, blocks=1, row=128, pingpong=1, store_bytes=4),
         Im2col(tile_k=64, blocks=3, row=128, pingpong=1, store_bytes=2),
         Im2col(tile_k=32, blocks=2, row=64, pingpong=1, store_bytes=2),
+        Im2col(tile_k=64, blocks=2, row=128, pingpong=1, store_bytes=8),
     ],
 }
 
@@ -94,6 +107,8 @@ PATCH: Table[Teamed] = {
         Teamed(tile_k=32, blocks=1, row=64, groups=4),
         Teamed(tile_k=128, blocks=1, row=128, groups=3),
         Teamed(tile_k=64, blocks=2, row=128, groups=3),
+        Teamed(tile_k=160, blocks=1, row=64, groups=3),
+        Teamed(tile_k=64, blocks=1, row=128, groups=4),
     ],
     ("16-bit", "nchw"): [
         Teamed(tile_k=128, blocks=2, row=64, groups=2, loads=32),
@@ -103,6 +118,9 @@ PATCH: Table[Teamed] = {
         Teamed(tile_k=32, blocks=4, row=32, groups=2, loads=32, store_bytes=2),
         Teamed(tile_k=128, blocks=1, row=64, groups=2, loads=64, store_bytes=8),
         Teamed(tile_k=160, blocks=1, row=64, groups=2, loads=64, store_bytes=2),
+        Teamed(tile_k=80, blocks=1, row=128, groups=3, store_bytes=2),
+        Teamed(tile_k=128, blocks=1, row=128, groups=3, store_bytes=2),
+        Teamed(tile_k=128, blocks=1, row=64, groups=2, loads=32, store_bytes=2),
     ],
     ("tf32", "nchw"): [
         Teamed(tile_k=128, blocks=1, row=128, groups=2, loads=32, store_bytes=4),
@@ -123,8 +141,9 @@ HALO: Table[Teamed] = {
         Teamed(tile_k=64, blocks=1, row=128, groups=4),
         Teamed(tile_k=64, blocks=3, row=32, groups=3),
         Teamed(tile_k=96, blocks=1, row=128, groups=3),
-        Teamed(tile_k=80, blocks=1, row=64, groups=3),
         Teamed(tile_k=64, blocks=1, row=128, groups=3),
+        Teamed(tile_k=32, blocks=1, row=128, groups=4),
+        Teamed(tile_k=48, blocks=1, row=64, groups=2),
     ],
     ("16-bit", "nchw"): [
         Teamed(tile_k=16, blocks=4, row=32, groups=2, loads=32),
@@ -132,8 +151,9 @@ HALO: Table[Teamed] = {
         Teamed(tile_k=64, blocks=3, row=64, groups=2, loads=32, store_bytes=2),
         Teamed(tile_k=32, blocks=4, row=32, groups=2, loads=64, store_bytes=2),
         Teamed(tile_k=64, blocks=1, row=64, groups=2, loads=32, store_bytes=8),
-        Teamed(tile_k=80, blocks=2, row=32, groups=2, loads=32, store_bytes=8),
         Teamed(tile_k=32, blocks=1, row=128, groups=2, loads=64, store_bytes=2),
+        Teamed(tile_k=48, blocks=1, row=64, groups=2, loads=32, store_bytes=2),
+        Teamed(tile_k=96, blocks=2, row=32, groups=2, loads=32, store_bytes=32),
     ],
     ("tf32", "nhwc"): [Teamed(tile_k=16, blocks=4, row=64, groups=3)],
     ("tf32", "nchw"): [Teamed(tile_k=16, blocks=4, row=64, groups=2, loads=32)],

@@ -49,10 +49,11 @@ class Team(NamedTuple):
     def threads(self) -> int:
         return (self.groups + (2 if self.loads else 1)) * WARPGROUP
 
-    def has_registers(self, tile_k: int, needed: int) -> bool:
+    def spare_registers(self, tile_k: int, needed: int) -> int:
+        """Of a multiplying thread. Below zero, the kernel cannot be built."""
         at_launch, available = registers_for(self.groups, 2 if self.loads else 1, _LOADER_REGISTERS[self.loads])
         # ptxas holds a single wgmma to the count at launch, whatever the warpgroup claims later.
-        return tile_k // 2 + _OTHER_REGISTERS <= at_launch and needed + _OTHER_REGISTERS <= available
+        return min(at_launch - tile_k // 2, available - needed) - _OTHER_REGISTERS
 
     def rows(self, problem: ConvProblem) -> list[int]:
         """The best one or two choices for the bytes of channels in a step."""

@@ -100,6 +100,11 @@ def test_every_shipped_object_runs(device, family):
                 if source in left and fits(layout, device.info):
                     left.remove(source)
                     Case(problem, "integers").check(device, family, layout.config)
+                flipped, gradient = family.flipped(layout), as_data_gradient(problem)
+                if flipped and gradient and (source := family.source_of(problem, flipped, device.info)) in left:
+                    left.remove(source)
+                    config = {"family": family.name, **layout.config, "flipped": 1}
+                    Case(gradient).check(device, Chosen(choices.configured(gradient, device.info, None, config)), {})
     assert not left
 
 
@@ -126,7 +131,7 @@ def test_a_data_gradient_reads_the_weights_as_they_lie(device, compiler, name, l
     draws = (draw(name, 1000 * seed + attempt, device.info, "fp16", layout) for attempt in range(1000))
     gradients = ((found, rng) for forward, rng in draws if (found := as_data_gradient(forward)))
     offers = ((problem, rng.choice(choices.offered(problem, device.info, family=name))) for problem, rng in gradients)
-    problem, choice = next(offer for offer in offers if offer[1].candidate.reads_flipped)
+    problem, choice = next(offer for offer in offers if offer[1].candidate.flipped_sources)
     assert len(choice.candidate.sources) == 1
     assert choice.build(device).workspace_size == 0
     for kind in ("integers", "non-finite"):

@@ -1,5 +1,6 @@
 // The data gradient of a strided layer with groups of GROUP channels in and out, by multiply-adds; depthwise when that
 // is 1. A thread takes a chunk of channels at one stride.
+#include "direct/batches.h"
 #include "direct/gradients/phases.h"
 
 using namespace rc;
@@ -19,17 +20,19 @@ RC_DEVICE int weights_at(const PhasesTiling& tiling, int tap, int turn, int half
 
 RC_DEVICE void keep_weights(const PhasesTiling& tiling, const In* w, int first_channel) {
   const u32 filter_weights = GROUP * tiling.taps.value;
-#pragma unroll 4
-  for (u32 index = thread_index(); index < tiling.y.chunks.value * kChunkChannels * filter_weights; index += kThreads) {
-    u32 filter = CHANNELS_LAST ? index / GROUP : index, word;
+  const u32 present = (tiling.y.channels - first_channel) * filter_weights;
+  const auto load = [&](u32 index) {
+    return load_element(w + first_channel * filter_weights + index, index < present);
+  };
+  const auto keep = [&](u32 index, u32 word) {
+    u32 filter = CHANNELS_LAST ? index / GROUP : index;
     const u32 tap = split(filter, tiling.taps), own = (CHANNELS_LAST ? index : filter) % GROUP;
     if (!CHANNELS_LAST) filter /= GROUP;
-    load_global(&word, w + first_channel * filter_weights + index, sizeof(In),
-                first_channel + filter < tiling.y.channels);
     const u32 channel = filter / GROUP * GROUP + own;
     const int place = weights_at(tiling, tap, filter ^ channel, channel / 4 % 2, channel / kChunkChannels);
     shared_at<f32>(place + channel % 4 * sizeof(f32)) = element_of<In>(&word, 0);
-  }
+  };
+  in_batches<8>(thread_index(), tiling.y.chunks.value * kChunkChannels * filter_weights, kThreads, load, keep);
 }
 
 RC_DEVICE void add_reach(const PhasesTiling& tiling, int set, int chunk, int first_pixel, Sums& sums) {

@@ -1,5 +1,6 @@
 // The data gradient of a strided layer with at most eight input channels, such as a network's first, by mma.
 // Its rows are 16 strides of x, its columns x's channels, and it sums over the filters.
+#include "direct/batches.h"
 #include "direct/gradients/phases.h"
 #include "direct/product.h"
 
@@ -14,15 +15,14 @@ using Sums = Accumulator[kSetPhases][kRowTiles];
 // Weights lie as [tap][channel], in rows of all the filters that are like the pixels of y's box.
 RC_DEVICE void keep_weights(const Shape& shape, const PhasesTiling& tiling, const In* w) {
   const u32 filter_weights = shape.c * tiling.taps.value;
-#pragma unroll 8
-  for (u32 index = thread_index(); index < tiling.y.chunks.value * kChunkChannels * filter_weights; index += kThreads) {
-    u32 filter = index, word;
+  const auto load = [&](u32 index) { return load_element(w + index, index < shape.k * filter_weights); };
+  const auto keep = [&](u32 filter, u32 word) {
     const int fastest = split(filter, CHANNELS_LAST ? tiling.channels : tiling.taps);
     const int next = split(filter, CHANNELS_LAST ? tiling.taps : tiling.channels);
     const int row = CHANNELS_LAST ? next * shape.c + fastest : fastest * shape.c + next;
-    load_global(&word, w + index, sizeof(In), filter < shape.k);
     shared_at<u16>(tiling.weights_at + row * tiling.y.pitch + filter * sizeof(In)) = word;
-  }
+  };
+  in_batches<16>(thread_index(), tiling.y.chunks.value * kChunkChannels * filter_weights, kThreads, load, keep);
 }
 
 RC_DEVICE void add_reach(const Shape& shape, const PhasesTiling& tiling, int set, const int (&rows)[kRowTiles],

@@ -18,34 +18,34 @@ _L2_BYTES = 40e6
 class Rates:
     """Cycles for one of the thing named, unless it says otherwise."""
 
-    launch_us: float = 1.66
-    repack_launch_us: float = 1.58
-    repack_bytes_a_us: float = 2910000
-    memory_bytes_a_us: float = 2700000
-    l2_bytes_a_cycle: float = 16300
-    sharpness: float = 0.791  # of the blend of units that work at the same time: the p of a p-norm
-    memory_sharpness: float = 2.3
-    tensor_stretch: float = 0.205
-    shared_stretch: float = 0.0454
-    stride_conflict: float = 1.43
-    gathered_product: float = 14.8
-    tma_row: float = 0.324
-    tma_box: float = 4.9
-    step: float = 40.8
-    gathered_step: float = 60.1
-    load_latency: float = 0.462
-    batch_latency: float = 321
-    loaded_word: float = 8.04
-    loaded_byte: float = 0.00112
-    short_load_bytes: float = 1560
-    stored_sum: float = 0.0635
-    part_bytes_a_us: float = 2750000
-    sum_launch_us: float = 1.68
-    summed_a_us: float = 3400000
-    reread_share: float = 0.0118
-    first_bytes_a_cycle: float = 7.11
-    ragged_row_stretch: float = 0.257
-    gathering_box: float = 7.25
+    launch_us: float = 1.56
+    repack_launch_us: float = 1.81
+    repack_bytes_a_us: float = 3000000
+    memory_bytes_a_us: float = 2690000
+    l2_bytes_a_cycle: float = 8650
+    sharpness: float = 1.71  # of the blend of units that work at the same time: the p of a p-norm
+    memory_sharpness: float = 2.67
+    tensor_stretch: float = 0.69
+    shared_stretch: float = 0.0383
+    stride_conflict: float = 1.3
+    gathered_product: float = 28.7
+    tma_row: float = 0.88
+    tma_box: float = 1.59
+    step: float = 26.1
+    gathered_step: float = 347
+    spilled_register: float = 0.0538  # of the time of the loads, for each
+    batch_latency: float = 1130
+    loaded_word: float = 8.69
+    loaded_byte: float = 0.02
+    short_load_bytes: float = 101
+    stored_sum: float = 0.0683
+    part_bytes_a_us: float = 2390000
+    sum_launch_us: float = 1.34
+    summed_a_us: float = 7610000
+    reread_share: float = 0.0453
+    first_bytes_a_cycle: float = 4.09
+    ragged_row_stretch: float = 0.353
+    gathering_box: float = 23.0
 
 
 RATES = Rates()
@@ -65,6 +65,7 @@ class Work(NamedTuple):
     gathered: bool = False  # x goes through ldmatrix
     batches_a_warp: float = 0
     loads: int = 0
+    spilled_registers: int = 0  # of a loading thread
     load_run: int = 256  # consecutive pixels
 
 
@@ -90,11 +91,9 @@ def _step_cycles(work: Work, blocks: int, rates: Rates) -> float:
         latency = work.batches_a_warp * (rates.batch_latency + work.loads * rates.loaded_word)
         stretch = 1 + rates.short_load_bytes / (2 * work.load_run)
         loading = blend(rates.sharpness, latency, work.loaded_bytes * rates.loaded_byte * stretch)
+        loading *= 1 + work.spilled_registers * rates.spilled_register
     l2 = work.loaded_bytes * blocks / rates.l2_bytes_a_cycle
-    in_flight = rates.load_latency / (work.stages - 1)
-    return blend(
-        rates.sharpness, tensor, shared * rates.shared_stretch + conflicts, instructions, loading, l2, in_flight
-    )
+    return blend(rates.sharpness, tensor, shared * rates.shared_stretch + conflicts, instructions, loading, l2)
 
 
 def estimate_us(factors: Factors, work: Work, rates: Rates = RATES) -> float:

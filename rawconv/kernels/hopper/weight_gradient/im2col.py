@@ -114,6 +114,10 @@ _SHIPPED = (
     Tiling(tile_k=32, groups=2, blocks=1, row=64, pixels=128),
     Tiling(tile_k=128, groups=2, blocks=1, planar=1),
     Tiling(tile_k=64, groups=1, blocks=1, pixels=128, planar=1),
+    Tiling(tile_k=64, groups=1, blocks=2, pixels=128),
+    Tiling(tile_k=64, groups=3, blocks=3, pixels=32),
+    Tiling(tile_k=64, groups=1, blocks=1, row=32, pixels=128),
+    Tiling(tile_k=96, groups=1, blocks=2, planar=1),
 )
 
 

@@ -32,6 +32,8 @@ _SHIPPED = (
     Tiling(tile_k=64, groups=2, blocks=1, row=64, loads=32, loaders=3),
     Tiling(tile_k=32, groups=3, blocks=2, row=64, loads=32, loaders=3),
     Tiling(tile_k=16, groups=3, blocks=1, row=32, loads=32, loaders=2),
+    Tiling(tile_k=64, groups=3, blocks=1, row=64, loads=32, loaders=3),
+    Tiling(tile_k=64, groups=2, blocks=4, row=16),
 )
 
 
@@ -72,6 +74,7 @@ def _work(deep: ConvProblem, tiling: Tiling, schedule: Schedule, info: DeviceInf
         gathered=True,
         batches_a_warp=schedule.batches / schedule.loading_warps,
         loads=tiling.loads,
+        spilled_registers=tiling.spilled_registers,
         load_run=tiling.columns * (tiling.rows if schedule.across == 1 else 1),
     )
 

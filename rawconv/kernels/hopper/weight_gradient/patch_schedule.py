@@ -82,6 +82,12 @@ class Tiling(NamedTuple):
                 return count
         return 0
 
+    @property
+    def spilled_registers(self) -> int:
+        """ptxas plans the transposing loads for the count at launch, and spills what setmaxnreg then takes away."""
+        at_launch, _ = registers_for(self.groups, self.loaders, 0)
+        return min(at_launch, _LOADER_REGISTERS[self.loads][0]) - self.loader_registers
+
     def source(self, dtype: str) -> Source:
         shape = f"{self.groups}x{self.blocks * BLOCK_PIXELS}x{self.tile_k}_row{self.row}"
         marks = f"_transposing{self.loaders}x{self.loads}" if self.loads else ""
