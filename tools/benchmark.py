@@ -8,6 +8,7 @@ It needs PyTorch, matplotlib and the `cuda` extra.
 """
 
 import argparse
+import functools
 import json
 import multiprocessing
 import sys
@@ -20,27 +21,26 @@ from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels import sources
 from rawconv.kernels.family import Source
 from tools.benchmarking import report
-from tools.benchmarking.cases import GROUPS, REPORTED_GROUPS, Case, cases, lineup
+from tools.benchmarking.cases import GROUPS, REPORTED_GROUPS, Case, Lineup, cases, lineup
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "build" / "benchmark.jsonl"
 
 
-def needed_sources(case: Case, info: DeviceInfo, tune: bool) -> set[Source]:
-    picks, shortlist = lineup(case.problem, info, tune)
-    return {source for choice in (*picks.values(), *shortlist) for source in choice.candidate.sources}
+def load(source: Source) -> None:
+    """This leaves it in our disk cache, or in the driver's."""
+    sources.load(rc.Device("cuda"), source)
 
 
-def compile_source(source: Source, info: DeviceInfo) -> None:
-    sources.prepare(source, info)
-
-
-def compile_all(todo: list[Case], info: DeviceInfo, tune: bool) -> None:
-    """Fill the disk cache on every core, before anything is timed."""
+def prepare(todo: list[Case], info: DeviceInfo, tune: bool) -> list[Lineup]:
+    """Plan and compile on every core, before anything is timed."""
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        needed = set().union(*pool.map(needed_sources, todo, [info] * len(todo), [tune] * len(todo), chunksize=4))
+        problems = [case.problem for case in todo]
+        lineups = list(pool.map(functools.partial(lineup, info=info, tune=tune), problems, chunksize=4))
+        needed = set().union(*(each.sources for each in lineups))
         print(f"preparing {len(needed)} kernels", file=sys.stderr)
-        list(pool.map(compile_source, needed, [info] * len(needed)))
+        list(pool.map(load, needed))
+    return lineups
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
@@ -60,7 +60,7 @@ def append_row(path: Path, row: dict[str, Any]) -> None:
         file.write(f"\n{json.dumps(row)}")
 
 
-def run(patterns: list[str], path: Path, tune: bool) -> int:
+def run(patterns: list[str], path: Path, tune: bool, with_cudnn: bool = True) -> int:
     """Returns how many cases failed."""
     from tools.benchmarking import measure, shift
 
@@ -69,12 +69,12 @@ def run(patterns: list[str], path: Path, tune: bool) -> int:
         case for group in GROUPS for case in cases(group) if any(text in f"{group}/{case.name}" for text in patterns)
     ]
     todo = [case for case in chosen if (case.group, case.name) not in done]
-    compile_all(todo, rc.Device("cuda").info, tune)
+    lineups = prepare(todo, rc.Device("cuda").info, tune)
     path.parent.mkdir(parents=True, exist_ok=True)
     failures = 0
-    for number, case in enumerate(todo, 1):
+    for number, (case, own) in enumerate(zip(todo, lineups, strict=True), 1):
         try:
-            row = measure.measure(case, tune)
+            row = measure.measure(case, own, with_cudnn)
         except rc.VerificationError as error:
             failures += 1
             print(f"{case.group} {case.name}: {error}", file=sys.stderr)
@@ -93,9 +93,12 @@ def main() -> int:
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--report-only", action="store_true")
     parser.add_argument("--untuned", action="store_true", help="time only the defaults, which compiles far less")
+    parser.add_argument("--kept-cudnn", action="store_true", help="take cuDNN's times from docs/performance.csv")
     options = parser.parse_args()
-    failures = 0 if options.report_only else run(options.patterns, options.results, not options.untuned)
-    rows = read_rows(options.results)
+    failures = 0
+    if not options.report_only:
+        failures = run(options.patterns, options.results, not options.untuned, not options.kept_cudnn)
+    rows = report.with_kept_cudnn(read_rows(options.results), ROOT / "docs")
     print(report.table(rows, REPORTED_GROUPS))
     measured = {(row["group"], row["name"]) for row in rows}
     whole = [group for group in REPORTED_GROUPS if all((group, case.name) in measured for case in cases(group))]

@@ -2,8 +2,10 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
+from rawconv.kernels.family import Config, Source
 from rawconv.ops import choices, defaults, search
 from rawconv.problems import suites
 from rawconv.problems.conv import ConvProblem
@@ -69,13 +71,20 @@ def cases(group: str) -> list[Case]:
     return [Case(group, name, problem) for name, problem in problems.items()]
 
 
-def lineup(
-    problem: ConvProblem, info: DeviceInfo, tune: bool
-) -> tuple[dict[str, choices.Choice], list[choices.Choice]]:
-    """What the planner picks with and without a compiler, and the candidates that `tune=True` would time."""
-    offered = choices.offered(problem, info)
-    picks = {
-        "untuned": defaults.ranked(problem, info)[0],
-        "prebuilt": (choices.quick(problem, info) or [each for each in offered if each.prebuilt])[0],
-    }
-    return picks, search.shortlist(choices.runnable(offered, info)) if tune else []
+class Lineup(NamedTuple):
+    """Configurations."""
+
+    picks: dict[str, Config]  # the planner's, with and without a compiler
+    shortlist: list[Config]  # those that `tune=True` would time
+    sources: set[Source]  # of them all
+
+
+def lineup(problem: ConvProblem, info: DeviceInfo, tune: bool) -> Lineup:
+    prebuilt = choices.quick(problem, info) or [each for each in choices.offered(problem, info) if each.prebuilt]
+    picks = {"untuned": defaults.ranked(problem, info)[0], "prebuilt": prebuilt[0]}
+    shortlist = search.shortlist(choices.runnable(choices.offered(problem, info), info)) if tune else []
+    return Lineup(
+        {mode: choice.config for mode, choice in picks.items()},
+        [choice.config for choice in shortlist],
+        {source for choice in (*picks.values(), *shortlist) for source in choice.candidate.sources},
+    )

@@ -12,10 +12,10 @@ import torch
 from torch.nn import functional
 
 import rawconv as rc
+from rawconv.kernels.family import Config
 from rawconv.numerics.types import TYPES
-from rawconv.ops import choices
 from rawconv.problems.conv import ConvProblem
-from tools.benchmarking.cases import Case, lineup
+from tools.benchmarking.cases import Case, Lineup
 
 _ROTATED_BYTES = 150e6  # three times L2
 _MOST_SETS = 48
@@ -130,15 +130,15 @@ class Replay:
 class Contender:
     """One of our configurations, checked."""
 
-    def __init__(self, tensors: Tensors, choice: choices.Choice) -> None:
-        self.plan = rc.plan(tensors.problem, "cuda", config=choice.config)
+    def __init__(self, tensors: Tensors, config: Config) -> None:
+        self.plan = rc.plan(tensors.problem, "cuda", config=config)
         self.replay = Replay(tensors.sets, functools.partial(self.plan, scale=tensors.scale))
         y = tensors.sets[-1][tensors.written]
         y.view(torch.uint8).fill_(0x7F)
         self.replay.graph.replay()
         self.error = tensors.error(tensors.logical(y))
         if not self.error < _TOLERANCE[tensors.problem.math]:
-            raise rc.VerificationError(f"{choice.config} is off by {self.error:.2g} on {tensors.problem}")
+            raise rc.VerificationError(f"{config} is off by {self.error:.2g} on {tensors.problem}")
 
 
 def machine() -> str:
@@ -147,23 +147,20 @@ def machine() -> str:
     return f"{info.name}, driver for CUDA {info.driver}, {versions}"
 
 
-def measure(case: Case, tune: bool) -> dict[str, Any]:
+def measure(case: Case, lineup: Lineup, with_cudnn: bool) -> dict[str, Any]:
     """The case's row: medians over rounds in which the contenders and cuDNN take turns."""
     torch.backends.cudnn.benchmark, torch.backends.cudnn.benchmark_limit = True, 0
     torch.backends.cudnn.allow_tf32 = case.problem.math == "tf32"
     torch.cuda.empty_cache()  # the last case's graphs had pools of their own
     tensors = Tensors(case.problem)
-    picks, shortlist = lineup(case.problem, rc.Device("cuda").info, tune)
-    built = {
-        id(choice): Contender(tensors, choice)
-        for choice in {id(each): each for each in (*picks.values(), *shortlist)}.values()
-    }
+    configs = {str(config): config for config in (*lineup.picks.values(), *lineup.shortlist)}
+    built = {key: Contender(tensors, config) for key, config in configs.items()}
     trials = {key: min(each.replay.microseconds() for _ in range(_TUNING_ROUNDS)) for key, each in built.items()}
-    ours = {mode: built[id(choice)] for mode, choice in picks.items()}
-    if tune:
+    ours = {mode: built[str(config)] for mode, config in lineup.picks.items()}
+    if lineup.shortlist:
         ours["tuned"] = built[min(trials, key=trials.__getitem__)]
     replays = list(dict.fromkeys(each.replay for each in ours.values()))
-    peer = Replay(tensors.sets, tensors.by_pytorch) if case.has_peer else None
+    peer = Replay(tensors.sets, tensors.by_pytorch) if with_cudnn and case.has_peer else None
     replays += [peer] if peer else []
     rounds = [[replay.microseconds() for replay in replays] for _ in range(ROUNDS)]
     medians = dict(zip(replays, map(statistics.median, zip(*rounds, strict=True)), strict=True))

@@ -108,6 +108,13 @@ def _from_csv(text: str) -> list[Row]:
     return rows
 
 
+def with_kept_cudnn(rows: Sequence[Row], docs: Path) -> list[Row]:
+    """A row that has no time of cuDNN's gets that of the CSV."""
+    kept = _from_csv((docs / "performance.csv").read_text(encoding="utf-8"))
+    peers = {(row["group"], row["name"]): {"cudnn": row["cudnn"]} for row in kept if "cudnn" in row}
+    return [peers.get((row["group"], row["name"]), {}) | row for row in rows]
+
+
 def _chart(rows: Sequence[Row], groups: Sequence[str], machine: str) -> bytes:
     import matplotlib
 
@@ -159,7 +166,7 @@ def write(measured: Sequence[Row], docs: Path) -> None:
             page = _replaced(page, mark, f"Measured on: {machine}.\n\n{table(rows, groups)}")
         if fresh & set(charted) and all(_of(rows, group) for group in charted):
             storage.write_atomically(docs / picture, _chart(rows, charted, machine))
-    if fresh >= {*FORWARD_GROUPS, "shift"}:
+    if fresh >= {*FORWARD_GROUPS, "shift"} and all("error" in row["cudnn"] for row in measured if "cudnn" in row):
         page = _replaced(page, "other", _other_figures(measured))
     storage.write_atomically(docs / "performance.md", page.encode())
     storage.write_atomically(docs / "performance.csv", _as_csv(rows).encode())

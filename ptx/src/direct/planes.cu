@@ -105,10 +105,9 @@ RC_DEVICE void compute_item(const Shape& shape, const PlanesTiling& tiling, cons
 
   const int plane = shape.in_h * shape.in_w, slice_taps = shape.filter_h * filter_width(shape);
   x += Offset(item) * (shape.c * shape.in_d * plane);
-  w += ((STAGED ? item : group) * shape.k + filter) * (shape.c * shape.filter_d * slice_taps);
-  if (FLIPPED) w += shape.filter_d * slice_taps - 1;
+  w += ((STAGED ? item : group) * shape.k + filter + FLIPPED) * (shape.c * shape.filter_d * slice_taps) - FLIPPED;
   Sums sums = {};
-  RC_ROLLED for (int channel = 0; channel < (FLIPPED ? 1 : shape.c); ++channel) {
+  RC_ROLLED for (int channel = 0; channel < shape.c; ++channel) {
     RC_ROLLED for (int slice = 0; slice < shape.filter_d; ++slice, w += kTapStep * slice_taps) {
       const int in_depth = depth * shape.stride_d + slice * shape.dilation_d - shape.pad_d;
       if (!within(in_depth, shape.in_d)) continue;

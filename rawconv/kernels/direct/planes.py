@@ -20,7 +20,6 @@ from rawconv.problems.conv import ConvProblem
 _MOST_CHANNELS = 8  # of a group, in or out
 _MOST_FILTERS = 4  # that a thread computes with channels first
 _THREADS = 128
-_MOST_FLIPPED_BLOCKS = 10  # on a multiprocessor: with fewer registers it spills
 _STAGED_ROUNDS = (1, 2, 4)  # items for each thread of a staged block
 _STAGED_LIMIT = 56 * 1024  # leaves four blocks on a multiprocessor, to overlap loading, summing and storing
 
@@ -138,8 +137,7 @@ def _flipped(variant: Variant) -> Variant | None:
     defines = dict(variant.defines)
     if defines["CHANNELS_LAST"] or max(int(defines["STRIDE_H"]), int(defines["STRIDE_W"])) > 1:
         return None
-    defines |= {"FLIPPED": 1, "MIN_BLOCKS": min(int(defines["MIN_BLOCKS"]), _MOST_FLIPPED_BLOCKS)}
-    return Variant(variant.file, f"{variant.tag}_flipped", tuple(defines.items()))
+    return Variant(variant.file, f"{variant.tag}_flipped", tuple((defines | {"FLIPPED": 1}).items()))
 
 
 def _layout(

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels import sources
-from rawconv.kernels.arguments import divisor, pointer
+from rawconv.kernels.arguments import divisor, pointer, round_up
 from rawconv.kernels.family import Buffers, Candidate, Config, Family, Program, Source, Step
 from rawconv.kernels.hopper import common, cost, directions, order, shipped
 from rawconv.kernels.hopper.common import BLOCK_PIXELS, WARPGROUP, Format
@@ -38,6 +38,7 @@ from rawconv.runtime.device import Device
 from rawconv.runtime.tensor_maps import TensorMap, tensor_map
 
 _ESTIMATED_QUICKLY = 3
+_MOST_WASTE = 2.1
 _PARAMETERS = "CUtensorMap x, CUtensorMap w, Im2colShape shape, Output output"
 
 
@@ -102,6 +103,22 @@ def _candidate(operands: Operands, tiling: Tiling, info: DeviceInfo) -> Candidat
         return None
     work = _work(operands.problem, tiling, info)
     return cost.candidate(tiling._asdict(), tiling.source(numbers), operands, numbers, work)
+
+
+@lru_cache(maxsize=256)
+def _suitable(kernels: tuple[Tiling, ...], way: tuple[int, int, int], channel_bytes: int, filters: int) -> list[Tiling]:
+    """At no size does a tile win if another stores alike, and is far closer to the channels and the filters."""
+    pixel_major, folded, transposed = way
+    own = [each._replace(folded=folded, transposed=transposed) for each in kernels if each.pixel_major == pixel_major]
+
+    def waste(tiling: Tiling) -> float:
+        return round_up(filters, tiling.tile_k) * round_up(channel_bytes, tiling.row) * (1 + 32 / tiling.row)
+
+    def is_beaten(tiling: Tiling) -> bool:
+        rivals = (each for each in own if each.store_bytes == tiling.store_bytes and each.splits <= tiling.splits)
+        return waste(tiling) > _MOST_WASTE * min(map(waste, rivals))
+
+    return [tiling for tiling in own if not is_beaten(tiling)]
 
 
 def _outgrows_l2(problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> bool:
@@ -178,16 +195,18 @@ class Im2colFamily(Family[ConvProblem]):
     def quick(self, problem: ConvProblem, info: DeviceInfo, like: Config | None = None) -> Sequence[Candidate]:
         if common.refusal(problem, info) or directions.forward(problem) is None:
             return []
-        kernels = [common.tiling_from(Tiling, like)] if like else shipped.for_problem(shipped.IM2COL, problem)
+        kernels = (common.tiling_from(Tiling, like),) if like else shipped.for_problem(shipped.IM2COL, problem)
         found = []
         ways = _ways_in(problem)
         for (pixel_major, folded, transposed), operands in ways.items():
             if not transposed and (pixel_major, folded, 1) in ways and problem.groups == 1:  # a launch more
                 continue
             costs: dict[Tiling, float] = {}
-            for kernel in (kernel for kernel in kernels if kernel.pixel_major == pixel_major):
-                if tiling := resized(operands.problem, kernel._replace(folded=folded, transposed=transposed), info):
-                    costs[tiling] = rough_cost(operands.problem, tiling, info)
+            remaining, way = operands.problem, (pixel_major, folded, transposed)
+            sides = (remaining.c // remaining.groups * remaining.itemsize, remaining.k // remaining.groups)
+            for kernel in _suitable(tuple(kernels), way, *sides):
+                if tiling := resized(remaining, kernel, info):
+                    costs[tiling] = rough_cost(remaining, tiling, info)
             likeliest = sorted(costs, key=costs.__getitem__)[:_ESTIMATED_QUICKLY]
             found += [_candidate(operands, tiling, info) for tiling in likeliest]
         return list(filter(None, found))

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from rawconv.drivers.backend import DeviceInfo
@@ -72,8 +73,8 @@ class ThinWeights(GradientFamily):
 
     def cuts(self, problem: ConvProblem, shape: Shape, info: DeviceInfo) -> Iterator[_Cut]:
         sides = _sides(problem, shape)
-        shares = sorted((_step_cost(sides, cut), cut) for cut in _shares(sides))
-        for _, share in (entry for entry in shares[:5] if entry[0] < 1.6 * shares[0][0]):
+        sizeless = {side: getattr(sides, side)._replace(depth=1, height=1, width=1) for side in ("x", "y")}
+        for share in _likely_shares(sides._replace(**sizeless)):
             slab = _slab(sides, share)
             assert slab
             room = staging.stage_room(info, _RESIDENT[share[:2]], _stages_at(sides))
@@ -209,6 +210,12 @@ def _step_cost(sides: _Sides, cut: _Cut) -> float:
     broken_rows = sides.x.channels_last and slab.bundles < sides.bundles
     fetched = (slab.x_chunks + slab.y_chunks) * slab.bundles + 2 * broken_rows
     return math.prod(_slab_counts(sides, slab)) * (products / _pixel_warps(cut) + 12 * fetched)
+
+
+@lru_cache(maxsize=256)
+def _likely_shares(sides: _Sides) -> list[_Cut]:
+    shares = sorted((_step_cost(sides, cut), cut) for cut in _shares(sides))
+    return [share for cost, share in shares[:5] if cost < 1.6 * shares[0][0]]
 
 
 def _stages_at(sides: _Sides) -> int:

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from rawconv.drivers.backend import DeviceInfo
@@ -104,13 +105,13 @@ class GradientFamily(Family[ConvProblem], Generic[Tiling]):
     def quick(self, problem: ConvProblem, info: DeviceInfo, like: Config | None = None) -> Sequence[Candidate]:
         if self._limit(problem, info):
             return []
-        kernels = [common.tiling_from(self.tiling_type, like)] if like else self._likeliest(problem)
+        kernels = [common.tiling_from(self.tiling_type, like)] if like else self._likeliest(problem.k // problem.groups)
         found = [(cost.estimate_us(*each[1:]), each) for each in self.tilings(problem, info, kernels)]
         return [self._candidate(*min(found, key=lambda pair: pair[0])[1])] if found else []
 
-    def _likeliest(self, problem: ConvProblem) -> list[Tiling]:
+    @lru_cache(maxsize=256)  # noqa: B019
+    def _likeliest(self, filters: int) -> list[Tiling]:
         """The shipped tilings that are not far wider than the filters, nor far narrower."""
-        filters = problem.k // problem.groups
 
         def waste(tiling: Tiling) -> float:
             return round_up(filters, tiling.tile_k) * (1 + 48 / tiling.tile_k)

@@ -98,8 +98,9 @@ def _step_cycles(work: Work, blocks: int, rates: Rates) -> float:
 
 def estimate_us(factors: Factors, work: Work, rates: Rates = RATES) -> float:
     division, problem = work.division, factors.problem
-    blocks = min(division.items, work.multiprocessors)
-    rounds, step = ceil_div(division.items, blocks), _step_cycles(work, blocks, rates)
+    items = division.items
+    blocks = min(items, work.multiprocessors)
+    rounds, step = ceil_div(items, blocks), _step_cycles(work, blocks, rates)
     busy = rounds * ceil_div(division.steps, division.splits) * step / CYCLES_A_MICROSECOND
     # Tiles that read the same pixels drift apart if their work differs, and then one finds them gone from L2.
     drifts = problem.min_bytes > _L2_BYTES and problem.c % BLOCK_PIXELS != 0
@@ -107,9 +108,9 @@ def estimate_us(factors: Factors, work: Work, rates: Rates = RATES) -> float:
     total = rates.launch_us + blend(rates.memory_sharpness, busy, moved / rates.memory_bytes_a_us)
     storing = rounds * work.tile_rows * division.tile_k * rates.stored_sum
     total += (storing + min(step, work.loaded_bytes / rates.first_bytes_a_cycle)) / CYCLES_A_MICROSECOND
-    if division.has_parts:
-        elements = division.part_bytes / (4 * division.splits)
-        total += rates.sum_launch_us + division.part_bytes / rates.part_bytes_a_us + elements / rates.summed_a_us
+    if part_bytes := division.part_bytes:
+        elements = part_bytes / (4 * division.splits)
+        total += rates.sum_launch_us + part_bytes / rates.part_bytes_a_us + elements / rates.summed_a_us
     if factors.repacks:
-        total += rates.repack_launch_us + sum(each.moved_bytes for each in factors.repacks) / rates.repack_bytes_a_us
+        total += rates.repack_launch_us + factors.repacked_bytes / rates.repack_bytes_a_us
     return total

@@ -144,10 +144,13 @@ class PatchGradient(GradientFamily[Tiling]):
             deep = factors.problem
             for tile in asked or dict.fromkeys(_tiles(deep, loads, loaders)):
                 if _divides(deep, tile) and (schedule := _with_steps(deep, tile, info)):
-                    tiles = _work(deep, schedule.tiling, schedule, info).division.tiles
-                    for count in splits.split_counts(tiles, schedule.steps, info.multiprocessors):
-                        tiling = schedule.tiling._replace(splits=count)
-                        yield tiling, factors, _work(deep, tiling, schedule, info)
+                    work = _work(deep, schedule.tiling, schedule, info)
+                    for division in splits.divisions(work.division, info.multiprocessors):
+                        yield (
+                            schedule.tiling._replace(splits=division.splits),
+                            factors,
+                            work._replace(division=division),
+                        )
 
     def scheduled(self, problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> tuple[Factors, cost.Work] | None:
         if not (tiling.is_possible and tiling.boxes and tiling.rows and tiling.columns and _divides(problem, tiling)):

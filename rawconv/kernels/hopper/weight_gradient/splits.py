@@ -20,6 +20,8 @@ _MOST_QUADS = 1024
 _SPLITS_A_LANE = 4
 _MOST_LANES = 32
 _ENOUGH_BLOCKS = 1024
+_MOST_STEPS_ON_PART_OF_THE_CHIP = 100
+_FULL = 0.9
 MOST_TRANSPOSED_TAPS = _MOST_QUADS // _UNIT_QUADS
 SUM = Source("hopper_weights_sum", "hopper/weight_gradient/sum.cu", TARGET, (("MOST_QUADS", _MOST_QUADS),))
 
@@ -133,9 +135,12 @@ class PartsSum:
 
 
 def split_counts(tiles: int, steps: int, multiprocessors: int) -> list[int]:
-    """One, and those that just fill half of the chip, all of it, or a few rounds of it."""
-    blocks = (1, multiprocessors // 2, multiprocessors, 2 * multiprocessors, 3 * multiprocessors)
-    return sorted({min(steps, max(1, count // tiles)) for count in blocks})
+    """Those that fill the chip: once, in part if the sum is short, or a few times if once leaves much idle."""
+    filling = max(1, multiprocessors // tiles)
+    fewer = [count for count in (1, multiprocessors // 2 // tiles) if steps <= count * _MOST_STEPS_ON_PART_OF_THE_CHIP]
+    is_full = _FULL * multiprocessors <= filling * tiles <= multiprocessors
+    more = [] if is_full else [max(1, rounds * multiprocessors // tiles) for rounds in (2, 3)]
+    return sorted({min(steps, count) for count in (*fewer, filling, *more)})
 
 
 def divisions(whole: Division, multiprocessors: int) -> Iterator[Division]:
