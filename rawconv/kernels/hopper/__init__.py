@@ -5,7 +5,7 @@ from typing import Any
 from rawconv.kernels.family import Family
 from rawconv.kernels.hopper.halo import HaloFamily
 from rawconv.kernels.hopper.im2col import Im2colFamily
-from rawconv.kernels.hopper.patch import PatchFamily
+from rawconv.kernels.hopper.patch.family import PatchFamily
 from rawconv.kernels.hopper.phases import PhasesFamily
 from rawconv.kernels.hopper.shift import HopperShift
 from rawconv.kernels.hopper.spread import SpreadFamily

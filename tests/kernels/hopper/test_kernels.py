@@ -10,7 +10,9 @@ import pytest
 
 import rawconv as rc
 from rawconv.kernels import hopper, sources
-from rawconv.kernels.hopper import im2col_schedule, patch_schedule, patch_shapes
+from rawconv.kernels.hopper import im2col_schedule
+from rawconv.kernels.hopper.patch.schedule import run_words
+from rawconv.kernels.hopper.patch.shapes import shape_with
 from tests.kernels.checking import H100, KINDS, Case, family_named, prebuilt_candidates
 from tests.kernels.hopper.drawing import taken_by, wide_problem
 
@@ -37,7 +39,7 @@ def test_a_flat_patch_holds_every_window_of_every_tile(seed):
     rng, checked = random.Random(seed), 0
     for _ in range(100):
         deep, pixels = wide_problem(rng, dtype="fp16").as_3d(), rng.choice([128, 256, 384])
-        if (shape := patch_shapes.shape_with(deep, pixels, 0)) is None:
+        if (shape := shape_with(deep, pixels, 0)) is None:
             continue
         origins, plane = window_origins(deep), math.prod(deep.size)
         assert (np.diff(origins) >= 0).all(), deep
@@ -48,7 +50,7 @@ def test_a_flat_patch_holds_every_window_of_every_tile(seed):
         first, last, words = np.maximum(first, 0), np.maximum(last, 0), (plane + 1) // 2
         first_word = first // plane * words + first % plane // 2
         last_word = last // plane * words + (last % plane + plane % 2) // 2
-        assert (last_word - first_word < patch_schedule.run_words(deep, shape)).all(), deep
+        assert (last_word - first_word < run_words(deep, shape)).all(), deep
         checked += 1
     assert checked > 20
 

@@ -8,9 +8,10 @@ from typing import Any
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels.arguments import divisor
 from rawconv.kernels.family import Source
-from rawconv.kernels.hopper import common, cost, patch_shapes, shipped
+from rawconv.kernels.hopper import common, cost, shipped
 from rawconv.kernels.hopper.common import BLOCK_PIXELS, CHUNK, SECTOR, Format
-from rawconv.kernels.hopper.patch_schedule import Schedule, can_stagger, schedule_for, source_for, spare_registers
+from rawconv.kernels.hopper.patch import shapes
+from rawconv.kernels.hopper.patch.schedule import Schedule, can_stagger, schedule_for, source_for, spare_registers
 from rawconv.kernels.hopper.team import Team, Tiling
 from rawconv.kernels.hopper.team_family import TeamFamily
 from rawconv.problems.conv import ConvProblem
@@ -20,7 +21,7 @@ _BLOCKS = (1, 2, 4)
 _MASK_BITS = 31  # one for each tap of each axis
 
 
-def _store_widths(deep: ConvProblem, tiling: Tiling, patch: patch_shapes.PatchShape) -> list[int]:
+def _store_widths(deep: ConvProblem, tiling: Tiling, patch: shapes.PatchShape) -> list[int]:
     widths = common.store_widths(deep) if patch.flat else common.store_widths(deep, patch.columns, deep.out_size[2])
     pitch = math.prod(deep.out_size) if patch.flat else patch.columns
     return widths + [SECTOR] * common.can_store_runs(deep, tiling.tile_k, tiling.blocks * BLOCK_PIXELS, pitch)
@@ -53,7 +54,7 @@ class PatchFamily(TeamFamily[Schedule]):
     ) -> Iterator[tuple[Tiling, Schedule]]:
         widths, rows = ([only.tile_k], [only.row]) if only else (common.tile_widths(deep.k, deep), team.rows(deep))
         for blocks in [only.blocks] if only else _BLOCKS:
-            patches = list(patch_shapes.shapes(deep, team.groups * blocks * BLOCK_PIXELS))
+            patches = list(shapes.shapes(deep, team.groups * blocks * BLOCK_PIXELS))
             for tile_k, row in itertools.product(widths, rows):
                 if spare_registers(Tiling(tile_k, blocks, row, *team), deep.math == "fp32") < 0:
                     continue
@@ -73,7 +74,7 @@ class PatchFamily(TeamFamily[Schedule]):
     def schedule(self, deep: ConvProblem, tiling: Tiling, info: DeviceInfo) -> Schedule | None:
         if tiling.blocks not in _BLOCKS or not 0 <= tiling.columns <= tiling.pixels:
             return None
-        patch = patch_shapes.shape_with(deep, tiling.pixels, tiling.columns)
+        patch = shapes.shape_with(deep, tiling.pixels, tiling.columns)
         if patch is None or tiling.store_bytes not in _store_widths(deep, tiling, patch):
             return None
         return schedule_for(deep, tiling, patch, info) if spare_registers(tiling, deep.math == "fp32") >= 0 else None

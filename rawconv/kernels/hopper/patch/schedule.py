@@ -7,7 +7,7 @@ from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels.arguments import ceil_div, round_up
 from rawconv.kernels.family import Source
 from rawconv.kernels.hopper.common import SLICE, SWIZZLE_PERIOD, Format
-from rawconv.kernels.hopper.patch_shapes import PatchShape
+from rawconv.kernels.hopper.patch.shapes import PatchShape
 from rawconv.kernels.hopper.team import Tiling
 from rawconv.problems.conv import ConvProblem
 

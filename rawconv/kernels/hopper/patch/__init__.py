@@ -1,0 +1,1 @@
+"""The patch kernel, which brings each input pixel into shared memory once for all taps."""
