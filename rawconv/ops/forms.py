@@ -64,7 +64,7 @@ class Swapped(Form):
 class Flipped(Form):
     """A data gradient of stride 1 is a forward convolution of y, with the filters transposed and reversed.
 
-    A copy does that, unless the kernel can read them so.
+    A copy does that, unless the kernel can read them so, which none can in `crsk`.
     """
 
     problem: ConvProblem
@@ -84,7 +84,7 @@ class Flipped(Form):
         return math.prod(self.problem.w_shape) * self.problem.itemsize
 
     def candidate(self, inner: Candidate, info: DeviceInfo) -> Candidate:
-        if inner.flipped_sources:
+        if inner.flipped_sources and not self.gradient.filter_layout:
             return dataclasses.replace(inner, sources=inner.flipped_sources)
         estimate = inner.estimate_us + _COPY_US + self._weight_bytes / _COPY_BYTES_A_US
         needed = (copy.source_for(targets.target_of(info)), *inner.sources)
@@ -94,7 +94,8 @@ class Flipped(Form):
         return dataclasses.replace(inner, reversed_taps=True)
 
     def build(self, family: Family[Any], device: Device, config: Config) -> Program:
-        if (own := family.build_flipped(self.problem, device, config)) is None:
+        own = None if self.gradient.filter_layout else family.build_flipped(self.problem, device, config)
+        if own is None:
             return self._after_copy(super().build(family, device, config), device)
         return dataclasses.replace(own, bind=lambda at: own.bind(at._replace(x=at.y, y=at.x)))
 

@@ -138,6 +138,18 @@ def test_a_data_gradient_reads_the_weights_as_they_lie(device, compiler, name, l
         Case(problem, kind, seed).check(device, Chosen(choice), {})
 
 
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [("direct_depthwise", "nhwc"), ("direct_planes", "nchw"), ("direct_banded", "nchw"), ("direct_blocks", "nhwc")],
+)
+def test_a_data_gradient_of_crsk_filters_is_right(device, name, layout):
+    taps, groups = (3, 2) if name == "direct_blocks" else (7, 32)
+    options = {"groups": groups, "layout": layout, "filter_layout": "crsk", "direction": "data"}
+    problem = rc.ConvProblem(2, 32, 32, (8, 10), taps, pad_left=taps // 2, **options)
+    choice = next(each for each in choices.offered(problem, device.info, family=name) if each.prebuilt)
+    Case(problem).check(device, Chosen(choice), {})
+
+
 def test_a_shipped_kernel_waits_for_earlier_work_where_launches_overlap():
     hopper = rc.Device("cpu:sm_90")
     problem = rc.ConvProblem(2, 32, 32, (9, 12), 3, pad_left=1, groups=32, layout="nhwc")
