@@ -219,6 +219,6 @@ def _layout(
         matrix_instructions=blocks * channels * rounds * matrix,
         pieces=blocks,
         warps=max(resident, 1) * min(kernel.warps, channels),
-        serial_cycles=1500 + shared / 12 / max(resident, 1) + 2 * per_channel * ceil_div(channels, kernel.warps),
+        serial_cycles=700 + shared / 12 / max(resident, 1) + 2 * per_channel * ceil_div(channels, kernel.warps),
     )
     return Layout(config, kernel.variant(), shape, tiling, problem.n, (blocks, 1), threads, shared, work)

@@ -316,6 +316,7 @@ def _work(
         + fetches * (14 + 40 * _row_threads(tiles.patch) / tiles.patch.row_chunks)
         + pieces * kernel.warps * 150
     )
+    busy_warps = min(kernel.warps, ceil_div(tiles.sheet_pixels, kernel.unit))  # a short row leaves some idle
     weight_rounds = ceil_div(block_slabs * steps, kernel.warps)
     return Work(
         memory_bytes=problem.min_bytes,
@@ -324,8 +325,8 @@ def _work(
         wavefronts=products * wavefronts + fetches * 8,
         matrix_instructions=products * matrix,
         pieces=pieces,
-        warps=blocks * kernel.warps * (1.5 if kernel.unrolled_steps > 1 else 1),
-        serial_cycles=1500 + 900 * weight_rounds + 2 * per_product * block_slabs * units / pieces / kernel.warps,
+        warps=blocks * busy_warps * (1.5 if kernel.unrolled_steps > 1 else 1),
+        serial_cycles=1500 + 900 * weight_rounds + 2 * per_product * block_slabs * units / pieces / busy_warps,
     )
 
 

@@ -29,7 +29,6 @@ IM2COL: Table[Im2col] = {
         Im2col(tile_k=48, blocks=1, row=128, pingpong=1, store_bytes=2),
         Im2col(tile_k=128, blocks=1, row=128, splits=2),
         Im2col(tile_k=128, blocks=1, row=128, pingpong=1),
-        Im2col(tile_k=128, blocks=1, row=128),
         Im2col(tile_k=96, blocks=1, row=128, pingpong=1),
         Im2col(tile_k=32, blocks=2, row=32, pingpong=1),
         Im2col(tile_k=32, blocks=2, row=64, pingpong=1),
@@ -49,7 +48,6 @@ IM2COL: Table[Im2col] = {
         Im2col(tile_k=32, blocks=1, row=128, pingpong=1, store_bytes=2),
         Im2col(tile_k=64, blocks=1, row=128, store_bytes=2),
         Im2col(tile_k=128, blocks=1, row=128, splits=2),
-        Im2col(tile_k=256, blocks=1, row=128, pingpong=1, store_bytes=2),
         Im2col(tile_k=128, blocks=1, row=128, pingpong=1, store_bytes=2),
         Im2col(tile_k=64, blocks=1, row=128, pingpong=1, pixel_major=1),
         Im2col(tile_k=96, blocks=1, row=128, pingpong=1, store_bytes=8),
@@ -120,7 +118,6 @@ PATCH: Table[Teamed] = {
         Teamed(tile_k=160, blocks=1, row=64, groups=2, loads=64, store_bytes=2),
         Teamed(tile_k=80, blocks=1, row=128, groups=3, store_bytes=2),
         Teamed(tile_k=128, blocks=1, row=128, groups=3, store_bytes=2),
-        Teamed(tile_k=128, blocks=1, row=64, groups=2, loads=32, store_bytes=2),
     ],
     ("tf32", "nchw"): [
         Teamed(tile_k=128, blocks=1, row=128, groups=2, loads=32, store_bytes=4),

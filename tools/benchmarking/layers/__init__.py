@@ -2,7 +2,7 @@
 
 `fitted` has each distinct layer of 23 networks, and is what the prebuilt kernels are chosen on. `unseen` has four
 layers drawn at random from each of 11 others, at a random batch size, and is only ever reported on. `timed` has
-layers of eleven kinds of network, not all torchvision's, whose timings the Hopper gradients' cost models are fitted to.
+170 of `fitted` at random batch sizes, and 48 from other networks: the Hopper cost models are fitted to their times.
 """
 
 from pathlib import Path

@@ -148,7 +148,7 @@ class _StridedData(GradientFamily):
             matrix_instructions=blocks * turns * tile.matrix_instructions,
             pieces=blocks,
             warps=resident * WARPS,
-            serial_cycles=3000 + 700 * turns * max(box.round_trips, 1) / resident,
+            serial_cycles=1000 + 700 * turns * max(box.round_trips, 1) / resident,
         )
         variant = self.variant(problem.layout, shape.c)
         return Layout(cut._asdict(), variant, shape, tiling, tiles.total, (blocks, 1), THREADS, shared, work)

@@ -259,5 +259,5 @@ def _work(
         matrix_instructions=blocks * turns * WARPS * steps * products,
         pieces=blocks,
         warps=resident * WARPS,
-        serial_cycles=5000 + waits / resident,
+        serial_cycles=1200 + (waits + 60 * turns * steps) / resident + 0.5 * slab_weights,
     )
