@@ -197,7 +197,7 @@ def choose_and_compile(problems: Sequence[ConvProblem], device: Device) -> dict[
         print(f"{len(shipped)} prebuilt kernels to load, and {len(needed - shipped)} to compile", file=sys.stderr)
         compiling = pool.map(compile_to_disk, needed - shipped, infos)
         with ThreadPoolExecutor() as threads:  # fills the driver's own cache
-            list(threads.map(lambda source: device.load(sources.object_path(source)), shipped))
+            list(threads.map(lambda source: device.load(sources.prepare(source, device.info)), shipped))
         list(compiling)
     print(f"the kernels are ready after {time.monotonic() - start:.0f} s", file=sys.stderr)
     return chosen
