@@ -211,6 +211,29 @@ def test_a_module_that_changes_for_each_call_is_seldom_traced(place, monkeypatch
     assert len(traces) == 6
 
 
+class ReadsNewObjects(nn.Sequential):
+    limits = torch.finfo(torch.float16)
+
+    @classmethod
+    def gain(cls):
+        return 2
+
+    def forward(self, x):
+        return super().forward(x) * ReadsNewObjects.gain() + len(is_tensor.__class__.__name__) * self.limits.eps
+
+
+def test_attributes_that_are_made_at_each_read_need_no_new_trace(place, monkeypatch):
+    plain, folded, x = pair(ReadsNewObjects(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)), place)
+    traces, trace = [], Folded._trace
+    monkeypatch.setattr(Folded, "_trace", lambda *args: traces.append(trace(*args)) or traces[-1])
+    for _ in range(3):
+        assert_alike(plain, folded, x)
+    assert [each.function is not None for each in traces] == [True]
+    monkeypatch.setattr(ReadsNewObjects, "gain", classmethod(lambda cls: 3))
+    assert_alike(plain, folded, x)
+    assert len(traces) == 2
+
+
 def by_address(tensor):
     """A write that leaves no sign on the tensor."""
     address = tensor.data_ptr()

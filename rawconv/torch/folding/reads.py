@@ -14,6 +14,7 @@ class Reads:
         # Parallel lists, which `map` runs through with no Python code.
         self._items: tuple[list[Any], ...] = ([], [], [])
         self._attributes: tuple[list[Any], ...] = ([], [], [])
+        self._made_anew: tuple[list[Any], ...] = ([], [], [])
         self._contents: tuple[list[Any], ...] = ([], [])
 
     def item(self, table: dict[str, Any], key: str) -> Any:
@@ -28,7 +29,9 @@ class Reads:
 
     def attribute(self, owner: Any, name: str) -> Any:
         value = getattr(owner, name, MISSING)
-        self._note(self._attributes, name, owner, name, value)
+        # A built-in type's name, a bound method or a number from C is a new object at each read, but an equal one.
+        is_kept = getattr(owner, name, MISSING) is value
+        self._note(self._attributes if is_kept else self._made_anew, name, owner, name, value)
         return value
 
     def contents(self, container: Any) -> Any:
@@ -45,7 +48,9 @@ class Reads:
         for read, (owners, names, values) in ((dict.get, self._items), (getattr, self._attributes)):
             if not all(map(operator.is_, map(read, owners, names, itertools.repeat(MISSING)), values)):
                 return False
+        owners, names, values = self._made_anew
+        remade = list(map(getattr, owners, names, itertools.repeat(MISSING)))
         try:
-            return self._contents[0] == self._contents[1]
+            return self._contents[0] == self._contents[1] and remade == values
         except (RuntimeError, ValueError):  # a new array in a list has no truth value
             return False
