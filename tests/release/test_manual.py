@@ -53,7 +53,10 @@ def name_of(path):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=name_of)
 def test_the_code_runs_on_the_cpu_device(page, tmp_path):
-    run(as_script([block for block in blocks(page) if not block.needs_gpu], tmp_path), tmp_path, RAWCONV_DEVICE="cpu")
+    chosen = [block for block in blocks(page) if not block.needs_gpu]
+    if any("import torch" in block.code for block in chosen):
+        pytest.importorskip("torch")
+    run(as_script(chosen, tmp_path), tmp_path, RAWCONV_DEVICE="cpu")
 
 
 @pytest.mark.gpu
