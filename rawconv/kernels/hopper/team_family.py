@@ -169,10 +169,8 @@ class TeamFamily(Family[ConvProblem], Generic[Schedule]):
         parameters = f"CUtensorMap x, CUtensorMap w, {self.shape_struct} shape, Output output"
         kernel = sources.load(device, source, common.prototype(parameters))
         launcher = kernel.launcher(schedule.grid, tiling.team.threads, schedule.shared_bytes, overlap=True)
-        repacker, shape = (
-            operands.launcher(device),
-            self.shape(deep, tiling, schedule) | {"transposed": tiling.transposed},
-        )
+        repacker = operands.launcher(device)
+        shape = self.shape(deep, tiling, schedule) | {"transposed": tiling.transposed}
         pixels, box = self.input_view(deep, schedule)
 
         def bind(buffers: Buffers) -> Sequence[Step]:

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.errors import ProblemError
@@ -34,6 +34,8 @@ class Configuration(Protocol):
 
     def _asdict(self) -> dict[str, Any]: ...
 
+    def _replace(self, *, splits: int) -> Self: ...
+
 
 Tiling = TypeVar("Tiling", bound=Configuration)
 
@@ -45,6 +47,12 @@ def tile_widths(filters: int) -> list[int]:
     }
     least = min(covered.values())
     return [width for width, total in covered.items() if total <= 1.2 * least]
+
+
+def with_splits(whole: Tiling, factors: Factors, work: cost.Work) -> Iterator[tuple[Tiling, Factors, cost.Work]]:
+    """The ways to split its sum that are worth an estimate."""
+    for count in splits.split_counts(work.division.tiles, work.division.steps, work.multiprocessors):
+        yield whole._replace(splits=count), factors, work._replace(division=work.division._replace(splits=count))
 
 
 class GradientFamily(Family[ConvProblem], Generic[Tiling]):

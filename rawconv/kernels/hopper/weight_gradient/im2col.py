@@ -13,7 +13,7 @@ from rawconv.kernels.hopper.common import BLOCK_PIXELS, SHARED_LIMIT, SLICE, TAR
 from rawconv.kernels.hopper.gathering import can_read_planes, fits_tma, input_map
 from rawconv.kernels.hopper.operands import Operands
 from rawconv.kernels.hopper.weight_gradient import cost, splits
-from rawconv.kernels.hopper.weight_gradient.base import GradientFamily, tile_widths
+from rawconv.kernels.hopper.weight_gradient.base import GradientFamily, tile_widths, with_splits
 from rawconv.kernels.hopper.weight_gradient.operands import Factors
 from rawconv.problems.conv import ConvProblem
 from rawconv.runtime.array import DeviceArray
@@ -207,9 +207,7 @@ class Im2colGradient(GradientFamily[Tiling]):
         for way, factors in _ways_in(problem).items():
             wholes = _unsplit_tilings(factors.problem, *way) if only is None else _in_way(only, *way)
             for whole in dict.fromkeys(wholes):
-                work = _work(factors.problem, whole, info)
-                for division in splits.divisions(work.division, info.multiprocessors):
-                    yield whole._replace(splits=division.splits), factors, work._replace(division=division)
+                yield from with_splits(whole, factors, _work(factors.problem, whole, info))
 
     def scheduled(self, problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> tuple[Factors, cost.Work] | None:
         factors = _ways_in(problem).get((tiling.planar, tiling.folded))

@@ -12,7 +12,7 @@ from rawconv.kernels.hopper import common
 from rawconv.kernels.hopper.operands import Operands
 from rawconv.kernels.hopper.team import planar_input
 from rawconv.kernels.hopper.weight_gradient import cost, splits
-from rawconv.kernels.hopper.weight_gradient.base import GradientFamily, tile_widths
+from rawconv.kernels.hopper.weight_gradient.base import GradientFamily, tile_widths, with_splits
 from rawconv.kernels.hopper.weight_gradient.operands import CHUNK_ELEMENTS, Factors
 from rawconv.kernels.hopper.weight_gradient.patch_schedule import ROWS, Schedule, Tiling, patch_extent
 from rawconv.problems.conv import ConvProblem
@@ -144,13 +144,7 @@ class PatchGradient(GradientFamily[Tiling]):
             deep = factors.problem
             for tile in asked or dict.fromkeys(_tiles(deep, loads, loaders)):
                 if _divides(deep, tile) and (schedule := _with_steps(deep, tile, info)):
-                    work = _work(deep, schedule.tiling, schedule, info)
-                    for division in splits.divisions(work.division, info.multiprocessors):
-                        yield (
-                            schedule.tiling._replace(splits=division.splits),
-                            factors,
-                            work._replace(division=division),
-                        )
+                    yield from with_splits(schedule.tiling, factors, _work(deep, schedule.tiling, schedule, info))
 
     def scheduled(self, problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> tuple[Factors, cost.Work] | None:
         if not (tiling.is_possible and tiling.boxes and tiling.rows and tiling.columns and _divides(problem, tiling)):

@@ -1,7 +1,6 @@
 """Sharing a sum over pixels out between blocks, and the kernel that adds their parts: weight_gradient/sum.cu."""
 
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rawconv.kernels import sources
@@ -141,8 +140,3 @@ def split_counts(tiles: int, steps: int, multiprocessors: int) -> list[int]:
     is_full = _FULL * multiprocessors <= filling * tiles <= multiprocessors
     more = [] if is_full else [max(1, rounds * multiprocessors // tiles) for rounds in (2, 3)]
     return sorted({min(steps, count) for count in (*fewer, filling, *more)})
-
-
-def divisions(whole: Division, multiprocessors: int) -> Iterator[Division]:
-    """The ways to split it that are worth an estimate."""
-    return (whole._replace(splits=count) for count in split_counts(whole.tiles, whole.steps, multiprocessors))

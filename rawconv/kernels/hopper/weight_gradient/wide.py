@@ -13,7 +13,7 @@ from rawconv.kernels.hopper.common import BLOCK_PIXELS, SHARED_LIMIT, TARGET, WA
 from rawconv.kernels.hopper.gathering import fits_tma, input_map
 from rawconv.kernels.hopper.operands import Operands, Repack
 from rawconv.kernels.hopper.weight_gradient import cost, splits
-from rawconv.kernels.hopper.weight_gradient.base import GradientFamily, tile_widths
+from rawconv.kernels.hopper.weight_gradient.base import GradientFamily, tile_widths, with_splits
 from rawconv.kernels.hopper.weight_gradient.im2col import shape_fields
 from rawconv.kernels.hopper.weight_gradient.operands import Factors
 from rawconv.problems.conv import ConvProblem
@@ -123,9 +123,7 @@ class WideGradient(GradientFamily[Tiling]):
         own = itertools.starmap(Tiling, itertools.product(tile_widths(problem.k // problem.groups), (2, 3)))
         for whole in dict.fromkeys(Tiling(each.tile_k, each.groups) for each in only or (*own, *_SHIPPED)):
             if whole.is_possible(problem.math):
-                work = _work(factors.problem, whole, info)
-                for division in splits.divisions(work.division, info.multiprocessors):
-                    yield whole._replace(splits=division.splits), factors, work._replace(division=division)
+                yield from with_splits(whole, factors, _work(factors.problem, whole, info))
 
     def scheduled(self, problem: ConvProblem, tiling: Tiling, info: DeviceInfo) -> tuple[Factors, cost.Work] | None:
         factors = _factors(problem) if tiling.is_possible(problem.math) else None
