@@ -10,6 +10,7 @@ from rawconv.runtime.pointers import ptr
 ELEMENT_TYPES = {"fp16": 0, "bf16": 1, "fp32": 2, "int8": 3, "int32": 4}
 ACTIVATIONS = {None: 0, "relu": 1, "silu": 2, "gelu": 3}
 INDEX_LIMIT = 2**31  # what a Divisor can divide is below this
+WORKSPACE_ALIGNMENT = 256  # of each part of a workspace
 
 
 def ceil_div(number: int, by: int) -> int:

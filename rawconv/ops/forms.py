@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rawconv.drivers.backend import DeviceInfo
-from rawconv.kernels.arguments import round_up
+from rawconv.kernels.arguments import WORKSPACE_ALIGNMENT, round_up
 from rawconv.kernels.family import Buffers, Candidate, Config, Family, Program, Step
 from rawconv.kernels.pitches import weight_pitches
 from rawconv.kernels.portable import copy, targets
@@ -17,7 +17,6 @@ from rawconv.problems.conv import ConvProblem
 from rawconv.problems.gemm import GemmProblem
 from rawconv.runtime.device import Device
 
-_WORKSPACE_ALIGNMENT = 256
 _COPY_US = 2.0  # on an H100, as is the next
 _COPY_BYTES_A_US = 1.0e6
 
@@ -112,7 +111,7 @@ class Flipped(Form):
             gradient.dtype,
         )
         last_tap = (taps - 1) * source.tap * gradient.itemsize
-        own_bytes = round_up(self._weight_bytes, _WORKSPACE_ALIGNMENT)
+        own_bytes = round_up(self._weight_bytes, WORKSPACE_ALIGNMENT)
 
         def bind(buffers: Buffers) -> Sequence[Step]:
             flipped, rest = buffers.workspace, buffers.workspace + own_bytes if inner.workspace_size else 0

@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from rawconv.kernels import sources
-from rawconv.kernels.arguments import INDEX_LIMIT, ceil_div, divisor, pointer, round_up
+from rawconv.kernels.arguments import INDEX_LIMIT, WORKSPACE_ALIGNMENT, ceil_div, divisor, pointer, round_up
 from rawconv.kernels.family import Buffers, Source, Step
 from rawconv.kernels.hopper.common import CHUNK, TARGET, Format, prototype, weight_run
 from rawconv.kernels.pitches import weight_pitches
@@ -21,7 +21,6 @@ _THREADS = 256
 _AXES = 4
 _TILE_PIXELS = 128
 _TILE_BYTES = 128
-_WORKSPACE_ALIGNMENT = 256
 _LEAST_RUN = 16  # elements in the narrowest swizzle
 
 
@@ -56,7 +55,7 @@ class Repack(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return round_up((1 + self.split) * self.pixels * self.row * self.itemsize, _WORKSPACE_ALIGNMENT)
+        return round_up((1 + self.split) * self.pixels * self.row * self.itemsize, WORKSPACE_ALIGNMENT)
 
     @property
     def moved_bytes(self) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels import sources
-from rawconv.kernels.arguments import ceil_div, divisor, pointer, round_up
+from rawconv.kernels.arguments import WORKSPACE_ALIGNMENT, ceil_div, divisor, pointer, round_up
 from rawconv.kernels.family import Buffers, Candidate, Config, Family, Program, Source, Step
 from rawconv.kernels.hopper import common, cost
 from rawconv.kernels.hopper.im2col import Im2colFamily
@@ -22,7 +22,6 @@ from rawconv.runtime.device import Device
 _SOURCE = Source("hopper_spread", "hopper/spread.cu", common.TARGET)
 _THREADS = 256
 _ELEMENTS = 8  # a thread
-_WORKSPACE_ALIGNMENT = 256
 _product = Im2colFamily()
 
 
@@ -109,7 +108,7 @@ class SpreadFamily(Family[ConvProblem]):
         kernel = sources.load(device, _SOURCE, common.prototype("const void* taps, void* x, SpreadShape shape"))
         blocks = ceil_div(math.prod(problem.x_shape), _THREADS * _ELEMENTS)
         launcher = kernel.launcher(blocks, _THREADS, overlap=True)
-        own_bytes = round_up(2 * math.prod(_of_taps(problem).x_shape), _WORKSPACE_ALIGNMENT)
+        own_bytes = round_up(2 * math.prod(_of_taps(problem).x_shape), WORKSPACE_ALIGNMENT)
 
         def bind(buffers: Buffers) -> Sequence[Step]:
             taps = buffers.workspace

@@ -6,7 +6,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rawconv.kernels import overlap, sources
-from rawconv.kernels.arguments import ELEMENT_TYPES, ceil_div, divisor, plain_epilogue, pointer, round_up
+from rawconv.kernels.arguments import (
+    ELEMENT_TYPES,
+    WORKSPACE_ALIGNMENT,
+    ceil_div,
+    divisor,
+    plain_epilogue,
+    pointer,
+    round_up,
+)
 from rawconv.kernels.family import Buffers, Program, Source, Step
 from rawconv.kernels.portable import layouts, split_sum, targets
 from rawconv.kernels.portable.layouts import CHUNK_BYTES, Fields, Slab
@@ -18,7 +26,6 @@ _MOST_LANES = 32
 _MOST_PIXELS = 2**30  # of one launch
 _BLOCKS_A_MULTIPROCESSOR = 3
 _FEWEST_ROWS_A_THREAD = 4
-_WORKSPACE_ALIGNMENT = 256
 
 
 def source_for(target: str) -> Source:
@@ -85,7 +92,7 @@ def with_bias_gradient(problem: ConvProblem, device: Device, program: Program) -
     kernel, early = sources.load(device, source, targets.prototype(*_PROTOTYPE)), overlap.is_twin(source)
     launchers = {each: kernel.launcher(each.tiles * splits, targets.THREADS, overlap=early) for each in {narrow, wide}}
     add = split_sum.adder(device, problem.k, parts) if parts > 1 or problem.bias_dtype != "fp32" else None
-    offset = round_up(program.workspace_size, _WORKSPACE_ALIGNMENT)
+    offset = round_up(program.workspace_size, WORKSPACE_ALIGNMENT)
 
     def bind(buffers: Buffers) -> Sequence[Step]:
         columns = wide if buffers.y % CHUNK_BYTES == 0 else narrow

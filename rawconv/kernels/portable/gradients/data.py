@@ -8,7 +8,7 @@ import numpy as np
 
 from rawconv.drivers.backend import DeviceInfo
 from rawconv.kernels import arguments, sources
-from rawconv.kernels.arguments import INDEX_LIMIT, ceil_div, divisor, pointer, round_up
+from rawconv.kernels.arguments import INDEX_LIMIT, WORKSPACE_ALIGNMENT, ceil_div, divisor, pointer, round_up
 from rawconv.kernels.family import Algorithm, Buffers, Candidate, Config, Family, Program, Source, Step
 from rawconv.kernels.pitches import WeightPitches, dense_pitches, weight_pitches
 from rawconv.kernels.portable import copy, layouts, split_sum, targets, tiles
@@ -26,7 +26,6 @@ _PROTOTYPE = (
     "portable/gradients/arguments.h",
 )
 _MOST_PHASES = 2**20  # along one axis
-_WORKSPACE_ALIGNMENT = 256
 
 # The cost model of the direct kernel, in microseconds on one multiprocessor of an H100.
 _BLOCK_US = 0.4
@@ -166,7 +165,7 @@ def _with_filters_last(problem: ConvProblem, device: Device, program: Program) -
         first = repack.bind(Buffers(x=buffers.w, w=0, y=buffers.workspace))
         return [*first, *program.bind(buffers._replace(w=buffers.workspace))]
 
-    return Program(program.kernel, bind, round_up(math.prod(extents) * problem.itemsize, _WORKSPACE_ALIGNMENT))
+    return Program(program.kernel, bind, round_up(math.prod(extents) * problem.itemsize, WORKSPACE_ALIGNMENT))
 
 
 def _phase_pixels(problem: ConvProblem) -> int:
