@@ -36,6 +36,7 @@ _SIZES = (
     _Size(32, {1: (200,), 2: (16, 16), 3: (5, 16, 16)}, trim=2),
     _Size(64, {1: (48,), 2: (8, 8), 3: (2, 4, 8)}),
     _Size(1, {1: (1024,), 2: (32, 32), 3: (4, 16, 16)}),
+    _Size(1, {1: (200,), 2: (16, 16), 3: (2, 8, 8)}, trim=2),
 )
 _NEAR = 1.08
 _FEWEST_OUTPUTS = 16  # of an image that the samples say anything about

@@ -57,6 +57,19 @@ def test_the_quick_prebuilt_choice_is_that_of_a_full_search(layer, monkeypatch):
     assert quick.estimate_us <= 1.05 * best.estimate_us
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        rc.ConvProblem(8, 256, 64, (130, 130), 1, dtype="bf16", direction="weights"),  # a tile takes several boxes
+        rc.ConvProblem(1, 544, 128, (14, 14), 1, dtype="bf16", direction="data"),  # one small image has its own winner
+    ],
+    ids=lambda layer: layer.label,
+)
+def test_the_default_is_near_the_best_that_ships(layer):
+    best = next(choice for choice in choices.offered(layer, H100) if choice.prebuilt)
+    assert defaults.ranked(layer, H100)[0].estimate_us <= 1.05 * best.estimate_us
+
+
 def test_with_no_compiler_installed_a_new_size_needs_no_search(monkeypatch):
     monkeypatch.setattr(sources, "can_compile", lambda info: False)
     monkeypatch.setattr(sources, "is_cached", lambda source, info: False)

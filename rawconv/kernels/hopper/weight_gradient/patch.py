@@ -23,6 +23,7 @@ _TEAMS = ((2, 1), (3, 1), (2, 2), (3, 2), (2, 3), (3, 3), (2, 4), (2, 5))  # gro
 _TRANSPOSERS = ((32, 2), (32, 3), (32, 1))  # loads, loaders
 _WANTED_STAGES = 3
 _MOST_PIXELS = 1024
+_MOST_BOXES = 10
 _LEAST_STEPS_A_BLOCK = 4
 
 _SHIPPED = (
@@ -79,14 +80,25 @@ def _work(deep: ConvProblem, tiling: Tiling, schedule: Schedule, info: DeviceInf
     )
 
 
+def _box_counts(deep: ConvProblem, row: int) -> list[int]:
+    """Those that share a group's channels out evenly."""
+    most = ceil_div(2 * round_up(deep.c // deep.groups, CHUNK_ELEMENTS), row)
+    return [boxes for boxes in range(1, min(most, _MOST_BOXES) + 1) if most % boxes == 0]
+
+
+def _filled(deep: ConvProblem, tiling: Tiling) -> Tiling:
+    """The same kernel, with as many channels as its tile holds for every tap."""
+    room = tiling.tile_rows // (deep.filter[1] * deep.filter[2] * tiling.row // 2)
+    return tiling._replace(boxes=max((boxes for boxes in _box_counts(deep, tiling.row) if boxes <= room), default=1))
+
+
 def _tiles(deep: ConvProblem, loads: int, loaders: int) -> Iterator[Tiling]:
     """For each way to take the channels, the teams that cover their taps with little waste."""
     channels, taps = round_up(deep.c // deep.groups, CHUNK_ELEMENTS), deep.filter[1] * deep.filter[2]
     usable = [row for row in ROWS if row <= 2 * (loads or 64) and round_up(2 * channels, row) <= 2.4 * channels]
     if not usable:
         return
-    most = ceil_div(2 * channels, usable[0])
-    portions = [(usable[0], boxes) for boxes in range(1, min(most, 10) + 1) if most % boxes == 0]
+    portions = [(usable[0], boxes) for boxes in _box_counts(deep, usable[0])]
     portions += [(row, 1) for row in usable[1:2] if row >= 64]
     for (row, boxes), tile_k in itertools.product(portions, tile_widths(deep.k // deep.groups)):
         tilings = [Tiling(tile_k, *team, row, loads, loaders, boxes) for team in _TEAMS]
@@ -142,7 +154,8 @@ class PatchGradient(GradientFamily[Tiling]):
                 continue
             factors = _factors(problem, loads)
             deep = factors.problem
-            for tile in asked or dict.fromkeys(_tiles(deep, loads, loaders)):
+            asked += [_filled(deep, tile) for tile in asked]
+            for tile in dict.fromkeys(asked or _tiles(deep, loads, loaders)):
                 if _divides(deep, tile) and (schedule := _with_steps(deep, tile, info)):
                     yield from with_splits(schedule.tiling, factors, _work(deep, schedule.tiling, schedule, info))
 
