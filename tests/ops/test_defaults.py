@@ -93,3 +93,11 @@ def test_a_models_layer_is_not_compiled_again_at_each_size():
     sized = [dataclasses.replace(layer, size=(side, side)) for side in (56, 80)]
     assert any(defaults.ranked(problem, H100)[0].has_sizes for problem in sized)
     assert not any(defaults.ranked(problem, H100, many_sizes=True)[0].has_sizes for problem in sized)
+
+
+@pytest.mark.parametrize("dims", [1, 2, 3])
+@pytest.mark.parametrize("direction", ["forward", "data", "weights"])
+def test_every_sample_of_a_ragged_layer_has_outputs(dims, direction):
+    layer = rc.ConvProblem(2, 96, 96, (7,) * dims, 3, direction=direction)
+    assert all(min(defaults._sample(layer, fixed).out_size) > 0 for fixed in defaults._SIZES)
+    assert defaults.ranked(layer, H100)
