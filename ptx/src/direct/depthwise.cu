@@ -1,4 +1,4 @@
-// Channels-last convolution in groups of GROUP channels, in and out; depthwise when that is 1.
+// Channels-last convolution in groups of GROUP channels, each from INPUTS channels; depthwise when that is 1.
 // A thread sums VECTOR neighbouring channels of a small tile with multiply-adds, and neighbouring threads take the
 // next channels, so loads and stores coalesce. A block keeps one slab of channels' weights in shared memory, as fp32.
 #include "direct/batches.h"
@@ -10,6 +10,7 @@ using namespace rc;
 static_assert(VECTOR % GROUP == 0, "a thread needs all the inputs of its outputs");
 
 constexpr int kVectorBytes = VECTOR * sizeof(In);
+constexpr int kInputBytes = VECTOR / GROUP * INPUTS * sizeof(In);  // of a pixel, for a thread
 
 using Sums = f32[TILE_H][TILE_W][VECTOR];
 using Weights = Pack<f32, VECTOR>;
@@ -26,11 +27,12 @@ RC_DEVICE void keep_weights(const DepthwiseTiling& tiling, const In* w, bool fli
   };
   const auto keep = [&](u32 index, const Loaded& words) {
     RC_UNROLL for (int i = 0; i < VECTOR; ++i) {
-      u32 channel = index * VECTOR + i;
+      const u32 element = index * VECTOR + i;
+      u32 channel = flipped ? element / GROUP * INPUTS : element;
       u32 weight = split(channel, tiling.filter_weights);
-      if (flipped) {
-        const u32 input = channel % GROUP, output = weight % GROUP;
-        channel += output - input, weight = tiling.filter_weights.value - GROUP - (weight - output) + input;
+      if (flipped) {  // they lie as [group][input][tap, backwards][output]
+        weight = tiling.filter_weights.value - INPUTS - weight + channel % INPUTS;
+        channel = channel / INPUTS * GROUP + element % GROUP;
       }
       shared_at<f32>(weight * weight_pitch(tiling) + channel * sizeof(f32)) = element_of<In>(words.at, i);
     }
@@ -39,30 +41,30 @@ RC_DEVICE void keep_weights(const DepthwiseTiling& tiling, const In* w, bool fli
 }
 
 RC_DEVICE void add_band(const Shape& shape, const In* plane, int top, int left, int weights_at, int pitch, Sums& sums) {
-  const int channels = shape.groups * GROUP;
+  const int channels = shape.groups * INPUTS;
   const In* corner = plane + (top * shape.in_w + left) * channels;
-  u32 words[kWindowH][kWindowW][words_in(kVectorBytes)];
+  u32 words[kWindowH][kWindowW][words_in(kInputBytes)];
   RC_UNROLL for (int row = 0; row < kWindowH; ++row) {
     RC_UNROLL for (int column = 0; column < kWindowW; ++column) {
       const int down = row * row_step(shape), across = column * column_step(shape);
       const bool wanted = within(top + down, shape.in_h) && (WHOLE_ROW || within(left + across, shape.in_w));
       if (!is_padding(column)) {
-        load_global(words[row][column], corner + (down * shape.in_w + across) * channels, kVectorBytes, wanted);
+        load_global(words[row][column], corner + (down * shape.in_w + across) * channels, kInputBytes, wanted);
       }
     }
   }
   RC_UNROLL for (int row = 0; row < kWindowH; ++row) {
-    RC_UNROLL for (int input = 0; input < GROUP; ++input) {
+    RC_UNROLL for (int input = 0; input < INPUTS; ++input) {
       f32 values[kWindowW][VECTOR / GROUP];
       RC_UNROLL for (int column = 0; column < kWindowW; ++column) {
         RC_UNROLL for (int group = 0; group < VECTOR / GROUP; ++group) {
-          if (!is_padding(column)) values[column][group] = element_of<In>(words[row][column], group * GROUP + input);
+          if (!is_padding(column)) values[column][group] = element_of<In>(words[row][column], group * INPUTS + input);
         }
       }
       RC_UNROLL for (int tap = 0; tap < BAND_H * FILTER_W; ++tap) {
         const int fed = fed_row(row, tap / FILTER_W);
         if (fed < 0) continue;
-        const Weights weights = shared_at<Weights>(weights_at + (tap * GROUP + input) * pitch);
+        const Weights weights = shared_at<Weights>(weights_at + (tap * INPUTS + input) * pitch);
         RC_UNROLL for (int output = 0; output < TILE_W; ++output) {
           const int column = window_column(output, tap % FILTER_W);
           if (is_padding(column)) continue;
@@ -113,13 +115,14 @@ direct_depthwise(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles,
   // 2. Sum and store each of the thread's tiles.
   const u32 slots = quotient(THREADS, tiling.lanes), first_tile = block * tiling.block_tiles;
   if (slot >= slots) return;
-  const int channels = shape.groups * GROUP, plane = shape.in_h * shape.in_w * channels, pitch = weight_pitch(tiling);
+  const int channels = shape.groups * GROUP, plane = shape.in_h * shape.in_w * (shape.groups * INPUTS);
+  const int pitch = weight_pitch(tiling), first_input = INPUTS == GROUP ? channel : channel / GROUP * INPUTS;
   RC_ROLLED for (u32 tile = first_tile + slot; tile < lesser(first_tile + tiling.block_tiles, tiles); tile += slots) {
     u32 sample = tile;
     const int column = split(sample, tiling.tiles_w) * TILE_W;
     const int row = split(sample, tiling.tiles_h) * TILE_H;
     const int depth = split(sample, tiling.out_d);
-    const In* image = x + i64(sample) * (shape.in_d * plane) + channel;
+    const In* image = x + i64(sample) * (shape.in_d * plane) + first_input;
     Sums sums = {};
     RC_ROLLED for (int slice = 0; slice < shape.filter_d; ++slice) {
       const int in_depth = depth * shape.stride_d + slice * shape.dilation_d - shape.pad_d;
@@ -130,7 +133,7 @@ direct_depthwise(const In* x, const In* w, Out* y, Epilogue epilogue, u32 tiles,
 #pragma unroll 2
         for (int tap = 0; tap < filter_width(shape); tap += FILTER_W) {
           const int first_tap = (slice * shape.filter_h + band) * filter_width(shape) + tap;
-          const int weights_at = first_tap * GROUP * pitch + lane * sizeof(Weights);
+          const int weights_at = first_tap * INPUTS * pitch + lane * sizeof(Weights);
           add_band(shape, image + in_depth * plane, top, window_left(shape, column, tap), weights_at, pitch, sums);
         }
       }

@@ -43,8 +43,12 @@ class TabledFamily(DirectFamily, Generic[Kernel]):
         self, problem: ConvProblem, shape: Shape, info: DeviceInfo, kernel: Kernel, specialize: int
     ) -> Iterator[Layout]: ...
 
+    def general_kernels(self, shape: Shape) -> Iterable[Kernel]:
+        """Those with sizes at run time."""
+        return self.table
+
     def layouts(self, problem: ConvProblem, shape: Shape, info: DeviceInfo) -> Iterator[Layout]:
-        yield from self._general_layouts(problem, shape, info, self.table)
+        yield from self._general_layouts(problem, shape, info, self.general_kernels(shape))
         for kernel in self.kernels(problem, shape):
             yield from self.kernel_layouts(problem, shape, info, kernel, 1)
 
@@ -55,7 +59,7 @@ class TabledFamily(DirectFamily, Generic[Kernel]):
             return all((like or {}).get(key, value) == value for key, value in kernel.window.config().items())
 
         if not (like and like.get("specialize")):
-            yield from self._general_layouts(problem, shape, info, filter(is_like, self.table))
+            yield from self._general_layouts(problem, shape, info, filter(is_like, self.general_kernels(shape)))
             return
         for kernel in filter(is_like, self.kernels(problem, shape)):
             yield from self.kernel_layouts(problem, shape, info, kernel, 1)

@@ -1,6 +1,7 @@
 import dataclasses
 import itertools
 import operator
+import random
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from rawconv.kernels.family import Buffers
 from rawconv.kernels.portable import copy
 from rawconv.ops import choices
 from tests.kernels.checking import H100, KINDS, Case, Chosen, family_named
-from tests.kernels.direct.drawing import TYPES, configs, draw, takes
+from tests.kernels.direct.drawing import TYPES, configs, draw, geometry, takes
 
 pytestmark = pytest.mark.filterwarnings("ignore:passed, but inconclusive")
 
@@ -136,6 +137,24 @@ def test_a_data_gradient_reads_the_weights_as_they_lie(device, compiler, name, l
     assert choice.build(device).workspace_size == 0
     for kind in ("integers", "non-finite"):
         Case(problem, kind, seed).check(device, Chosen(choice), {})
+
+
+@pytest.mark.parametrize(("c", "k"), list(itertools.permutations((1, 2, 4, 8), 2)))
+def test_groups_with_more_or_fewer_channels_out_than_in(device, compiler, c, k):
+    rng, name = random.Random(f"{c} {k}"), "direct_depthwise"
+    for round_ in range(1 if device.info.emulated else 8):
+        groups, dtype = rng.choice((3, 8, 34)), rng.choice(SHIPPED_TYPES)
+        shape = geometry(rng, widths=range(1, 20))
+        problem = rc.ConvProblem(2, groups * c, groups * k, groups=groups, dtype=dtype, layout="nhwc", **shape)
+        config = rng.choice(configs(name, problem, device.info))
+        Case(dataclasses.replace(problem, bias=True), KINDS[round_ % 3]).check(device, name, config)
+
+        shape |= {"stride": 1, "dilation": 1, "filter": 3, "pad_left": 1, "pad_right": 1}
+        gradient = dataclasses.replace(problem, direction="data", **shape)
+        offered = choices.offered(gradient, device.info, family=name)
+        choice = rng.choice([each for each in offered if each.has_sizes == (c < k)] or offered)
+        assert choice.build(device).workspace_size == 0
+        Case(gradient).check(device, Chosen(choice), {})
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,5 @@
 // The data gradient of a strided layer with groups of GROUP channels in and out, by multiply-adds; depthwise when that
-// is 1. A thread takes a chunk of channels at one stride.
+// is 1, and then each channel of x may have MULTIPLIER filters. A thread takes a chunk of y's channels at one stride.
 #include "direct/batches.h"
 #include "direct/gradients/phases.h"
 
@@ -8,9 +8,11 @@ using namespace rc;
 using Weights = Pack<f32, kChunkChannels / 2>;
 using Sums = f32[kSetPhases][kChunkChannels];
 
-constexpr int kRunChannels = kChunk / sizeof(Out);
+constexpr int kOwnChannels = kChunkChannels / MULTIPLIER;  // of x
+constexpr int kRunChannels = kChunk / sizeof(Out) < kOwnChannels ? kChunk / sizeof(Out) : kOwnChannels;
 
-static_assert(kChunkChannels % GROUP == 0, "a thread needs all the filters of its channels");
+static_assert(kChunkChannels % (GROUP * MULTIPLIER) == 0, "a thread needs all the filters of its channels");
+static_assert(GROUP == 1 || MULTIPLIER == 1, "the weights are kept for square groups");
 
 // Weights lie as [tap][turn][half of a chunk][chunk], so that neighbouring threads read neighbouring bytes. In each
 // turn, a channel meets the filter of its group that is `channel ^ turn`.
@@ -54,16 +56,27 @@ RC_DEVICE void add_reach(const PhasesTiling& tiling, int set, int chunk, int fir
   }
 }
 
+// Leaves the sums of x's channels first.
+RC_DEVICE void join_filters(Sums& sums) {
+  RC_UNROLL for (int phase = 0; phase < kSetPhases; ++phase) {
+    RC_UNROLL for (int i = 0; i < kChunkChannels; ++i) {
+      f32& own = sums[phase][i / MULTIPLIER];
+      own = i % MULTIPLIER ? own + sums[phase][i] : sums[phase][i];
+    }
+  }
+}
+
 // `pixels` are those of the set's phases, and `x` their sample.
 RC_DEVICE void store_set(const Shape& shape, const Staging& y, const Epilogue& epilogue, const Sums& sums,
                          const int (&pixels)[kSetPhases], int channel, Out* x) {
-  u32 results[kSetPhases][kChunkChannels];
-  RC_UNROLL for (int i = 0; i < kChunkChannels; ++i) {
+  const int x_channels = y.channels / MULTIPLIER;
+  u32 results[kSetPhases][kOwnChannels];
+  RC_UNROLL for (int i = 0; i < kOwnChannels; ++i) {
     RC_UNROLL for (int phase = 0; phase < kSetPhases; ++phase) results[phase][i] = plain_result(sums[phase][i]);
   }
   if (!epilogue.plain) {
-    RC_UNROLL for (int i = 0; i < kChunkChannels; ++i) {
-      const int own = lesser(channel + i, y.channels - 1);
+    RC_UNROLL for (int i = 0; i < kOwnChannels; ++i) {
+      const int own = lesser(channel + i, x_channels - 1);
       const Affine affine = affine_of(epilogue, own);
       RC_UNROLL for (int phase = 0; phase < kSetPhases; ++phase) {
         results[phase][i] = result_of(epilogue, sums[phase][i], own, affine);
@@ -71,17 +84,17 @@ RC_DEVICE void store_set(const Shape& shape, const Staging& y, const Epilogue& e
     }
   }
 
-  const int plane = shape.in_d * shape.in_h * shape.in_w, channels = y.channels - channel;
+  const int plane = shape.in_d * shape.in_h * shape.in_w, channels = x_channels - channel;
   if (CHANNELS_LAST && y.loads == kWholeChunks) {
     RC_UNROLL for (int phase = 0; phase < kSetPhases; ++phase) {
-      RC_UNROLL for (int i = 0; i < kChunkChannels; i += kRunChannels) {
+      RC_UNROLL for (int i = 0; i < kOwnChannels; i += kRunChannels) {
         Packed<Out, kRunChannels>(&results[phase][i])
-            .store_global(x + pixels[phase] * y.channels + channel + i, pixels[phase] >= 0 && channels > 0);
+            .store_global(x + pixels[phase] * x_channels + channel + i, pixels[phase] >= 0 && channels > 0);
       }
     }
   } else if (!CHANNELS_LAST && shape.stride_w % 2 == 0 && shape.in_w % 2 == 0) {
     RC_UNROLL for (int phase = 0; phase < kSetPhases; phase += 2) {
-      RC_UNROLL for (int i = 0; i < kChunkChannels; ++i) {
+      RC_UNROLL for (int i = 0; i < kOwnChannels; ++i) {
         const u32 pair[] = {results[phase][i], results[phase + 1][i]};
         Packed<Out, 2>(pair).store_global(x + (channel + i) * plane + pixels[phase],
                                           pixels[phase] >= 0 && i < channels);
@@ -89,8 +102,8 @@ RC_DEVICE void store_set(const Shape& shape, const Staging& y, const Epilogue& e
     }
   } else {
     RC_UNROLL for (int phase = 0; phase < kSetPhases; ++phase) {
-      RC_UNROLL for (int i = 0; i < kChunkChannels; ++i) {
-        const int at = CHANNELS_LAST ? pixels[phase] * y.channels + channel + i : (channel + i) * plane + pixels[phase];
+      RC_UNROLL for (int i = 0; i < kOwnChannels; ++i) {
+        const int at = CHANNELS_LAST ? pixels[phase] * x_channels + channel + i : (channel + i) * plane + pixels[phase];
         Packed<Out, 1>(&results[phase][i]).store_global(x + at, pixels[phase] >= 0 && i < channels);
       }
     }
@@ -110,7 +123,7 @@ direct_depthwise_data(Out* x, const In* w, const In* y, Epilogue epilogue, u32 t
   // 2. In each tile, neighbouring threads write neighbouring bytes.
   for_each_box(shape, tiling, y, slab, first_tile, tiles, [&](const Corner& corner, int stage) {
     const u32 strides = tiling.tiles.height * tiling.tiles.width.value;
-    Out* sample = x + i64(corner.sample) * (shape.in_d * shape.in_h * shape.in_w * tiling.y.channels);
+    Out* sample = x + i64(corner.sample) * (shape.in_d * shape.in_h * shape.in_w * (tiling.y.channels / MULTIPLIER));
     RC_ROLLED for (u32 task = thread_index(); task < strides * tiling.y.chunks.value; task += kThreads) {
       u32 stride = task, chunk;
       if (CHANNELS_LAST) {
@@ -124,11 +137,12 @@ direct_depthwise_data(Out* x, const In* w, const In* y, Epilogue epilogue, u32 t
       RC_ROLLED for (int set = 0; set < tiling.phase_sets.value; ++set) {
         Sums sums = {};
         add_reach(tiling, set, chunk, stage + stride_in_box(tiling, stride), sums);
+        join_filters(sums);
         int pixels[kSetPhases];
         RC_UNROLL for (int i = 0; i < kSetPhases; ++i) {
           pixels[i] = pixel_of(shape, tiling, corner, stride, set * kSetPhases + i);
         }
-        store_set(shape, tiling.y, epilogue, sums, pixels, (slab.first_chunk + chunk) * kChunkChannels, sample);
+        store_set(shape, tiling.y, epilogue, sums, pixels, (slab.first_chunk + chunk) * kOwnChannels, sample);
       }
     }
   });

@@ -150,14 +150,14 @@ class _StridedData(GradientFamily):
             warps=resident * WARPS,
             serial_cycles=1000 + 700 * turns * max(box.round_trips, 1) / resident,
         )
-        variant = self.variant(problem.layout, shape.c)
+        variant = self.variant(problem.layout, shape.c, shape.k)
         return Layout(cut._asdict(), variant, shape, tiling, tiles.total, (blocks, 1), THREADS, shared, work)
 
     def variants(self) -> Sequence[Variant]:
-        return [self.variant(layout, 1) for layout in ("nhwc", "nchw")]
+        return [self.variant(layout, 1, 1) for layout in ("nhwc", "nchw")]
 
-    def variant(self, layout: str, group: int) -> Variant:
-        """For groups of so many channels."""
+    def variant(self, layout: str, channels: int, filters: int) -> Variant:
+        """For groups of so many."""
         defines = {"CHANNELS_LAST": int(layout == "nhwc"), "MIN_BLOCKS": self.resident}
         return Variant(f"gradients/{self.file}", layout, tuple(defines.items()))
 
@@ -168,13 +168,14 @@ class DepthwiseData(_StridedData):
     resident = 3
 
     def shape_refusal(self, problem: ConvProblem, shape: Shape) -> str | None:
-        if shape.c != shape.k or CHUNK_CHANNELS % shape.c:
-            return "it is for groups of 1, 2, 4 or 8 channels, in and out"
+        if shape.c not in (1, shape.k) or CHUNK_CHANNELS % shape.k:
+            return "it is for groups of 1, 2, 4 or 8 filters, on one channel or as many"
         return super().shape_refusal(problem, shape)
 
-    def variant(self, layout: str, group: int) -> Variant:
-        file, tag, defines = super().variant(layout, group)
-        return Variant(file, tag + f"_g{group}" * (group > 1), (*defines, ("GROUP", group)))
+    def variant(self, layout: str, channels: int, filters: int) -> Variant:
+        file, tag, defines = super().variant(layout, channels, filters)
+        tag += f"_g{channels}" * (channels > 1) + f"_m{filters}" * (filters > channels)
+        return Variant(file, tag, (*defines, ("GROUP", channels), ("MULTIPLIER", filters // channels)))
 
     def slab_chunks(self, problem: ConvProblem) -> Sequence[int]:
         chunks = ceil_div(problem.k, CHUNK_CHANNELS)
@@ -188,7 +189,7 @@ class DepthwiseData(_StridedData):
         last = problem.layout == "nhwc"
         instructions = 30 + phases.sets * (22 * phases.reach + (130 if last else 200)) + 12 * shape.taps * shape.c
         wavefronts = phases.sets * (6 * phases.reach + 24) + 2 * shape.taps * shape.c
-        segment = cut.chunks * CHUNK_CHANNELS if last else min(cut.tile_w, WARP) * shape.stride_w
+        segment = cut.chunks * CHUNK_CHANNELS * shape.c // shape.k if last else min(cut.tile_w, WARP) * shape.stride_w
         return _TileWork(tasks * instructions, tasks * wavefronts, 0, segment * problem.out_itemsize)
 
 
