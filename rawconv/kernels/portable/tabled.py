@@ -26,7 +26,7 @@ class TabledGemm(ImplicitGemm):
     nvidia_tiles = (tiles.NARROW,)
 
     def relative_cost(self, problem: ConvProblem) -> float:
-        return 1.15
+        return 1.15 * super().relative_cost(problem)
 
     def refusal(self, problem: ConvProblem, info: DeviceInfo) -> str | None:
         size = table_bytes(problem.as_3d(), tiles.tile_depth(problem.math))

@@ -75,7 +75,7 @@ class TiledFamily(Family[P]):
     def program(self, problem: P, device: Device, tiling: Tiling) -> Program: ...
 
     def relative_cost(self, problem: P) -> float:
-        """Its time over that of the forward kernel with the same tiles and loads."""
+        """Its time over that of the channels-last forward kernel with the same tiles and loads."""
         return 1.0
 
     def can_split(self, problem: P) -> bool:
