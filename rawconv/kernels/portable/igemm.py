@@ -110,7 +110,7 @@ class ImplicitGemm(WindowedFamily[ConvProblem]):
     problem_type = ConvProblem
 
     def relative_cost(self, problem: ConvProblem) -> float:
-        """A tile of channels-first planes takes a short run from each. The median of 14 layers on an H100."""
+        """A tile of channels-first planes takes a short run from each. The median of 13 timings on an H100."""
         return 1.3 if problem.layout == "nchw" and problem.vector == 1 else 1.0
 
     def layout_of(self, problem: ConvProblem) -> ConvLayout:
